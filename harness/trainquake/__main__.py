@@ -1,0 +1,3 @@
+from trainquake.cli import main
+
+main()

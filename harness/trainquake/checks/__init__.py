@@ -1,0 +1,50 @@
+"""A check is a pure function from a run's timeline to a finding."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+
+from trainquake.checks import (
+    blast_radius,
+    faults_landed,
+    loss_parity,
+    peer_heal,
+    quorum_continuity,
+    recovery_time,
+    replica_agreement,
+)
+from trainquake.checks.finding import Finding, finding
+from trainquake.history.timeline import Timeline
+
+CHECKS: dict[str, Callable[[Timeline], Finding]] = {
+    "faults-landed": faults_landed.check,
+    "quorum-continuity": quorum_continuity.check,
+    "recovery-time": recovery_time.check,
+    "loss-parity": loss_parity.check,
+    "replica-agreement": replica_agreement.check,
+    "blast-radius": blast_radius.check,
+    "peer-heal": peer_heal.check,
+}
+
+
+def run_check(name: str, run: Timeline) -> Finding:
+    found = _guarded(name, run)
+    found.name = name
+    return found
+
+
+def _guarded(name: str, run: Timeline) -> Finding:
+    if name in run.plan.expect.skip:
+        return finding("skipped", "left out by expect.skip")
+    if not run.lineage.commits and run.gaps:
+        return finding("inconclusive", run.gaps[0], run.gaps[1:])
+    try:
+        found = CHECKS[name](run)
+    except Exception as error:
+        return finding("inconclusive", f"the check crashed: {error!r}", traceback.format_exc().splitlines())
+    # What was seen to go wrong did go wrong. But what is missing could hide anything.
+    if run.gaps and found.verdict == "pass":
+        evidence = [*run.gaps[1:], f"As far as the history goes: {found.summary}", *found.evidence]
+        return finding("inconclusive", run.gaps[0], evidence, **found.figures)
+    return found

@@ -1,0 +1,104 @@
+"""The job keeps its committed progress, keeps its quorum, and does not stall."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from trainquake import words
+from trainquake.checks.finding import Finding, finding
+from trainquake.history.lineage import Commit
+from trainquake.history.stalls import Stall
+from trainquake.history.timeline import Timeline
+from trainquake.words import counted, seconds
+
+
+def check(run: Timeline) -> Finding:
+    budget = run.plan.expect.max_stall
+    worst = sorted(run.stalls, key=lambda stall: -stall.seconds)
+    longest = worst[0].seconds if worst else 0.0
+    fewest = min(len(commit.members) for commit in run.lineage.commits)
+    figures = {"longest_stall": longest, "usual_interval": run.usual_interval, "fewest_members": fewest}
+    problems = [*_lost_progress(run), *_below_the_floor(run)]
+    problems += [
+        f"{_stall(run, stall)}, over the limit of {seconds(budget)}"
+        for stall in worst
+        if stall.seconds > budget
+    ]
+    if problems:
+        return finding("fail", problems[0], problems, **figures)
+    summary = (
+        f"{counted(len(run.surviving), 'step')} in one lineage, never with fewer than"
+        f" {counted(fewest, 'replica')}; the longest stall was {seconds(longest)}, of {seconds(budget)} allowed"
+    )
+    notable = [_stall(run, stall) for stall in worst[:5] if stall.seconds > max(0.1, run.usual_interval)]
+    return finding("pass", summary, notable, **figures)
+
+
+def _lost_progress(run: Timeline) -> Iterator[str]:
+    first = run.lineage.commits[0]
+    restarts = [commit for commit in run.lineage.commits if _begins_again(commit, first)]
+    for commit in restarts:
+        held = max(each.step for each in run.lineage.commits if each.t < commit.t)
+        who = (
+            "the job"
+            if commit.survived or not _lineage_outlives(run, commit)
+            else words.replicas(commit.committers)
+        )
+        yield f"{who} began again at step {commit.step - 1}, after step {held} had been committed"
+    lost = [commit for commit in run.lineage.commits if not commit.survived and not _local_only(commit)]
+    if lost:
+        steps = sorted(commit.step for commit in lost)
+        span = f"step {steps[0]}" if steps[0] == steps[-1] else f"steps {steps[0]} to {steps[-1]}"
+        forked = next((commit for commit in run.surviving if len(commit.parents) > 1), None)
+        committers = words.replicas(replica for commit in lost for replica in commit.committers)
+        if forked is not None:
+            yield f"the lineage forked: {committers} committed {span} apart, and rejoined at step {forked.step} unhealed"
+        else:
+            yield f"committed progress was lost: {span}, committed by {committers}"
+    ending = run.records.ending
+    if ending is not None and ending.reason == "job-died":
+        yield f"no replica was left after step {run.last_step}"
+
+
+def _begins_again(commit: Commit, first: Commit) -> bool:
+    """Whether it was made by restarted replicas alone, none of which had healed."""
+    committers = [attempt.rank for attempt in commit.rounds if attempt.committed]
+    return (
+        commit is not first
+        and all(rank in commit.fresh for rank in committers)
+        and (not _local_only(first) or all(rank.joined.t > first.t for rank in committers))
+    )
+
+
+def _lineage_outlives(run: Timeline, commit: Commit) -> bool:
+    return run.surviving[0].t < commit.t < run.surviving[-1].t
+
+
+def _local_only(commit: Commit) -> bool:
+    """A commit is local, so one that part of its quorum refused may be redone. That loses nothing."""
+    return len(commit.committers) < len(commit.members) and all(parent.survived for parent in commit.parents)
+
+
+def _below_the_floor(run: Timeline) -> Iterator[str]:
+    floors = (
+        ("min_replicas", run.plan.min_replicas, "replica", lambda commit: len(commit.members)),
+        (
+            "min_participants",
+            run.plan.expect.min_participants or 0,
+            "participant",
+            lambda commit: commit.participants,
+        ),
+    )
+    for name, floor, noun, size in floors:
+        if low := [commit for commit in run.lineage.commits if size(commit) < floor]:
+            yield (
+                f"step {low[0].step} was committed with {counted(size(low[0]), noun)}, below {name} = {floor}"
+                f"{run.since_fault(low[0].t)} ({counted(len(low), 'such step')})"
+            )
+
+
+def _stall(run: Timeline, stall: Stall) -> str:
+    hit = run.hit_before(stall.until)
+    cause = f", following {hit.label}" if hit else ""
+    how_long = seconds(stall.seconds) + ("" if stall.ended else " and never went on")
+    return f"the job stalled after step {stall.after.step} for {how_long}{cause}"

@@ -1,0 +1,80 @@
+"""Rank by rank, replicas that commit a step in one quorum hold the same state."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from trainquake import words
+from trainquake.checks.finding import Finding, finding, first_of
+from trainquake.checks.states import differences
+from trainquake.history.events import State
+from trainquake.history.lineage import Commit
+from trainquake.history.timeline import Timeline
+from trainquake.words import counted, listed
+
+_COMPARED = {
+    "ddp": "parameters, optimizer state and learning rate",
+    "diloco": "the synced fragment and the outer optimizer",
+    "local-sgd": "parameters",
+}
+
+
+@dataclass
+class _Split:
+    commit: Commit
+    rank: int
+    #: The replicas that hold each state, the largest camp first.
+    camps: list[tuple[State, list[int]]]
+
+
+def check(run: Timeline) -> Finding:
+    splits, compared, missing = [], [], []
+    for commit in run.lineage.commits:
+        states: dict[int, dict[State, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for attempt in commit.rounds:
+            rank = attempt.rank
+            if attempt.digest is not None and attempt.digest.state is not None:
+                states[rank.joined.rank][attempt.digest.state].append(rank.replica)
+            elif attempt.digest is not None:
+                missing.append(f"replica {rank.replica} has no torch.optim.Optimizer to read its state from")
+            # A rank's last commit may be cut off before its update.
+            elif attempt.committed and attempt is not rank.rounds[-1]:
+                missing.append(f"replica {rank.replica} gave no digest for step {commit.step}")
+        if any(sum(map(len, camps.values())) > 1 for camps in states.values()):
+            compared.append(commit)
+        for number, camps in sorted(states.items()):
+            if len(camps) > 1:
+                ordered = sorted(camps.items(), key=lambda camp: (-len(camp[1]), min(camp[1])))
+                splits.append(_Split(commit, number, ordered))
+    strays = sorted((t, step, rank.replica) for rank in run.records.ranks for t, step in rank.stray_updates)
+    strayed = [
+        f"replica {who} stepped its optimizer after step {step} was refused" for _, step, who in strays
+    ]
+    if splits:
+        lasting = splits[-1].commit is compared[-1]
+        evidence = strayed[:5] + [_describe(run, split, f"at step {split.commit.step}") for split in splits]
+        step = splits[0].commit.step
+        when = f"from step {step} on" if lasting else f"at step {step}"
+        summary = "; ".join([*strayed[:1], _describe(run, splits[0], when)])
+        return finding("fail", summary, evidence, first_bad_step=step)
+    if strayed:
+        return finding("fail", first_of(strayed), strayed, first_bad_step=strays[0][1])
+    if run.plan.job.replicas == 1:
+        return finding("skipped", "the job has only one replica")
+    if missing:
+        return finding("inconclusive", missing[0], dict.fromkeys(missing))
+    if not compared:
+        return finding("inconclusive", "no two replicas committed a step together")
+    return finding("pass", f"equal {_COMPARED[run.sync]} at all {counted(len(compared), 'shared commit')}")
+
+
+def _describe(run: Timeline, split: _Split, when: str) -> str:
+    (usual, majority), *others = split.camps
+    odd = [replica for _, replicas in others for replica in replicas]
+    verb = "differs" if len(odd) == 1 else "differ"
+    rank = f" on rank {split.rank}" if split.commit.rounds[0].rank.joined.ranks > 1 else ""
+    return (
+        f"{words.replicas(odd)} {verb} from {listed(sorted(majority))} {when}{rank},"
+        f" in {differences(others[0][0], usual)}{run.since_fault(split.commit.t)}"
+    )

@@ -1,0 +1,116 @@
+"""The verdict on a whole run, as `result.json` stores it."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+from trainquake.checks import CHECKS, run_check
+from trainquake.checks.faults_landed import unproven
+from trainquake.checks.finding import Finding
+from trainquake.history.events import FORMAT
+from trainquake.history.recoveries import Recovery
+from trainquake.history.timeline import Timeline
+from trainquake.words import counted
+
+RunVerdict = Literal["pass", "fail", "inconclusive"]
+#: A diagnosis starts with causes and goes on to their effects.
+_TELLING_ORDER = ("blast-radius", "quorum-continuity", "peer-heal", "replica-agreement", "recovery-time")
+
+
+class RecoveryResult(msgspec.Struct):
+    status: str
+    seconds: float | None
+    phases: dict[str, float]
+    restart: str | None
+
+
+class FaultResult(msgspec.Struct, kw_only=True):
+    kind: str
+    #: As the scenario wrote it.
+    target: str
+    landed: bool
+    victim: str | None = None
+    phase: str | None = None
+    step: int | None = None
+    #: Seconds since the run began.
+    at: float | None = None
+    #: What shows that it landed, or why it did not.
+    proof: str = ""
+    recovery: RecoveryResult | None = None
+
+
+class Result(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    name: str
+    verdict: RunVerdict
+    summary: str
+    checks: list[Finding]
+    faults: list[FaultResult]
+    steps: int
+    seconds: float
+    seed: int
+    time_scale: float
+    warnings: list[str]
+    #: The end of the log of a job that never trained, or that hung.
+    log_tail: list[str]
+    repeat: str
+
+
+def judge(run: Timeline) -> Result:
+    checks = [run_check(name, run) for name in CHECKS]
+    verdicts = {check.verdict for check in checks}
+    verdict: RunVerdict = (
+        "fail" if "fail" in verdicts else "inconclusive" if "inconclusive" in verdicts else "pass"
+    )
+    missed = [
+        FaultResult(
+            kind=fault.kind, target=fault.target, landed=False, phase=fault.firing_phase, proof=reason
+        )
+        for entry, reason in unproven(run)
+        for fault in [run.plan.faults[entry]]
+    ]
+    return Result(
+        name=run.plan.name,
+        verdict=verdict,
+        summary=_summary(run, verdict, checks),
+        checks=checks,
+        faults=[*map(_fault, run.recoveries), *missed],
+        steps=run.last_step,
+        seconds=run.end,
+        seed=run.plan.seed,
+        time_scale=run.plan.time_scale,
+        warnings=list(dict.fromkeys(run.plan.warnings + run.records.warnings)),
+        log_tail=run.records.ending.tail if run.records.ending else [],
+        repeat=run.plan.repeat,
+    )
+
+
+def _summary(run: Timeline, verdict: RunVerdict, checks: list[Finding]) -> str:
+    if verdict == "pass":
+        passed = counted(sum(check.verdict == "pass" for check in checks), "check")
+        return f"{counted(run.last_step, 'step')} through {counted(len(run.recoveries), 'fault')}; {passed} passed"
+    order = {name: place for place, name in enumerate(_TELLING_ORDER)}
+    decisive = [check for check in checks if check.verdict == verdict]
+    if verdict == "fail":
+        decisive.sort(key=lambda check: order.get(check.name, len(order)))
+    elif run.gaps:
+        return run.gaps[0]
+    return "; ".join(check.summary for check in decisive[: 2 if verdict == "fail" else 1])
+
+
+def _fault(recovery: Recovery) -> FaultResult:
+    hit = recovery.hit
+    assert hit.landed is not None
+    return FaultResult(
+        kind=hit.fault.kind,
+        target=hit.fault.target,
+        landed=True,
+        victim=hit.victim,
+        phase=hit.fault.firing_phase,
+        step=hit.fired.step,
+        at=hit.start,
+        proof="; ".join(event.proof for event in (hit.landed, hit.ended) if event and event.proof),
+        recovery=RecoveryResult(recovery.status, recovery.seconds, recovery.phases, recovery.start),
+    )

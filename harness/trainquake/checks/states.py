@@ -1,0 +1,28 @@
+"""Comparing two ranks' states."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from trainquake.history.events import State
+from trainquake.words import listed
+
+
+def differences(own: State, other: State) -> str:
+    """What differs, in words; nothing if they are the same."""
+    parts = []
+    if own.rates != other.rates:
+        parts.append(f"learning rate ({rate_pair(own.rates, other.rates)})")
+    if own.parameters != other.parameters:
+        parts.append("parameters")
+    if own.optimizer != other.optimizer:
+        parts.append("optimizer state")
+    return listed(parts)
+
+
+def rate_pair(own: Sequence[float], other: Sequence[float]) -> str:
+    for mine, theirs in zip(own, other, strict=False):
+        if mine != theirs:
+            digits = next(digits for digits in range(4, 18) if f"{mine:.{digits}g}" != f"{theirs:.{digits}g}")
+            return f"{mine:.{digits}g} against {theirs:.{digits}g}"
+    return f"{len(own)} parameter groups against {len(other)}"

@@ -1,0 +1,92 @@
+"""Which processes died, of what, and whether a fault was aimed at them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from trainquake.history.events import Exited
+from trainquake.history.records import Hit, Incarnation, Rank, Records
+from trainquake.history.recoveries import Recovery
+from trainquake.words import exit_status
+
+#: Replicas may finish this many steps apart, and still have ended together.
+_FINISH_SLACK = 2
+
+
+@dataclass
+class Death:
+    """The end of a replica's ranks, which go down together, or of the lighthouse."""
+
+    replica: int
+    incarnation: int
+    born: float
+    t: float
+    cause: str
+    step: int | None = None
+    #: The traceback, or else the end of its log.
+    details: list[str] = field(default_factory=list)
+    log: str = ""
+    aimed: Hit | None = None
+
+
+def deaths(records: Records, recoveries: list[Recovery], last_step: int, end: float) -> list[Death]:
+    lives: dict[tuple[int, int], dict[str, list[Rank]]] = defaultdict(lambda: defaultdict(list))
+    for rank in records.ranks:
+        lives[rank.replica, rank.joined.incarnation][rank.joined.replica_id].append(rank)
+    found = [
+        death
+        for known in records.incarnations.values()
+        for each in known.values()
+        for death in _deaths_of(each, list(lives[each.replica, each.number].values()), last_step)
+        if death.t <= end
+    ]
+    # A victim is excused until it has recovered. One that had no proof yet may have died too fast to give it.
+    until = {recovery.hit: recovery.until for recovery in recoveries}
+    hits: dict[int, list[Hit]] = defaultdict(list)
+    for hit in records.hits.values():
+        if hit.missed is None or not hit.missed.gone:
+            hits[hit.replica].append(hit)
+    for death in found:
+        for hit in hits[death.replica]:
+            same_life = hit.fired.incarnation == death.incarnation and death.born <= hit.fired.t
+            if same_life and hit.fired.t <= death.t <= until.get(hit, math.inf):
+                death.aimed = hit
+    return sorted(found, key=lambda death: death.t)
+
+
+def _deaths_of(incarnation: Incarnation, lives: list[list[Rank]], last_step: int) -> Iterator[Death]:
+    exits = sorted((end for end in incarnation.exits if not end.requested), key=lambda end: end.t)
+    for ranks in lives[:-1]:
+        # Its launcher restarted these, unless one process just built a second Manager.
+        if any(not rank.running for rank in ranks):
+            yield from _death(incarnation, ranks, None, early=True)
+    ranks = lives[-1] if lives else []
+    finished_at = max((rank.step - 1 for rank in ranks), default=0)
+    ended = next((end for end in exits if end.code != 0), exits[0] if exits else None)
+    yield from _death(incarnation, ranks, ended, early=finished_at < last_step - _FINISH_SLACK)
+
+
+def _death(incarnation: Incarnation, ranks: list[Rank], ended: Exited | None, early: bool) -> Iterator[Death]:
+    crash = min((rank.crashed for rank in ranks if rank.crashed), key=lambda crash: crash.t, default=None)
+    signs = [rank.ended.t for rank in ranks if rank.ended and (early or not rank.ended.clean)]
+    if ended is not None and ended.code == 0 and not early and crash is None:
+        return
+    signs += [sign.t for sign in (crash, ended) if sign is not None]
+    if not signs:
+        return
+    # When a signal ends one rank, its siblings crash of that.
+    if ended is not None and (crash is None or (ended.code < 0 and ended.t < crash.t)):
+        cause = exit_status(ended.code) + (" while the job went on" if ended.code == 0 else "")
+        details = ended.tail
+    elif crash is not None:
+        cause, details = crash.error, crash.traceback.splitlines()
+    else:
+        cause, details = "its process ended", []
+    spawned = [each for each in incarnation.spawned if ended is None or each.rank == ended.rank]
+    born = min((rank.joined.t for rank in ranks), default=min((each.t for each in spawned), default=0.0))
+    step = max((rank.step for rank in ranks if rank.rounds), default=None)
+    log = spawned[0].log if spawned else ""
+    yield Death(incarnation.replica, incarnation.number, born, min(signs), cause, step, details, log)

@@ -1,0 +1,263 @@
+"""Every kind of event in `history.jsonl`. Fields may be added, with defaults, but never changed."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+import msgspec
+
+FORMAT = 1
+
+
+def _tag(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "-", name).lower()
+
+
+class Event(msgspec.Struct, tag_field="type", tag=_tag, kw_only=True, omit_defaults=True, gc=False):
+    #: Seconds since the run began, on the controller's clock.
+    t: float
+
+
+class State(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Digests of what a rank holds."""
+
+    parameters: str
+    optimizer: str
+    rates: tuple[float, ...] = ()
+
+
+# From the controller
+
+
+class RunStarted(Event):
+    format: int
+    version: str
+    started: str
+
+
+class HostReady(Event):
+    name: str
+    address: str
+    isolated: bool
+    clock_offset: float
+    versions: dict[str, str]
+
+
+class ClockStarted(Event):
+    """All replicas have committed a step together: timed faults count from here."""
+
+
+class FaultDue(Event):
+    occurrence: int
+
+
+class FaultFired(Event):
+    """The start of a hit: one occurrence on one victim."""
+
+    hit: int
+    occurrence: int
+    replica: int
+    incarnation: int
+    rank: int | None
+    step: int
+
+
+class Warned(Event):
+    text: str
+
+
+class Gap(Event):
+    """Evidence is missing, so nothing in this run can pass."""
+
+    reason: str
+
+
+EndReason = Literal[
+    "completed", "job-ended", "job-died", "start-failed", "stalled", "timeout", "interrupted", "error"
+]
+
+
+class Ending(Event):
+    """The job is over. Processes that end from here on are no longer evidence."""
+
+    reason: EndReason
+    detail: str = ""
+    #: The end of the log that best explains it.
+    tail: list[str] = []
+
+
+class RunEnded(Event):
+    #: How many events came before this one.
+    events: int
+
+
+# From agents
+
+
+class ProcessEvent(Event):
+    replica: int
+    incarnation: int
+    #: None for a process that is a whole replica, or the lighthouse.
+    rank: int | None
+
+
+class Spawned(ProcessEvent):
+    pid: int
+    warm: bool
+    log: str
+
+
+class Listening(ProcessEvent):
+    """The lighthouse accepts connections."""
+
+
+class Exited(ProcessEvent):
+    #: Negative for a signal.
+    code: int
+    #: Whether the orchestrator or the run's end stopped it.
+    requested: bool
+    tail: list[str] = []
+
+
+class FaultLanded(Event):
+    hit: int
+    proof: str
+
+
+class FaultEnded(Event):
+    hit: int
+    proof: str
+
+
+class FaultMissed(Event):
+    hit: int
+    reason: str
+    #: The victim was not there, so the occurrence is aimed again.
+    gone: bool
+
+
+# From probes
+
+
+class RankEvent(Event):
+    replica: int
+    incarnation: int
+    rank: int
+
+
+class Joined(RankEvent):
+    """The rank built a Manager."""
+
+    replica_id: str
+    ranks: int
+    group: str
+    collective_timeout: float | None = None
+
+
+class Ready(RankEvent):
+    """The rank is about to ask for its first quorum."""
+
+    sync: str
+    device: str
+    step: int
+
+
+class Quorum(RankEvent):
+    quorum_id: int
+    #: The steps that this rank has committed, and the most that any member has.
+    step: int
+    max_step: int
+    #: torchft's replica ids. None means the same as in this rank's last quorum.
+    members: list[str] | None = None
+    #: Set if this rank has to heal.
+    donor: str | None = None
+
+
+class Sent(RankEvent):
+    state: State | None
+
+
+class Healed(RankEvent):
+    state: State | None
+
+
+class LossEvent(RankEvent, kw_only=True):
+    loss: float | None = None
+    finite: bool = True
+    inferred: bool = False
+
+
+class Contribution(LossEvent):
+    """The rank entered the round's first allreduce. Its gradient `counts` unless torchft zeroed it."""
+
+    counts: bool
+    samples: list[int] = []
+
+
+class Vote(LossEvent):
+    committed: bool
+    step: int
+    #: What torchft divided by.
+    participants: int
+    rates: tuple[float, ...] = ()
+
+
+class Digest(RankEvent):
+    """The state after a commit's update. None if the rank has no optimizer to read it from."""
+
+    state: State | None
+
+
+class HeldOut(LossEvent):
+    pass
+
+
+class StrayUpdate(RankEvent):
+    """An optimizer stepped after a refused DDP commit."""
+
+
+class Inputs(RankEvent):
+    fingerprint: str
+
+
+class Crashed(RankEvent):
+    error: str
+    traceback: str
+
+
+class RankEnded(RankEvent):
+    #: Whether its interpreter shut down without an exception.
+    clean: bool
+
+
+AnyEvent = (
+    RunStarted
+    | HostReady
+    | ClockStarted
+    | FaultDue
+    | FaultFired
+    | Warned
+    | Gap
+    | Ending
+    | RunEnded
+    | Spawned
+    | Listening
+    | Exited
+    | FaultLanded
+    | FaultEnded
+    | FaultMissed
+    | Joined
+    | Ready
+    | Quorum
+    | Sent
+    | Healed
+    | Contribution
+    | Vote
+    | Digest
+    | HeldOut
+    | StrayUpdate
+    | Inputs
+    | Crashed
+    | RankEnded
+)

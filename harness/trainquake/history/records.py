@@ -1,0 +1,253 @@
+"""Sorts events, as they arrive, into ranks, rounds and hits.
+
+Events from one process arrive in order; those of different hosts need not.
+The runner steers by these records, and the checks judge by the same ones.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from trainquake.history import events as ev
+from trainquake.scenario.faults import Fault
+from trainquake.scenario.plan import Plan
+from trainquake.wire import LIGHTHOUSE
+
+#: Names a round across replicas. Steps and quorum ids repeat, but never with the same members and a commit.
+RoundKey = tuple[int, tuple[str, ...], int]
+
+
+@dataclass(eq=False, slots=True)
+class Round:
+    """One rank's attempt at one step."""
+
+    rank: Rank
+    #: When its work began: at the rank's previous vote.
+    began: float
+    quorum: ev.Quorum
+    members: tuple[str, ...]
+    sent: ev.Sent | None = None
+    healed: ev.Healed | None = None
+    contribution: ev.Contribution | None = None
+    vote: ev.Vote | None = None
+    digest: ev.Digest | None = None
+    held_out: ev.HeldOut | None = None
+
+    @property
+    def step(self) -> int:
+        return self.vote.step if self.vote and self.vote.committed else self.quorum.max_step + 1
+
+    @property
+    def key(self) -> RoundKey:
+        return self.quorum.quorum_id, self.members, self.step
+
+    @property
+    def committed(self) -> bool:
+        return self.vote is not None and self.vote.committed
+
+    @property
+    def own_gradient(self) -> bool:
+        """A healer sends zeros, or else its donor's update."""
+        return self.contribution is not None and self.contribution.counts and self.quorum.donor is None
+
+
+@dataclass(eq=False, slots=True)
+class Rank:
+    """One rank from the making of its Manager to its end."""
+
+    joined: ev.Joined
+    ready: ev.Ready | None = None
+    rounds: list[Round] = field(default_factory=list)
+    stray_updates: list[tuple[float, int]] = field(default_factory=list)
+    crashed: ev.Crashed | None = None
+    ended: ev.RankEnded | None = None
+
+    @property
+    def replica(self) -> int:
+        return self.joined.replica
+
+    @property
+    def running(self) -> bool:
+        return self.ended is None and self.crashed is None
+
+    @property
+    def step(self) -> int:
+        """The step that it is working on."""
+        return self.rounds[-1].step + self.rounds[-1].committed if self.rounds else 1
+
+
+@dataclass(eq=False)
+class Incarnation:
+    replica: int
+    number: int
+    spawned: list[ev.Spawned] = field(default_factory=list)
+    exits: list[ev.Exited] = field(default_factory=list)
+    listening: float | None = None
+    #: The latest of each rank. A launcher such as torchrun may restart them by itself.
+    ranks: dict[int, Rank] = field(default_factory=dict)
+
+    @property
+    def up(self) -> bool:
+        if self.exits or self.replica == LIGHTHOUSE:
+            return not self.exits and self.listening is not None
+        size = max((rank.joined.ranks for rank in self.ranks.values()), default=1)
+        return sum(rank.running and rank.ready is not None for rank in self.ranks.values()) >= size
+
+
+@dataclass(eq=False)
+class Hit:
+    """One occurrence of a fault on one victim."""
+
+    fault: Fault
+    fired: ev.FaultFired
+    landed: ev.FaultLanded | None = None
+    ended: ev.FaultEnded | None = None
+    missed: ev.FaultMissed | None = None
+
+    @property
+    def replica(self) -> int:
+        return self.fired.replica
+
+    @property
+    def start(self) -> float:
+        return (self.landed or self.fired).t
+
+    @property
+    def end(self) -> float:
+        return self.ended.t if self.ended else math.inf
+
+    @property
+    def victim(self) -> str:
+        if self.replica == LIGHTHOUSE:
+            return "lighthouse"
+        return f"replica:{self.replica}" + ("" if self.fired.rank is None else f"/rank:{self.fired.rank}")
+
+    @property
+    def label(self) -> str:
+        return self.fault.label(self.victim)
+
+
+class Records:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.started: ev.RunStarted | None = None
+        self.hosts: list[ev.HostReady] = []
+        self.incarnations: dict[int, dict[int, Incarnation]] = defaultdict(dict)
+        self.ranks: list[Rank] = []
+        #: Rank 0 of each replica, through all its lives. It stands for the replica.
+        self.leaders: dict[int, list[Rank]] = defaultdict(list)
+        self.hits: dict[int, Hit] = {}
+        self.due: dict[int, float] = {}
+        self.clock: float | None = None
+        self.fingerprints: dict[tuple[int, int], str] = {}
+        self.warnings: list[str] = []
+        self.gaps: list[str] = []
+        self.ending: ev.Ending | None = None
+        self.closed = False
+        self.latest = 0.0
+
+    def incarnation(self, replica: int, number: int) -> Incarnation:
+        known = self.incarnations[replica]
+        if number not in known:
+            known[number] = Incarnation(replica, number)
+        return known[number]
+
+    def current(self, replica: int) -> Incarnation:
+        return self.incarnation(replica, max(self.incarnations[replica], default=0))
+
+    def add(self, event: ev.Event) -> None:
+        self.latest = max(self.latest, event.t)
+        try:
+            if isinstance(event, ev.RankEvent):
+                self._add_to_rank(event)
+            elif isinstance(event, ev.ProcessEvent):
+                self._add_to_incarnation(event)
+            else:
+                self._add_to_run(event)
+        except LookupError:
+            self._note(self.gaps, f"a {event.__struct_config__.tag} event lacks the events before it")
+
+    def _add_to_rank(self, event: ev.RankEvent) -> None:
+        ranks = self.incarnation(event.replica, event.incarnation).ranks
+        if isinstance(event, ev.Joined):
+            rank = ranks[event.rank] = Rank(event)
+            self.ranks.append(rank)
+            if event.rank == 0:
+                self.leaders[event.replica].append(rank)
+            return
+        rank = ranks[event.rank]
+        match event:
+            case ev.Quorum():
+                last = rank.rounds[-1] if rank.rounds else None
+                began = (last.vote or last.quorum).t if last else rank.joined.t
+                members = rank.rounds[-1].members if event.members is None else tuple(event.members)
+                rank.rounds.append(Round(rank, began, event, members))
+            case ev.Contribution():
+                rank.rounds[-1].contribution = event
+            case ev.Vote():
+                rank.rounds[-1].vote = event
+            case ev.Digest():
+                rank.rounds[-1].digest = event
+            case ev.Sent():
+                rank.rounds[-1].sent = event
+            case ev.Healed():
+                rank.rounds[-1].healed = event
+            case ev.HeldOut():
+                if last := next((each for each in reversed(rank.rounds) if each.committed), None):
+                    last.held_out = event
+            case ev.StrayUpdate():
+                rank.stray_updates.append((event.t, rank.step))
+            case ev.Ready():
+                rank.ready = event
+            case ev.Inputs():
+                self.fingerprints[event.replica, event.rank] = event.fingerprint
+            case ev.Crashed():
+                rank.crashed = rank.crashed or event
+            case ev.RankEnded():
+                rank.ended = event
+
+    def _add_to_incarnation(self, event: ev.ProcessEvent) -> None:
+        incarnation = self.incarnation(event.replica, event.incarnation)
+        match event:
+            case ev.Spawned():
+                incarnation.spawned.append(event)
+            case ev.Listening():
+                incarnation.listening = event.t
+            case ev.Exited():
+                incarnation.exits.append(event)
+
+    def _add_to_run(self, event: ev.Event) -> None:
+        match event:
+            case ev.RunStarted():
+                self.started = event
+            case ev.HostReady():
+                self.hosts.append(event)
+            case ev.ClockStarted():
+                self.clock = event.t
+            case ev.FaultDue():
+                self.due.setdefault(event.occurrence, event.t)
+            case ev.FaultFired():
+                self.hits[event.hit] = Hit(self.plan.fault_of(event.occurrence), event)
+            case ev.FaultLanded():
+                self.hits[event.hit].landed = event
+            case ev.FaultEnded():
+                # The run's end undoes every fault, which gives the victim no chance to recover.
+                if self.ending is None or event.t <= self.ending.t:
+                    self.hits[event.hit].ended = event
+            case ev.FaultMissed():
+                self.hits[event.hit].missed = event
+            case ev.Warned():
+                self._note(self.warnings, event.text)
+            case ev.Gap():
+                self._note(self.gaps, event.reason)
+            case ev.Ending():
+                self.ending = event
+            case ev.RunEnded():
+                self.closed = True
+
+    @staticmethod
+    def _note(notes: list[str], text: str) -> None:
+        if text not in notes and len(notes) < 50:
+            notes.append(text)

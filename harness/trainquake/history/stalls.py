@@ -1,0 +1,85 @@
+"""The pauses between advances of the surviving lineage."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from trainquake.history.lineage import Commit
+from trainquake.history.records import Records
+from trainquake.history.recoveries import Recovery
+from trainquake.wire import LIGHTHOUSE
+
+
+@dataclass
+class Stall:
+    after: Commit
+    until: float
+    #: Its length while enough replicas were healthy, less the usual interval.
+    seconds: float
+    #: Whether the job ever advanced again.
+    ended: bool
+
+
+class Spans:
+    """Stretches of time, in order and apart."""
+
+    def __init__(self, spans: Iterable[tuple[float, float]]) -> None:
+        self.spans: list[tuple[float, float]] = []
+        for start, end in sorted(spans):
+            if self.spans and start <= self.spans[-1][1]:
+                self.spans[-1] = (self.spans[-1][0], max(end, self.spans[-1][1]))
+            else:
+                self.spans.append((start, end))
+
+    def overlap(self, start: float, end: float) -> float:
+        total, index = 0.0, bisect.bisect_right(self.spans, start, key=lambda span: span[1])
+        while index < len(self.spans) and self.spans[index][0] < end:
+            total += min(end, self.spans[index][1]) - max(start, self.spans[index][0])
+            index += 1
+        return total
+
+
+def usual_interval(surviving: list[Commit], recoveries: list[Recovery]) -> float:
+    """The median time between commits while no fault or recovery was under way."""
+    troubled = Spans((recovery.hit.start, recovery.until) for recovery in recoveries)
+    pairs = itertools.pairwise(commit.t for commit in surviving)
+    quiet = [end - start for start, end in pairs if not troubled.overlap(start, end)]
+    return statistics.median(quiet) if quiet else 0.0
+
+
+def stalls(records: Records, surviving: list[Commit], recoveries: list[Recovery], end: float) -> list[Stall]:
+    usual, excused = usual_interval(surviving, recoveries), _too_few_healthy(records, recoveries)
+    found = []
+    for commit, following in itertools.zip_longest(surviving, surviving[1:]):
+        until = following.t if following else end
+        seconds = until - commit.t - excused.overlap(commit.t, until) - usual
+        if seconds > 0:
+            found.append(Stall(commit, until, seconds, following is not None))
+    return found
+
+
+def _too_few_healthy(records: Records, recoveries: list[Recovery]) -> Spans:
+    """When nothing could have committed: the lighthouse was out, or too many replicas were."""
+    spans, changes = [], []
+    for recovery in recoveries:
+        hit = recovery.hit
+        if hit.replica != LIGHTHOUSE:
+            changes += [(hit.start, 1, hit.replica), (recovery.until, -1, hit.replica)]
+        elif hit.fault.fatal:
+            later = (each.listening for each in records.incarnations[LIGHTHOUSE].values())
+            spans.append((hit.start, min((t for t in later if t and t > hit.start), default=math.inf)))
+        elif hit.fault.kind != "slow":
+            spans.append((hit.start, hit.end))
+    spare = records.plan.job.replicas - records.plan.min_replicas
+    troubles: Counter[int] = Counter()
+    for (time, change, replica), (following, _, _) in itertools.pairwise(sorted(changes)):
+        troubles[replica] += change
+        if len(+troubles) > spare and time < following:
+            spans.append((time, following))
+    return Spans(spans)

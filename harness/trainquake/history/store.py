@@ -1,0 +1,121 @@
+"""Writes and reads the files of a run folder."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from trainquake.errors import BadInput
+from trainquake.history.events import FORMAT, AnyEvent, Event, Gap, RunEnded, RunStarted
+from trainquake.scenario.plan import Plan
+
+PLAN = "plan.json"
+HISTORY = "history.jsonl"
+BASELINE = "baseline.json"
+RESULT = "result.json"
+LOGS = "logs"
+
+
+class Curve(msgspec.Struct):
+    """A fault-free run's loss at each step."""
+
+    seed: int | None
+    loss: dict[int, float]
+    held_out: dict[int, float] = {}
+    inferred: bool = False
+
+
+class Baseline(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    #: The first is the one to follow. The others, from other seeds, give the spread.
+    curves: list[Curve] = []
+    source: str = ""
+    #: Why there are no curves.
+    problem: str = ""
+
+
+class HistoryWriter:
+    def __init__(self, folder: Path) -> None:
+        self.count = 0
+        self._file = (folder / HISTORY).open("xb")
+        self._encode = msgspec.json.Encoder().encode
+
+    def append(self, event: Event) -> None:
+        self._file.write(self._encode(event) + b"\n")
+        self.count += 1
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read_history(folder: Path) -> Iterator[Event]:
+    """The events as stored, with a `Gap` wherever some are damaged or missing."""
+    decode = msgspec.json.Decoder(AnyEvent).decode
+    if not (folder / HISTORY).is_file():
+        return
+    with (folder / HISTORY).open("rb") as file:
+        for number, line in enumerate(file):
+            try:
+                event: Event = decode(line)
+            except ValueError:
+                yield Gap(t=0, reason=f"line {number + 1} of {HISTORY} is damaged or cut short")
+                continue
+            if isinstance(event, RunStarted):
+                _require_known_format(event.format, folder / HISTORY)
+            elif isinstance(event, RunEnded) and event.events != number:
+                yield Gap(t=0, reason=f"{HISTORY} has {number:,} events, but {event.events:,} were written")
+            yield event
+
+
+def write_file(path: Path, text: str) -> None:
+    """Readers see the old file or the new, never half of one."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(text, encoding="utf-8", errors="replace")
+    partial.replace(path)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_file(path, json.dumps(msgspec.to_builtins(value), indent=1) + "\n")
+
+
+def read_plan(folder: Path) -> Plan:
+    if not (folder / PLAN).is_file():
+        problem = f"has no {PLAN}, so it is not a run folder" if folder.is_dir() else "no such folder"
+        raise BadInput(problem, str(folder))
+    data = _read_json(folder / PLAN)
+    try:
+        return Plan(**data)
+    except BadInput as error:
+        raise error.inside(folder / PLAN) from None
+
+
+def read_baseline(folder: Path) -> Baseline | None:
+    if not (folder / BASELINE).is_file():
+        return None
+    try:
+        return msgspec.convert(_read_json(folder / BASELINE), Baseline, str_keys=True)
+    except ValueError as error:
+        return Baseline(problem=f"{BASELINE} cannot be read: {error}")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise BadInput(f"cannot be read: {error}", str(path)) from None
+    _require_known_format(data.get("format") if isinstance(data, dict) else None, path)
+    return dict(data)
+
+
+def _require_known_format(found: object, path: Path) -> None:
+    if found != FORMAT:
+        fix = "; upgrade trainquake" if isinstance(found, int) and found > FORMAT else ""
+        raise BadInput(f"has format {found}, and this release reads format {FORMAT}{fix}", str(path))

@@ -1,0 +1,84 @@
+"""Everything derived from one run's history. Checks and reports read this and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from trainquake.history import store
+from trainquake.history.deaths import deaths
+from trainquake.history.events import Event
+from trainquake.history.lineage import Lineage
+from trainquake.history.records import Hit, Records
+from trainquake.history.recoveries import recoveries
+from trainquake.history.stalls import stalls, usual_interval
+from trainquake.history.store import Baseline, Curve
+from trainquake.scenario.plan import Plan
+from trainquake.words import seconds
+
+#: Endings after which the history tells the job's whole story.
+_WHOLE = ("completed", "job-ended")
+
+
+class Timeline:
+    def __init__(self, plan: Plan, events: Iterable[Event], baseline: Baseline | None = None) -> None:
+        self.plan = plan
+        self.baseline = baseline
+        self.records = records = Records(plan)
+        for event in events:
+            records.add(event)
+        self.end = records.ending.t if records.ending else records.latest
+        self.lineage = Lineage(records, self.end)
+        self.surviving = self.lineage.surviving
+        self.last_step = self.surviving[-1].step if self.surviving else 0
+        self.recoveries = recoveries(records, self.lineage, self.end)
+        self.deaths = deaths(records, self.recoveries, self.last_step, self.end)
+        self.usual_interval = usual_interval(self.surviving, self.recoveries)
+        self.stalls = stalls(records, self.surviving, self.recoveries, self.end)
+        #: Reasons why no check of this run can pass.
+        self.gaps = list(self._gaps())
+
+    @classmethod
+    def read(cls, folder: Path, plan: Plan | None = None) -> Timeline:
+        return cls(plan or store.read_plan(folder), store.read_history(folder), store.read_baseline(folder))
+
+    @property
+    def sync(self) -> str:
+        return next((rank.ready.sync for rank in self.records.ranks if rank.ready), "ddp")
+
+    def curve(self) -> Curve:
+        """The loss along the surviving lineage."""
+        losses = ((commit.step, commit.loss) for commit in self.surviving)
+        held_out = ((commit.step, commit.held_out) for commit in self.surviving)
+        votes = (attempt.vote for commit in self.surviving[:1] for attempt in commit.rounds)
+        return Curve(
+            seed=self.plan.seed,
+            loss={step: loss for step, loss in losses if loss is not None},
+            held_out={step: loss for step, loss in held_out if loss is not None},
+            inferred=any(vote.inferred for vote in votes if vote),
+        )
+
+    def hit_before(self, t: float) -> Hit | None:
+        landed = (recovery.hit for recovery in self.recoveries if recovery.hit.start <= t)
+        return max(landed, key=lambda hit: hit.start, default=None)
+
+    def since_fault(self, t: float) -> str:
+        """Such as ", 0.3 s after kill(replica:2)", or nothing if no fault came before `t`."""
+        hit = self.hit_before(t)
+        return f", {seconds(t - hit.start)} after {hit.label}" if hit else ""
+
+    def _gaps(self) -> Iterable[str]:
+        records = self.records
+        yield from records.gaps
+        if records.ending is not None and records.ending.reason not in _WHOLE:
+            yield records.ending.detail
+        elif records.ending is None or not records.closed:
+            yield "the history stops short: the run is still going, or its controller was killed"
+        elif not self.surviving:
+            yield "no step was committed"
+        wanted = self.plan.profile.device
+        for rank in records.ranks if wanted != "cpu" else ():
+            if rank.ready and (rank.ready.device != wanted or "Gloo" in rank.joined.group):
+                seen = f"{rank.ready.device} with {rank.joined.group}"
+                yield f"the profile asks for {wanted}, but replica {rank.replica} ran on {seen}"
+                break

@@ -1,0 +1,37 @@
+"""The rank side: reports what the trainer does, and stops it at named phases.
+
+Standard library only, until the trainer imports torch. It raises into the trainer only as a fault.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainquake.probe.observer import Observer
+
+_observer: Observer | None = None
+
+
+def record(*, loss: Any = None, samples: Iterable[int] | None = None, held_out: Any = None) -> None:
+    """Report a batch's loss and sample ids, or a held-out loss. Outside a run this does nothing.
+
+    Call it for each batch or micro-batch, before `backward()`. Losses are numbers or scalar tensors.
+    """
+    if _observer is not None:
+        _observer.record(loss, samples, held_out)
+
+
+def install() -> None:
+    """Called at interpreter start in every Python process of a replica. It waits for torchft."""
+    global _observer
+    if _observer is not None or "TRAINQUAKE_INCARNATION" not in os.environ:
+        return
+    from trainquake.probe import imports, torchft_api
+    from trainquake.probe.observer import Observer
+
+    observer = _observer = Observer()
+    imports.after("torch", observer.torch_imported)
+    imports.after("torchft", lambda: torchft_api.wrap(observer))

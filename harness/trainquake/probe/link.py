@@ -1,0 +1,116 @@
+"""The probe's connection to its host's agent."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import Any
+
+from trainquake.wire import Connection, Message, in_background
+
+_OWN_FRAME = re.compile(r"trainquake/(probe|injectors)/")
+_NATIVE_FRAME = re.compile(r"(\w+(?:Error|Exception)):.*?\n\nAt:\n\s*(.+?)\((\d+)\)", re.DOTALL)
+
+
+class Link:
+    """Connects when the process first builds a Manager, so launchers and helpers never do."""
+
+    def __init__(self) -> None:
+        self.closed = threading.Event()
+        self._connection: Connection | None = None
+        self._failures: dict[str, bool] = {}
+        self._crashed = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._connection is not None
+
+    def open(self, rank: int, handle: Callable[[Message], None]) -> None:
+        self._connection = connection = Connection.to(os.environ["TRAINQUAKE_AGENT"])
+        replica, incarnation = map(int, os.environ["TRAINQUAKE_INCARNATION"].split("/"))
+        connection.send({"replica": replica, "incarnation": incarnation, "rank": rank})
+        messages = connection.receive()
+        welcome = next(messages)
+        for message in welcome["tripwires"] + [{"op": "release"}] * welcome["released"]:
+            handle(message)
+        in_background(self._listen, messages, handle)
+        os.register_at_fork(after_in_child=self._leave_to_parent)
+        atexit.register(lambda: self._crashed or self.send({"op": "goodbye"}))
+        self._watch_for_crash()
+        self._report_failures()
+
+    def send(self, message: Message) -> None:
+        if self._connection is not None:
+            self._connection.send(message)
+
+    def event(self, type: str, **fields: Any) -> None:
+        self.send({"type": type, "t": time.monotonic(), **fields})
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """A mistake of the probe's makes the run inconclusive, and leaves the trainer alone."""
+        try:
+            yield
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            self.fail(f"{type(error).__name__} in {_short(frame.filename)}:{frame.lineno}: {error}")
+
+    def fail(self, reason: str) -> None:
+        if reason not in self._failures and len(self._failures) < 10:
+            self._failures[reason] = False
+            print(f"trainquake: the probe failed: {reason}", file=sys.stderr)
+            self._report_failures()
+
+    def _report_failures(self) -> None:
+        for reason, reported in self._failures.items():
+            if self.is_open and not reported:
+                self._failures[reason] = True
+                self.event("gap", reason=f"the probe failed: {reason}")
+
+    def _listen(self, messages: Iterator[Message], handle: Callable[[Message], None]) -> None:
+        for message in messages:
+            with self.guard():
+                handle(message)
+        self.closed.set()
+
+    def _leave_to_parent(self) -> None:
+        # A data loader's worker that kept the socket would hide the rank's death.
+        if self._connection is not None:
+            os.close(self._connection.socket.detach())
+            self._connection = None
+
+    def _watch_for_crash(self) -> None:
+        previous = sys.excepthook
+
+        def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+            with self.guard():
+                self._crashed = True
+                text = "".join(traceback.format_exception(kind, error, trace))
+                self.event("crashed", error=_headline(error), traceback=text)
+            previous(kind, error, trace)
+
+        sys.excepthook = excepthook
+
+
+def _headline(error: BaseException) -> str:
+    # An error in a hook that C++ called comes back as text inside a RuntimeError.
+    if native := _NATIVE_FRAME.search(str(error)):
+        return f"{native[1]} in {_short(native[2])}:{native[3]}"
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not _OWN_FRAME.search(frame.filename)
+    ]
+    where = f" in {_short(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+    message = "".join(str(error).strip().splitlines()[:1])
+    return f"{type(error).__name__}{where}{': ' if message else ''}{message}"
+
+
+def _short(path: str) -> str:
+    return "/".join(path.split("/")[-2:])

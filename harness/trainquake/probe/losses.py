@@ -1,0 +1,53 @@
+"""Gathers the losses of one round."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from trainquake.wire import Message
+
+
+class Losses:
+    def __init__(self) -> None:
+        self.recording = False
+        self._values: list[Any] = []
+        self._updates = 0
+        self._open_update = False
+
+    def recorded(self, value: Any) -> None:
+        self.recording = True
+        self._values.append(_detached(value))
+
+    def backward(self, value: Any) -> None:
+        if not self.recording:
+            self._values.append(_detached(value))
+            self._updates += not self._open_update
+            self._open_update = True
+
+    def updated(self) -> None:
+        self._open_update = False
+
+    def so_far(self) -> Message:
+        """The mean of what was recorded; or else the sum over each update's micro-batches, averaged."""
+        if not self._values:
+            return {}
+        count = len(self._values) if self.recording else self._updates
+        return loss_fields(sum(map(number, self._values)) / count) | {"inferred": not self.recording}
+
+    def clear(self) -> None:
+        self._values, self._updates, self._open_update = [], 0, False
+
+
+def _detached(value: Any) -> Any:
+    return value.detach().clone() if hasattr(value, "detach") else float(value)
+
+
+def number(value: Any) -> float:
+    # A sharded tensor's own conversion could run a collective.
+    return float(_detached(getattr(value, "_local_tensor", value)))
+
+
+def loss_fields(value: float) -> Message:
+    """JSON has no NaN."""
+    return {"loss": value} if math.isfinite(value) else {"finite": False}

@@ -1,0 +1,165 @@
+"""Follows a rank through each round, and turns what it sees into events.
+
+A round is one attempt at a step: a quorum, perhaps a heal, a contribution and a vote.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from trainquake.probe.injecting import Injections
+from trainquake.probe.inputs import Inputs
+from trainquake.probe.link import Link
+from trainquake.probe.losses import Losses, loss_fields, number
+from trainquake.probe.tripwires import Tripwires
+from trainquake.wire import Message
+
+if TYPE_CHECKING:
+    from trainquake.probe.training import Optimizers
+
+_TRAINER_PHASES = ("before-quorum", "before-allreduce", "before-commit", "after-commit")
+
+
+class Observer:
+    optimizers: Optimizers
+
+    def __init__(self) -> None:
+        self.link = Link()
+        self.guard = self.link.guard
+        self.injections = Injections(self.link)
+        self.sync = "ddp"
+        self._tripwires = Tripwires(self.link)
+        self._losses = Losses()
+        self._samples: list[int] = []
+        self._released = threading.Event()
+        self._inputs = Inputs() if os.environ["TRAINQUAKE_INCARNATION"].endswith("/0") else None
+        self._step = 1
+        self._roles: list[str] = []
+        self._members: list[str] = []
+        self._first_round = True
+        self._refused = False
+        #: After a DDP commit, the optimizers that have stepped. None when no update is awaited.
+        self._stepped: set[int] | None = None
+
+    # What torch reports
+
+    def torch_imported(self) -> None:
+        with self.guard():
+            from trainquake.probe import training
+
+            self.optimizers = training.Optimizers(self._before_update, self._after_update)
+            training.watch_backward(self._backward)
+
+    def record(self, loss: Any, samples: Iterable[int] | None, held_out: Any) -> None:
+        with self.guard():
+            if loss is not None:
+                self._losses.recorded(loss)
+            if samples is not None:
+                self._samples.extend(map(int, samples))
+            if held_out is not None:
+                self.link.event("held-out", **loss_fields(number(held_out)))
+
+    def _backward(self, loss: Any) -> None:
+        with self.guard():
+            self._losses.backward(loss)
+        self.injections.run_deferred()
+
+    def _before_update(self) -> None:
+        self._losses.updated()
+        if self._refused and self.sync == "ddp":
+            self._refused = False
+            self.link.event("stray-update")
+
+    def _after_update(self, optimizer: Any) -> None:
+        if self._stepped is not None:
+            self._stepped.add(id(optimizer))
+            if all(id(each) in self._stepped for each in self.optimizers.inner()):
+                self.updated(self.optimizers.state)
+
+    # What torchft reports
+
+    def joined(self, rank: int, **fields: Any) -> None:
+        if not self.link.is_open:
+            self._tripwires.rank = rank
+            self.link.open(rank, self._handle)
+        self._members, self._first_round, self._refused, self._stepped = [], True, False, None
+        self.link.event("joined", **fields)
+
+    def round_begins(self, step: int, announce: Callable[[], None]) -> None:
+        if self._stepped is not None:
+            # Some optimizer sat this step out.
+            self.updated(self.optimizers.state)
+        self._step, self._refused = step, False
+        if self._first_round:
+            self._first_round = False
+            with self.guard():
+                self._wait_for_the_others(announce)
+                self._tripwires.begin_step(step, (), after_commit=False)
+        self.reach("before-quorum")
+
+    def _wait_for_the_others(self, announce: Callable[[], None]) -> None:
+        """Without this barrier the quickest replicas would train alone, and no two runs would match."""
+        from trainquake.probe.training import accelerator
+
+        self.link.event("ready", sync=self.sync, device=accelerator(), step=self._step - 1)
+        if not self._released.is_set():
+            announce()
+            self.link.send({"op": "waiting"})
+        while not self._released.wait(0.5) and not self.link.closed.is_set():
+            pass
+
+    def quorum_formed(self, members: list[str], roles: list[str], **fields: Any) -> None:
+        self._step, self._roles = fields["max_step"] + 1, roles
+        if members != self._members:
+            self._members = fields["members"] = members
+        self.link.event("quorum", **fields)
+
+    def contributes(self, counts: bool) -> None:
+        with self.guard():
+            self.link.event("contribution", counts=counts, samples=self._samples, **self._losses.so_far())
+            self._samples = []
+
+    def voted(self, committed: bool, step: int, participants: int) -> None:
+        with self.guard():
+            fields = self._losses.so_far() | {"rates": self.optimizers.rates(), "participants": participants}
+            self.link.event("vote", committed=committed, step=step, **fields)
+            self._losses.clear()
+            self._step, self._refused = step, not committed
+            if not committed:
+                self._tripwires.begin_step(step, self._roles, after_commit=False)
+            elif self.sync == "ddp":
+                self._stepped = set()
+
+    def updated(self, state: Callable[[], Message | None]) -> None:
+        self._stepped = None
+        self.report_state("digest", state)
+        with self.guard():
+            if self._inputs is not None:
+                inputs, self._inputs = self._inputs, None
+                self.link.event("inputs", fingerprint=inputs.fingerprint())
+        self.reach("after-commit")
+        with self.guard():
+            self._tripwires.begin_step(self._step + 1, self._roles, after_commit=True)
+
+    def report_state(self, event: str, state: Callable[[], Message | None]) -> None:
+        with self.guard():
+            self.link.event(event, state=state())
+
+    def reach(self, phase: str) -> None:
+        tripped = False
+        with self.guard():
+            tripped = self._tripwires.reach(phase, self._step, self._roles)
+        # torchft's own threads get an exception only when it was aimed at their phase.
+        if tripped or phase in _TRAINER_PHASES:
+            self.injections.run_deferred()
+
+    def _handle(self, message: Message) -> None:
+        if message["op"] == "release":
+            self._released.set()
+        elif message["op"] == "inject":
+            self.injections.accept(message)
+        else:
+            self._tripwires.handle(message)

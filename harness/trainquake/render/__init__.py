@@ -1,0 +1,1 @@
+"""Reports: terminal, HTML and JUnit. They read a timeline and a result, and nothing else."""

@@ -1,0 +1,23 @@
+"""What the reports of a whole pytest invocation are made from."""
+
+from __future__ import annotations
+
+import msgspec
+
+from trainquake.checks.result import Result
+
+
+class JudgedRun(msgspec.Struct):
+    #: Relative to the invocation's folder.
+    folder: str
+    result: Result
+    #: The checks that the test expected not to pass.
+    declared: list[str]
+
+
+class TestRecord(msgspec.Struct):
+    name: str
+    #: As pytest has it: passed, failed, skipped or xfailed.
+    outcome: str = "passed"
+    message: str = ""
+    runs: list[JudgedRun] = []

@@ -1,0 +1,187 @@
+"""Gets the fault-free curves that `loss-parity` compares with: from the cache, a stored run or new runs."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import math
+import os
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from trainquake.backends.channel import host_side_files
+from trainquake.checks.loss_parity import SMALLEST_WINDOW
+from trainquake.errors import BadInput
+from trainquake.history import store
+from trainquake.history.store import Baseline, Curve
+from trainquake.history.timeline import Timeline
+from trainquake.runner.conductor import Conductor, Progress
+from trainquake.scenario.models import Expect
+from trainquake.scenario.plan import Plan
+from trainquake.words import counted, listed
+
+#: A user's command may read any variable. These change from run to run, and shape no training.
+_VOLATILE = re.compile(
+    r"_|OLDPWD|PWD|SHLVL|TERM.*|COLUMNS|LINES|(PYTEST|GITHUB|RUNNER|SSH|XDG|TMUX|BUILD|CI)(_.*)?"
+)
+#: A built-in workload reads only what its libraries do.
+_LIBRARIES = re.compile(
+    r"(TORCH|PYTORCH|ATEN|OMP|MKL|ONEDNN|DNNL|GLOO|NCCL|RCCL|CUDA|CUBLAS|HIP|ROC|HSA|LD_).*"
+)
+#: How far a baseline goes beyond what is needed, since the next run may get a little further.
+_MARGIN = 1.25
+
+
+class _Entry(msgspec.Struct):
+    curve: Curve
+    #: The job ended by itself, so no longer curve is to be had.
+    whole: bool
+
+
+class _NoBaseline(Exception):
+    pass
+
+
+def stored_baseline(plan: Plan) -> Baseline | None:
+    """The run that `expect.baseline` names. It is read before anything starts, so a bad one is bad input."""
+    if plan.expect.baseline is None or "loss-parity" in plan.expect.skip:
+        return None
+    folder = Path(plan.folder, os.path.expanduser(plan.expect.baseline))
+    try:
+        run = Timeline.read(folder)
+        curve = _curve_of(run)
+        if run.recoveries:
+            raise _NoBaseline("it had faults; give a run that had none")
+        if run.plan.seed != plan.seed:
+            raise _NoBaseline(f"its seed is {run.plan.seed}, and this run's is {plan.seed}; make them equal")
+    except (BadInput, _NoBaseline) as error:
+        where = "" if isinstance(error, BadInput) else f"{folder} cannot serve: "
+        raise BadInput(f"{where}{error}", "expect.baseline") from None
+    others = [each for each in (run.baseline.curves if run.baseline else []) if each.seed != plan.seed]
+    return Baseline(curves=[curve, *others], source=f"the stored run {plan.expect.baseline}")
+
+
+def automatic_baseline(plan: Plan, run: Timeline, folder: Path, progress: Progress | None) -> Baseline | None:
+    """Comes after the run itself, which shows how many steps are needed and what the job reads."""
+    if "loss-parity" in plan.expect.skip or len(run.curve().loss) < 2 * SMALLEST_WINDOW:
+        return None
+    runs = plan.profile.baseline_runs if plan.expect.loss_tolerance == "auto" else 1
+    curves: dict[int, Curve] = {}
+    fresh = 0
+    pending = [plan.seed + offset for offset in range(runs)]
+    try:
+        while pending:
+            # Under xdist, each worker first takes a seed that no other is running.
+            for wait, seed in [*((False, seed) for seed in pending), (True, pending[0])]:
+                with _claimed(_key(plan, run, seed), wait) as path:
+                    if path is False:
+                        continue
+                    entry = _cached(path, run.last_step)
+                    if entry is None:
+                        entry, fresh = _measure(plan, seed, run.last_step, folder, progress), fresh + 1
+                        if path is not None:
+                            with contextlib.suppress(OSError):
+                                store.write_json(path, entry)
+                    curves[seed] = entry.curve
+                    pending.remove(seed)
+                    break
+    except _NoBaseline as error:
+        return Baseline(problem=str(error))
+    seeds = sorted(curves)
+    source = f"{counted(runs, 'fault-free run')} with seed{'s' * (runs > 1)} {listed(seeds)}, {runs - fresh} from the cache"
+    return Baseline(curves=[curves[seed] for seed in seeds], source=source)
+
+
+def _measure(plan: Plan, seed: int, steps: int, parent: Path, progress: Progress | None) -> _Entry:
+    length = {"steps": min(math.ceil(steps * _MARGIN), steps + 100), "duration": None, "orchestrator": "none"}
+    quiet = {"faults": [], "occurrences": [], "warnings": [], "repeat": ""}
+    expect = Expect(max_stall=max(60.0, plan.expect.max_stall), skip=["loss-parity"])
+    job = plan.job.model_copy(update=length)
+    changes = {**quiet, "name": f"{plan.name} (baseline)", "seed": seed, "job": job, "expect": expect}
+    folder = parent / "baselines" / f"seed-{seed}"
+    folder.mkdir(parents=True)
+    if progress is not None:
+        progress.begin(f"baseline with seed {seed}")
+    Conductor(plan.model_copy(update=changes), folder, progress).conduct()
+    run = Timeline.read(folder)
+    try:
+        return _Entry(
+            _curve_of(run), whole=run.records.ending is not None and run.records.ending.reason == "job-ended"
+        )
+    except _NoBaseline as error:
+        raise _NoBaseline(f"the run in baselines/{folder.name} went wrong: {error}") from None
+
+
+def _curve_of(run: Timeline) -> Curve:
+    curve = run.curve()
+    if run.gaps:
+        raise _NoBaseline(run.gaps[0])
+    if unexplained := [death for death in run.deaths if death.aimed is None]:
+        raise _NoBaseline(f"a process died with no fault: {unexplained[0].cause}")
+    if not curve.loss or not all(map(math.isfinite, (*curve.loss.values(), *curve.held_out.values()))):
+        raise _NoBaseline("its loss is NaN or infinite" if curve.loss else "it has no loss")
+    return curve
+
+
+def _key(plan: Plan, run: Timeline, seed: int) -> str | None:
+    """A digest of everything that shapes the curve, or None if that is not known."""
+    if not run.records.fingerprints:
+        return None
+    if plan.job.command is None:
+        inherited = {name: value for name, value in os.environ.items() if _LIBRARIES.fullmatch(name)}
+    else:
+        inherited = {name: value for name, value in os.environ.items() if not _VOLATILE.fullmatch(name)}
+    shape = {
+        "job": plan.job.model_dump(
+            exclude={"steps", "duration", "orchestrator", "restart_delay", "timeouts", "min_replicas"}
+        ),
+        "folder": plan.folder if plan.job.command else None,
+        "seed": seed,
+        "place": [plan.profile.backend, plan.profile.device, platform.machine()],
+        "versions": run.records.hosts[-1].versions,
+        "inputs": sorted(set(run.records.fingerprints.values())),
+        "env": inherited,
+    }
+    summary = hashlib.sha256(json.dumps(shape, sort_keys=True, default=str).encode())
+    for source in host_side_files().values():
+        summary.update(source)
+    return summary.hexdigest()
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trainquake")
+    return Path(os.environ.get("TRAINQUAKE_CACHE") or default)
+
+
+@contextlib.contextmanager
+def _claimed(key: str | None, wait: bool) -> Iterator[Path | Literal[False] | None]:
+    """The entry's path, under its lock. False if another process has it; None if nothing can be cached."""
+    path = cache_folder() / "baselines" / f"{key}.json"
+    with contextlib.ExitStack() as stack:
+        claim: Path | Literal[False] | None = None
+        try:
+            if key is not None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(path.with_suffix(".lock").open("w"))
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                claim = path
+        except BlockingIOError:
+            claim = False
+        except OSError:
+            pass
+        yield claim
+
+
+def _cached(path: Path | None, steps: int) -> _Entry | None:
+    try:
+        entry = msgspec.json.decode(path.read_bytes(), type=_Entry) if path else None
+    except (OSError, ValueError):
+        return None
+    return entry if entry and (entry.whole or max(entry.curve.loss, default=0) >= steps) else None

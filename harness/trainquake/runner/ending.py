@@ -1,0 +1,142 @@
+"""Decides when a run is over, and says why."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from trainquake import words
+from trainquake.history.events import EndReason
+from trainquake.history.records import Incarnation
+from trainquake.orchestrators import Orchestrator
+from trainquake.runner.firing import Firing
+from trainquake.runner.watch import SETTLE_STEPS, Watch
+from trainquake.wire import LIGHTHOUSE
+from trainquake.words import exit_status, seconds
+
+
+class End(NamedTuple):
+    reason: EndReason
+    detail: str = ""
+    #: The incarnation whose log best explains it.
+    witness: Incarnation | None = None
+
+
+class Endings:
+    def __init__(self, watch: Watch, firing: Firing, orchestrator: Orchestrator) -> None:
+        self._watch = watch
+        self._firing = firing
+        self._orchestrator = orchestrator
+        self._plan = watch.plan
+        self._records = watch.records
+        self._replicas = range(watch.plan.job.replicas)
+        self._ran_its_length = False
+
+    def decide(self, now: float) -> End | None:
+        if now > self._plan.timeout("run"):
+            return End("timeout", f"the run passed job.timeouts.run ({seconds(self._plan.timeout('run'))})")
+        if self._watch.advanced is None:
+            return self._failed_to_start(now)
+        return self._by_itself() or self._completed(now) or self._stalled(now)
+
+    def _failed_to_start(self, now: float) -> End | None:
+        for replica in (LIGHTHOUSE, *self._replicas):
+            incarnation = self._records.current(replica)
+            hit = any(hit.replica == replica for hit in self._records.hits.values())
+            if incarnation.exits and not hit and not self._orchestrator.will_run(replica):
+                return End("start-failed", _why_it_ended(incarnation), incarnation)
+        if now - self._watch.disturbed <= (limit := self._plan.timeout("start")) or any(
+            self._watch.awaited()
+        ):
+            return None
+        waited = f"within job.timeouts.start ({seconds(limit)})"
+        current = [self._records.current(replica) for replica in (LIGHTHOUSE, *self._replicas)]
+        if current[0].listening is None:
+            return End("start-failed", f"the lighthouse did not start {waited}", current[0])
+        if silent := [each for each in current[1:] if not each.ranks]:
+            who = words.replicas(each.replica for each in silent)
+            return End("start-failed", f"{who} built no torchft Manager {waited}", silent[0])
+        if idle := [each for each in current[1:] if not each.up]:
+            who = words.replicas(each.replica for each in idle)
+            return End("start-failed", f"{who} asked for no quorum {waited}", idle[0])
+        return End("start-failed", f"no step was committed {waited}", current[1])
+
+    def _by_itself(self) -> End | None:
+        current = [self._records.current(replica) for replica in self._replicas]
+        left = [each for each in current if self._orchestrator.will_run(each.replica)]
+        finished = [
+            each
+            for each in current
+            if each not in left and each.exits and not any(end.code for end in each.exits) and _trained(each)
+        ]
+        if not finished:
+            if left:
+                return None
+            return End("job-died", f"no replica was left after step {self._watch.step}", current[0])
+        # A victim may have been set back, and would go on alone or wait for ever.
+        victims = {hit.replica for hit in self._records.hits.values()}
+        if any(each.number == 0 and each.replica not in victims for each in left):
+            return None
+        if any(each.number == 0 and each.replica not in victims for each in finished):
+            return End("job-ended")
+        # Every replica left has been hit, and so had those that finished. Only time tells if that was early.
+        return None if left and self._watch.healthy() else End("job-ended")
+
+    def _completed(self, now: float) -> End | None:
+        job, watch, clock = self._plan.job, self._watch, self._records.clock
+        # If the fault clock never starts, the job still has to end.
+        elapsed = now - (clock if clock is not None else watch.first_commit + self._plan.timeout("start"))
+        by_time = job.duration is not None and elapsed >= job.duration
+        if not self._ran_its_length and (by_time or (job.steps is not None and watch.step >= job.steps)):
+            self._ran_its_length = True
+            self._firing.wind_down(min(elapsed, job.duration or elapsed))
+        if not self._ran_its_length or any(watch.awaited()) or not watch.settled:
+            return None
+        if self._firing.next_due < math.inf:
+            return None
+        for index in (*self._firing.armed, *self._firing.unfired):
+            at_step, due = self._plan.fault_of(index).at_step, self._records.due.get(index)
+            if at_step is not None and watch.step < at_step + SETTLE_STEPS:
+                return None
+            if due is not None and now < due + self._plan.expect.max_recovery + (watch.usual_interval or 0):
+                return None
+        return End("completed")
+
+    def _stalled(self, now: float) -> End | None:
+        watch, expect = self._watch, self._plan.expect
+        assert watch.advanced is not None
+        usual = watch.usual_interval
+        patience = expect.max_stall + (self._plan.timeout("start") if usual is None else 2 * usual + 1)
+        if any(watch.awaited()) or now - max(watch.advanced, watch.disturbed) <= patience:
+            return None
+        current = [self._records.current(replica) for replica in self._replicas]
+        # The one that has been silent longest is what the others are waiting for.
+        witness = min(current, key=_last_sign)
+        detail = (
+            f"the job hung: nothing was committed for {seconds(now - watch.advanced)} after step {watch.step}"
+        )
+        return End("stalled", detail, witness)
+
+
+def _trained(incarnation: Incarnation) -> bool:
+    return any(rank.rounds for rank in incarnation.ranks.values())
+
+
+def _last_sign(incarnation: Incarnation) -> float:
+    rounds = [rank.rounds[-1] for rank in incarnation.ranks.values() if rank.rounds]
+    return max(((each.vote or each.contribution or each.quorum).t for each in rounds), default=0.0)
+
+
+def _why_it_ended(incarnation: Incarnation) -> str:
+    who = "the lighthouse" if incarnation.replica == LIGHTHOUSE else f"replica {incarnation.replica}"
+    ended = incarnation.exits[0]
+    crash = next((rank.crashed for rank in incarnation.ranks.values() if rank.crashed), None)
+    if ended.code == 0 and not incarnation.ranks:
+        return (
+            f"{who} ended without using torchft: it never built a Manager, or its Python ignored PYTHONPATH"
+        )
+    if ended.code == 0:
+        return f"{who} ended before it had committed a step"
+    last_line = next((line.strip() for line in reversed(ended.tail) if any(map(str.isalnum, line))), "")
+    cause = crash.error if crash else last_line
+    return f"{who} died at start-up with {exit_status(ended.code)}{': ' if cause else ''}{cause}"

@@ -1,0 +1,156 @@
+"""Fires each occurrence of the plan: at its time, or when a probe reaches its phase."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from dataclasses import dataclass, field
+
+from trainquake.history.events import Event, FaultDue, FaultFired, FaultMissed
+from trainquake.runner.cluster import Cluster
+from trainquake.runner.watch import Watch
+from trainquake.scenario.targets import ROLES
+from trainquake.wire import LIGHTHOUSE, Message
+
+
+@dataclass
+class _Held:
+    """A rank that waits at a phase until these hits have been applied."""
+
+    replica: int
+    token: str
+    hits: set[int] = field(default_factory=set)
+
+
+class Firing:
+    def __init__(self, watch: Watch, cluster: Cluster) -> None:
+        self._watch = watch
+        self._cluster = cluster
+        self._plan = plan = watch.plan
+        self._records = watch.records
+        timed = [(each.at, index) for index, each in enumerate(plan.occurrences) if each.at is not None]
+        self._ahead = collections.deque(sorted(timed))
+        #: Occurrences that wait for a probe, and those that are due and wait for a victim.
+        self.armed: set[int] = set()
+        self.unfired: list[int] = []
+        self._held: list[_Held] = []
+        self._hit_numbers = itertools.count()
+        #: For `all`, the replicas that an occurrence has still to hit.
+        self._remaining: dict[int, set[int]] = {}
+
+    def start(self) -> None:
+        for index, occurrence in enumerate(self._plan.occurrences):
+            if occurrence.at is None:
+                self._arm(index)
+
+    @property
+    def next_due(self) -> float:
+        clock = self._records.clock
+        return clock + self._ahead[0][0] if self._ahead and clock is not None else math.inf
+
+    def tick(self, now: float) -> None:
+        while self.next_due <= now:
+            due, index = self.next_due, self._ahead.popleft()[1]
+            self._watch.journal.note(FaultDue, t=due, occurrence=index)
+            self._aim(index)
+        for index in list(self.unfired):
+            if victims := self._victims(index, None):
+                self.unfired.remove(index)
+                self._fire(index, victims, self._watch.step + 1)
+
+    def wind_down(self, length: float) -> None:
+        """The job has run its length, so nothing later falls due."""
+        self._ahead = collections.deque(item for item in self._ahead if item[0] < length)
+        for index in list(self.armed):
+            at_step = self._plan.fault_of(index).at_step
+            if at_step is not None and at_step > max(self._watch.step + 1, self._plan.job.steps or 0):
+                self._disarm(index)
+
+    def observe(self, event: Event) -> None:
+        if isinstance(event, FaultMissed) and event.gone and self._records.ending is None:
+            fired = self._records.hits[event.hit].fired
+            if fired.occurrence in self._remaining:
+                self._remaining[fired.occurrence].add(fired.replica)
+            self._aim(fired.occurrence)
+
+    def reached(self, message: Message) -> None:
+        index, held = message["id"], _Held(message["replica"], message["token"])
+        if index in self.armed and (victims := self._victims(index, held.replica)):
+            self._disarm(index)
+            held.hits = self._fire(index, victims, message["step"])
+        self._held.append(held)
+        self.applied(None)
+
+    def applied(self, hit: int | None) -> None:
+        for held in list(self._held):
+            held.hits.discard(hit)
+            if not held.hits:
+                self._held.remove(held)
+                self._cluster.send(held.replica, {"op": "resume", "token": held.token})
+
+    def _aim(self, index: int) -> None:
+        fault = self._plan.fault_of(index)
+        needs_a_probe = fault.at_step or fault.firing_phase or fault.aim.selector in ROLES
+        if needs_a_probe and index not in self._remaining:
+            self._arm(index)
+        elif index not in self.unfired:
+            self.unfired.append(index)
+
+    def _arm(self, index: int) -> None:
+        fault = self._plan.fault_of(index)
+        aim = fault.aim
+        self.armed.add(index)
+        self._tell_candidates(
+            index,
+            {
+                "op": "arm",
+                "step": fault.at_step or 0,
+                "phase": fault.firing_phase,
+                "moment": self._plan.occurrences[index].moment,
+                "rank": aim.rank or 0,
+                "role": aim.selector if aim.selector in ROLES else None,
+            },
+        )
+
+    def _disarm(self, index: int) -> None:
+        self.armed.remove(index)
+        self._tell_candidates(index, {"op": "disarm"})
+
+    def _tell_candidates(self, index: int, message: Message) -> None:
+        replica = self._plan.fault_of(index).aim.replica
+        if replica is None:
+            self._cluster.send_to_replicas({**message, "id": index})
+        else:
+            self._cluster.send(replica, {**message, "id": index})
+
+    def _victims(self, index: int, at_phase: int | None) -> list[int]:
+        """Whom to hit now, given the replica that waits at the fault's phase. Nobody means not yet."""
+        aim, watch, replicas = self._plan.fault_of(index).aim, self._watch, self._plan.job.replicas
+        if aim.selector == "all":
+            return list(filter(watch.is_up, sorted(self._remaining.get(index, range(replicas)))))
+        if aim.selector == "lighthouse":
+            return [LIGHTHOUSE] if watch.is_up(LIGHTHOUSE) else []
+        if aim.selector == "random":
+            healthy = watch.healthy()
+            order = self._plan.occurrences[index].preference(replicas)
+            chosen = [replica for replica in order if replica in healthy][:1]
+            return chosen if at_phase is None or chosen == [at_phase] else []
+        victim = aim.replica if at_phase is None else at_phase
+        return [victim] if victim is not None and watch.is_up(victim) else []
+
+    def _fire(self, index: int, victims: list[int], step: int) -> set[int]:
+        fault, hits = self._plan.fault_of(index), set()
+        for victim in victims:
+            hits.add(hit := next(self._hit_numbers))
+            aim = {"hit": hit, "incarnation": self._records.current(victim).number, "rank": fault.aim.rank}
+            self._watch.journal.note(FaultFired, occurrence=index, replica=victim, step=step, **aim)
+            self._cluster.send(
+                victim, {"op": "inject", "kind": fault.kind, "settings": fault.settings(), **aim}
+            )
+        if fault.aim.selector == "all":
+            remaining = self._remaining.setdefault(index, set(range(self._plan.job.replicas)))
+            remaining.difference_update(victims)
+            if remaining:
+                self._aim(index)
+        return hits

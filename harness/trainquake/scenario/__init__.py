@@ -1,0 +1,1 @@
+"""What to run and what to break: models, loading, schedules and the plan."""

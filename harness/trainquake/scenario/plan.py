@@ -1,0 +1,182 @@
+"""Resolves a scenario, a profile and a seed to a plan, in which nothing is left open."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from trainquake import words
+from trainquake.errors import BadInput
+from trainquake.scenario import vetting
+from trainquake.scenario.base import Model, merged
+from trainquake.scenario.faults import AnyFault, Fault
+from trainquake.scenario.models import FORMAT, Expect, Format, Job, Profile, Scenario
+from trainquake.scenario.schedules import due_times
+from trainquake.workloads import DEFAULT_WORKLOAD, workload_named
+
+MAX_OCCURRENCES = 100_000
+DEFAULT_STEPS = 50
+
+
+class Occurrence(Model):
+    """One firing of an entry of `faults`."""
+
+    entry: int
+    #: Seconds on the fault clock, or None where the entry has `at_step`.
+    at: float | None = None
+    #: Seeds the victim of a `random` target, and the moment in the step where there is no phase.
+    draw: int = 0
+
+    @property
+    def moment(self) -> float:
+        return random.Random(self.draw).random()
+
+    def preference(self, replicas: int) -> list[int]:
+        """The order in which `random` tries the replicas."""
+        return random.Random(f"victim/{self.draw}").sample(range(replicas), replicas)
+
+
+class Plan(Model):
+    format: Format = FORMAT
+    name: str
+    description: str = ""
+    seed: int
+    time_scale: float
+    folder: str
+    profile: Profile
+    job: Job
+    expect: Expect
+    faults: list[AnyFault]
+    occurrences: list[Occurrence]
+    warnings: list[str]
+    #: The command that repeats the run.
+    repeat: str = ""
+
+    @property
+    def min_replicas(self) -> int:
+        return self.job.min_replicas or 1
+
+    def fault_of(self, occurrence: int) -> Fault:
+        return self.faults[self.occurrences[occurrence].entry]
+
+    def timeout(self, name: str) -> float:
+        return float(getattr(self.job.timeouts, name))
+
+
+def make_plan(
+    scenario: Scenario,
+    profile: Profile | None = None,
+    *,
+    seed: int | None = None,
+    time_scale: float = 1.0,
+    repeat: str = "",
+) -> Plan:
+    profile = profile or Profile()
+    if not (math.isfinite(time_scale) and time_scale > 0):
+        raise BadInput(f"must be a number above 0, not {time_scale}", "time scale")
+    seed = scenario.seed if seed is None else Scenario(seed=seed).seed
+    try:
+        job = _resolve_job(scenario, profile, time_scale)
+        expect = scenario.expect.over(profile.expect)
+        vetting.refuse_mismatches(job, scenario.faults, expect)
+        occurrences = _occurrences(scenario.faults, job, seed, time_scale)
+    except BadInput as error:
+        raise (error.inside(scenario.source) if scenario.source else error) from None
+    first_due = {occurrence.entry: occurrence.at for occurrence in reversed(occurrences)}
+    return Plan(
+        name=scenario.name,
+        description=scenario.description,
+        seed=seed,
+        time_scale=time_scale,
+        folder=str(scenario.folder),
+        # Its defaults are in `job` and `expect` by now.
+        profile=profile.model_copy(update={"job": Job(), "expect": Expect()}),
+        job=job,
+        expect=expect,
+        faults=scenario.faults,
+        occurrences=occurrences,
+        warnings=list(vetting.warnings(job, scenario.faults, expect, first_due)),
+        repeat=repeat,
+    )
+
+
+def _resolve_job(scenario: Scenario, profile: Profile, time_scale: float) -> Job:
+    own, defaults = scenario.job, profile.job.given()
+    for key in _overridden(own, profile.job):
+        defaults.pop(key, None)
+    try:
+        job = Job(**merged(defaults, own.given()))
+        filled: dict[str, Any] = {"min_replicas": job.min_replicas or job.replicas // 2 + 1}
+        if job.duration is not None:
+            filled["duration"] = job.duration / time_scale
+        if job.command is None:
+            filled |= _workload_defaults(job, scenario)
+        job = Job(**{**job.given(), **filled})
+        return Job(**{**job.given(), "timeouts": _timeouts(job)})
+    except BadInput as error:
+        raise BadInput(problems=[(f"job.{key}", text) for key, text in error.problems]) from None
+
+
+def _overridden(own: Job, defaults: Job) -> Iterator[str]:
+    """The profile's keys that make no sense beside what the scenario chose."""
+    if own.command is not None:
+        yield from ("workload", "sync", "sync_every", "options", "ranks_per_replica")
+    elif own.workload is not None:
+        yield "command"
+        if own.workload != (defaults.workload or DEFAULT_WORKLOAD):
+            yield "options"
+    if own.steps is not None or own.duration is not None:
+        yield from ("steps", "duration")
+    if "replicas" in own.model_fields_set:
+        yield "min_replicas"
+
+
+def _workload_defaults(job: Job, scenario: Scenario) -> dict[str, Any]:
+    sync = job.sync or "ddp"
+    filled: dict[str, Any] = {
+        "workload": job.workload or DEFAULT_WORKLOAD,
+        "ranks_per_replica": job.ranks_per_replica or 1,
+        "sync": sync,
+        "sync_every": 1 if sync == "ddp" else job.sync_every or 20,
+    }
+    if job.steps is None and job.duration is None:
+        if any(fault.at_step is None for fault in scenario.faults):
+            raise BadInput('is missing; timed faults need it, as in duration = "30m"', "duration")
+        filled["steps"] = max([DEFAULT_STEPS, *(fault.at_step or 0 for fault in scenario.faults)])
+    workload = workload_named(filled["workload"])
+    filled["options"] = workload.resolve_options(job.model_copy(update=filled), scenario.folder)
+    return filled
+
+
+def _timeouts(job: Job) -> dict[str, float]:
+    given = job.timeouts.model_dump(exclude_none=True)
+    collective = given.get("collective", 2.0)
+    join = given.get("join", collective + 0.5)
+    defaults = {"heartbeat": 1.0, "join": join, "start": 60.0, "run": (job.duration or 0) + 3600}
+    # torchft's variables would override a user's own code, so a command gets only what was asked for.
+    if job.command is None:
+        defaults |= {"collective": collective, "quorum": max(60.0, 4 * join, 2 * job.restart_delay)}
+    return defaults | given
+
+
+def _occurrences(faults: list[Fault], job: Job, seed: int, time_scale: float) -> list[Occurrence]:
+    horizon = job.duration or job.timeouts.run
+    assert horizon is not None
+    due: list[tuple[float | None, int, int]] = []
+    for entry, fault in enumerate(faults):
+        # Each entry has its own streams, so editing one leaves the others' times and victims alone.
+        clock, draws = (random.Random(f"{seed}/{entry}/{use}") for use in ("times", "draws"))
+        times = [None] if fault.at_step is not None else due_times(fault, clock, time_scale, horizon)
+        room = MAX_OCCURRENCES - len(due)
+        due += [(at, entry, draws.getrandbits(32)) for at in itertools.islice(times, room + 1)]
+        if len(due) > MAX_OCCURRENCES:
+            raise BadInput(
+                f"takes the plan past its limit of {MAX_OCCURRENCES:,} faults in {words.seconds(horizon)};"
+                " space them out, give a count or shorten job.duration",
+                f"faults[{entry}]",
+            )
+    due.sort(key=lambda item: (item[0] is not None, item[0] or faults[item[1]].at_step or 0))
+    return [Occurrence(entry=entry, at=at, draw=draw) for at, entry, draw in due]

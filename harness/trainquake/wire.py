@@ -1,0 +1,57 @@
+"""Messages between the controller, agents, shepherds and probes: one JSON object a line."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Message = dict[str, Any]
+
+#: The replica number under which the lighthouse appears.
+LIGHTHOUSE = -1
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+
+
+def in_background(work: Callable[..., object], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, name="trainquake", daemon=True)
+    thread.start()
+    return thread
+
+
+class Connection:
+    """A socket that any thread may send on. A peer that has gone shows as the end of `receive`."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        self._lock = threading.Lock()
+        self._lines = sock.makefile("rb")
+
+    @classmethod
+    def to(cls, path: str) -> Connection:
+        sock = socket.socket(socket.AF_UNIX)
+        # A trainer may have set a default timeout.
+        sock.settimeout(None)
+        sock.connect(path)
+        return cls(sock)
+
+    def send(self, message: Message) -> None:
+        data = encode(message)
+        with self._lock, contextlib.suppress(OSError):
+            self.socket.sendall(data, socket.MSG_NOSIGNAL)
+
+    def receive(self) -> Iterator[Message]:
+        with contextlib.suppress(OSError):
+            while (line := self._lines.readline()).endswith(b"\n"):
+                yield json.loads(line)
+
+    def close(self) -> None:
+        with self._lock:
+            self._lines.close()
+            self.socket.close()

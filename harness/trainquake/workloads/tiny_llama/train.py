@@ -1,0 +1,189 @@
+"""One rank of tiny-llama. It trains until it is stopped.
+
+Comments mark each place where the obvious code would meet a defect of torchft 0.2.0.
+"""
+
+import copy
+import json
+import os
+import socket
+import sys
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torchft
+from torch import Tensor, nn
+from torchft.local_sgd import DiLoCo, LocalSGD
+from torchft.process_group import ProcessGroupDummy
+
+import trainquake
+from trainquake.workloads.tiny_llama.data import Corpus
+from trainquake.workloads.tiny_llama.model import TinyLlama
+
+
+class Trainer:
+    def __init__(self, settings: SimpleNamespace) -> None:
+        self.settings = settings
+        self.replica = int(os.environ["REPLICA_GROUP_ID"])
+        self.device = torch.device("cpu")
+        if settings.device != "cpu":
+            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(self.device)
+        # A rank may wait here for a sibling that is itself waiting for a quorum.
+        patience = timedelta(seconds=2 * settings.quorum)
+        dist.init_process_group("gloo" if settings.device == "cpu" else "nccl", timeout=patience)
+
+        torch.manual_seed(settings.seed)
+        self.model = TinyLlama(settings.dim, settings.layers, settings.heads, settings.context)
+        self.model.to(self.device)
+        self.corpus = Corpus(settings.text, settings.context, settings.seed)
+        self.position = 0
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=settings.lr, fused=True)
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self.rate)
+        self.manager = self.join()
+
+    def rate(self, updates: int) -> float:
+        """Warm-up, then a decay that does not depend on the job's length."""
+        progress = (updates + 1) / self.settings.warmup
+        return float(min(progress, progress**-0.25))
+
+    def join(self) -> Any:
+        settings = self.settings
+        group = torchft.ProcessGroupGloo if settings.device == "cpu" else torchft.ProcessGroupNCCL
+        return torchft.Manager(
+            pg=group(timeout=timedelta(seconds=settings.collective)),
+            state_dict=self.state_dict,
+            load_state_dict=self.load_state_dict,
+            min_replica_size=settings.min_replicas,
+            use_async_quorum=settings.sync == "ddp",
+            # The lighthouse sorts ids as text.
+            replica_id=f"replica_{self.replica:04}",
+            # The default is fixed when torchft is imported, which a warm start does on another host.
+            hostname=socket.gethostname(),
+            # A vote waits for siblings, which may sit out a rendezvous and a collective first.
+            timeout=timedelta(seconds=4 * settings.collective),
+            quorum_timeout=timedelta(seconds=settings.quorum),
+            connect_timeout=timedelta(seconds=settings.collective),
+            # Without retries a lighthouse restart kills every replica. This is one each half second.
+            quorum_retries=int(2 * settings.quorum),
+            # Equal seeds already give equal weights, and init_sync scales the first step wrongly.
+            init_sync=False,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name).state_dict() for name in ("model", "optimizer", "scheduler")}
+        # On CPU torchft serves the live tensors, and a streaming donor trains on during the transfer.
+        return copy.deepcopy({**state, "position": self.position})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in ("model", "optimizer", "scheduler"):
+            getattr(self, name).load_state_dict(state[name])
+        self.position = state["position"]
+
+    def train(self) -> None:
+        if self.settings.sync == "ddp":
+            self.train_ddp()
+        else:
+            self.train_locally()
+
+    def train_ddp(self) -> None:
+        # DDP's own group is a dummy: the hook does the reduction. Buckets must never be rebuilt,
+        # or a restarted replica's would differ from the others', and find_unused_parameters sees to that.
+        model = nn.parallel.DistributedDataParallel(
+            self.model,
+            process_group=ProcessGroupDummy(0, 1),
+            find_unused_parameters=True,
+            broadcast_buffers=False,
+            init_sync=False,
+        )
+        model.register_comm_hook(self.manager, reduce_between_replicas)
+        while True:
+            self.manager.start_quorum()
+            self.backward(model)
+            # After a refused commit nothing moves, so the batch is tried again.
+            if self.manager.should_commit():
+                self.update()
+                self.evaluate()
+
+    def train_locally(self) -> None:
+        with self.synchroniser():
+            while True:
+                step = self.manager.current_step()
+                self.backward(self.model)
+                self.update()
+                if self.manager.current_step() != step:
+                    self.evaluate()
+
+    def synchroniser(self) -> Any:
+        settings = self.settings
+        if settings.sync == "local-sgd":
+            return LocalSGD(self.manager, self.model, self.optimizer, settings.sync_every)
+        fragments = self.model.fragments(settings.fragments)
+        outer = [
+            torch.optim.SGD(part.parameters(), settings.outer_lr, settings.outer_momentum, nesterov=True)
+            for part in fragments
+        ]
+        return DiLoCo(
+            self.manager,
+            fragments,
+            self.optimizer,
+            outer,
+            settings.sync_every,
+            fragment_sync_delay=settings.fragment_sync_delay,
+            use_bucketization=True,
+        )
+
+    def backward(self, model: nn.Module) -> None:
+        ranks = dist.get_world_size()
+        turn = (self.position * self.settings.replicas + self.replica) * ranks + dist.get_rank()
+        ids = range(turn * self.settings.batch, (turn + 1) * self.settings.batch)
+        self.optimizer.zero_grad()
+        loss = model(self.corpus.batch(ids).to(self.device))
+        trainquake.record(loss=loss, samples=ids)
+        loss.backward()
+        self.reduce_between_ranks(ranks)
+
+    def reduce_between_ranks(self, ranks: int) -> None:
+        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        dist.all_reduce(flat)
+        if ranks > 1:
+            parts = (flat / ranks).split([gradient.numel() for gradient in gradients])
+            for gradient, part in zip(gradients, parts, strict=True):
+                gradient.copy_(part.view_as(gradient))
+
+    def update(self) -> None:
+        self.optimizer.step()
+        self.scheduler.step()
+        self.position += 1
+
+    def evaluate(self) -> None:
+        if self.manager.current_step() % self.settings.evaluate_every == 0:
+            with torch.no_grad():
+                trainquake.record(held_out=self.model(self.corpus.held_out.to(self.device)))
+
+
+# DDP compares these annotations with the classes, so this module cannot postpone them.
+def reduce_between_replicas(manager: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """torchft's own hook asserts when an allreduce fails, which kills the survivors."""
+    manager.allreduce(bucket.buffer()).wait()
+    done: torch.futures.Future[Tensor] = torch.futures.Future()
+    done.set_result(bucket.buffer())
+    return done
+
+
+def main() -> None:
+    try:
+        Trainer(SimpleNamespace(**json.loads(sys.argv[1]))).train()
+    except Exception:
+        # A normal exit would wait for torchft's quorum thread, with heartbeats going out meanwhile.
+        sys.excepthook(*sys.exc_info())
+        sys.stderr.flush()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()
