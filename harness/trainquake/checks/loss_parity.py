@@ -16,59 +16,53 @@ from trainquake.words import counted
 FLOOR = 0.05
 DEVIATIONS = 3
 WINDOWS = 10
-SMALLEST_WINDOW = 5
 #: A baseline whose loss fell by less than this did not learn.
 LEAST_LEARNING = 0.02
+
+Window = Sequence[int]
 
 
 def check(run: Timeline) -> Finding:
     curve = run.curve()
     for name, losses in (("loss", curve.loss), ("held-out loss", curve.held_out)):
-        if bad := next(
-            (commit for commit in run.surviving if not math.isfinite(losses.get(commit.step, 0))), None
-        ):
-            return finding(
-                "fail", f"the {name} is NaN or infinite at step {bad.step}{run.since_fault(bad.t)}"
-            )
-    if doubt := _doubt(run, curve):
+        for commit in run.surviving:
+            if not math.isfinite(losses.get(commit.step, 0)):
+                where = f"at step {commit.step}{run.since_fault(commit.t)}"
+                return finding("fail", f"the {name} is NaN or infinite {where}")
+    if doubt := too_little_loss(run, curve) or _unfit_baseline(run, curve):
         return finding("inconclusive", doubt)
     assert run.baseline is not None
     reference = run.baseline.curves[0]
-    windows = split(sorted(curve.loss.keys() & reference.loss.keys()))
-    own, expected = means(curve, windows), means(reference, windows)
-    learned = _drop(expected)
-    if learned < LEAST_LEARNING:
+    windows = _split(sorted(curve.loss.keys() & reference.loss.keys()), _smallest_window(run))
+    own, expected = _means(curve, windows), _means(reference, windows)
+    if _drop(expected) < LEAST_LEARNING:
         change = f"its loss went from {expected[0]:.4g} to {expected[-1]:.4g}"
-        return finding(
-            "inconclusive", f"the baseline did not learn ({change}), so following it shows nothing"
-        )
+        return finding("inconclusive", f"the baseline did not learn ({change}), so it shows nothing")
 
     tolerance, origin = _tolerance(run, windows)
-    gaps = [_gap(mine, theirs) for mine, theirs in zip(own, expected, strict=True)]
+    targets = [_nearest(run, reference, window, mine) for window, mine in zip(windows, own, strict=True)]
+    gaps = list(map(_gap, own, targets))
     lines = [
-        f"steps {window[0]} to {window[-1]}: {mine:.4g} against {theirs:.4g} ({gap:+.1%})"
-        for window, mine, theirs, gap in zip(windows, own, expected, gaps, strict=True)
+        f"steps {window[0]} to {window[-1]}: {mine:.4g} against {target:.4g} ({gap:+.1%})"
+        for window, mine, target, gap in zip(windows, own, targets, gaps, strict=True)
     ]
     evidence = [f"baseline: {run.baseline.source}", f"tolerance: {tolerance:.1%}, {origin}", *lines]
-    if shared := sorted(curve.held_out.keys() & reference.held_out.keys())[-1:]:
-        step = shared[0]
-        evidence.append(
-            f"held-out loss at step {step}: {curve.held_out[step]:.4g} against {reference.held_out[step]:.4g}"
-        )
+    for step in sorted(curve.held_out.keys() & reference.held_out.keys())[-1:]:
+        pair = f"{curve.held_out[step]:.4g} against {reference.held_out[step]:.4g}"
+        evidence.append(f"held-out loss at step {step}: {pair}")
     label = "the loss (inferred from backward calls)" if curve.inferred else "the loss"
     widest = max(map(abs, gaps))
     figures = {"widest_gap": widest, "tolerance": tolerance, "drop": _drop(own), "inferred": curve.inferred}
     if widest > tolerance:
         first = next(line for line, gap in zip(lines, gaps, strict=True) if abs(gap) > tolerance)
-        return finding(
-            "fail", f"{label} left the baseline's {tolerance:.1%} band at {first}", evidence, **figures
-        )
+        summary = f"{label} left the baseline's {tolerance:.1%} band at {first}"
+        return finding("fail", summary, evidence, **figures)
     if (least := run.plan.expect.min_loss_drop) is not None and _drop(own) < least:
         summary = f"{label} fell by {_drop(own):.1%}, and min_loss_drop is {least:.1%}"
         return finding("fail", summary, evidence, **figures)
-    if tolerance >= abs(_gap(expected[0], expected[-1])):
+    if run.plan.expect.loss_tolerance == "auto" and tolerance >= abs(_gap(expected[0], expected[-1])):
         summary = (
-            f"the baseline fell by only {learned:.1%}, so a job that learned nothing would be within"
+            f"the baseline fell by only {_drop(expected):.1%}, so a job that learned nothing would be within"
             f" the tolerance of {tolerance:.1%}; run longer, or set expect.loss_tolerance"
         )
         return finding("inconclusive", summary, evidence, **figures)
@@ -76,17 +70,21 @@ def check(run: Timeline) -> Finding:
     return finding("pass", summary, evidence, **figures)
 
 
-def _doubt(run: Timeline, curve: Curve) -> str:
+def too_little_loss(run: Timeline, curve: Curve) -> str:
+    """Why this run cannot be compared with any baseline, or nothing if it can."""
     if not curve.loss:
         return "no loss was seen; call trainquake.record(loss=...) in the trainer"
-    # A step in which every rank healed or stood by has no loss of its own.
-    if blank := [
-        commit.step for commit in run.surviving if commit.contributors and commit.step not in curve.loss
-    ]:
-        if len(blank) > len(curve.loss) * 20 or max(blank) - max(curve.loss) > len(run.surviving) / WINDOWS:
-            return f"no loss was seen at {counted(len(blank), 'step')}, from step {blank[0]} to {blank[-1]}"
-    if len(curve.loss) < 2 * SMALLEST_WINDOW:
-        return f"{counted(len(curve.loss), 'step')} are too few to compare; it takes {2 * SMALLEST_WINDOW}"
+    # A trainer may record only now and then, but not stop.
+    seen = [run.surviving[0].step - 1, *sorted(curve.loss), run.last_step + 1]
+    start, end = max(itertools.pairwise(seen), key=lambda pair: pair[1] - pair[0])
+    if end - start - 1 > max(2, len(run.surviving) // WINDOWS):
+        return f"no loss was seen from step {start + 1} to {end - 1}"
+    if len(curve.loss) < (least := 2 * _smallest_window(run)):
+        return f"the job made {counted(len(curve.loss), 'step')}, and a comparison takes {least}"
+    return ""
+
+
+def _unfit_baseline(run: Timeline, curve: Curve) -> str:
     if run.baseline is None:
         return "no baseline was run"
     if not run.baseline.curves:
@@ -94,25 +92,43 @@ def _doubt(run: Timeline, curve: Curve) -> str:
     reference = run.baseline.curves[0]
     if reference.inferred != curve.inferred:
         return "one of the run and its baseline recorded its loss, and the other's was inferred"
-    if beyond := sorted(curve.loss.keys() - reference.loss.keys()):
-        # A job that ends by itself may get a step or two further when a fault has cost it none.
-        if (
-            len(beyond) > max(2, len(curve.loss) // 100)
-            or len(beyond) > len(curve.loss) - 2 * SMALLEST_WINDOW
-        ):
-            return f"the baseline has no loss for {counted(len(beyond), 'step')} of this run, from step {beyond[0]}"
+    beyond = sorted(curve.loss.keys() - reference.loss.keys())
+    # A job that counts its own attempts may get a step or two further than its baseline.
+    if len(beyond) > min(2, len(curve.loss) - 2 * _smallest_window(run)):
+        return (
+            f"the baseline has no loss for {counted(len(beyond), 'step')} of this run, from step {beyond[0]}"
+        )
     return ""
 
 
-def split(steps: Sequence[int]) -> list[Sequence[int]]:
+def _smallest_window(run: Timeline) -> int:
+    """Five steps, or two where each step is already a mean over five updates."""
+    votes = (attempt.vote for attempt in run.surviving[-1].rounds)
+    return 2 if all(vote.updates >= 5 for vote in votes if vote) else 5
+
+
+def _split(steps: Sequence[int], smallest: int) -> list[Window]:
     """Up to ten windows of nearly equal length, which between them hold every step."""
-    count = max(1, min(WINDOWS, len(steps) // SMALLEST_WINDOW))
+    count = max(1, min(WINDOWS, len(steps) // smallest))
     edges = [len(steps) * index // count for index in range(count + 1)]
     return [steps[start:end] for start, end in itertools.pairwise(edges)]
 
 
-def means(curve: Curve, windows: list[Sequence[int]]) -> list[float]:
+def _means(curve: Curve, windows: list[Window]) -> list[float]:
     return [statistics.fmean(curve.loss[step] for step in window) for window in windows]
+
+
+def _nearest(run: Timeline, reference: Curve, window: Window, own: float) -> float:
+    """The baseline's mean over the window.
+
+    A refused DiLoCo or LocalSGD sync keeps some of its local training without counting as a step, so each
+    can put the job one step ahead. Then this is the nearest mean that the baseline has within that lead.
+    """
+    lead = 0 if run.sync == "ddp" else sum(step <= window[-1] for step in run.lineage.refused_steps)
+    shifts = range(0, lead + 1, max(1, lead // 10))
+    shifted = ([step + shift for step in window] for shift in shifts)
+    means = _means(reference, [steps for steps in shifted if all(step in reference.loss for step in steps)])
+    return min(max(own, min(means)), max(means))
 
 
 def _gap(value: float, reference: float) -> float:
@@ -123,7 +139,7 @@ def _drop(window_means: list[float]) -> float:
     return -_gap(window_means[-1], window_means[0])
 
 
-def _tolerance(run: Timeline, windows: list[Sequence[int]]) -> tuple[float, str]:
+def _tolerance(run: Timeline, windows: list[Window]) -> tuple[float, str]:
     assert run.baseline is not None
     if (given := run.plan.expect.loss_tolerance) != "auto":
         return given, "from expect.loss_tolerance"
@@ -131,7 +147,7 @@ def _tolerance(run: Timeline, windows: list[Sequence[int]]) -> tuple[float, str]
     curves = [curve for curve in run.baseline.curves if steps <= curve.loss.keys()]
     if len(curves) < 2:
         return FLOOR, "the floor, since one baseline has no spread"
-    by_window = zip(*(means(curve, windows) for curve in curves), strict=True)
+    by_window = zip(*(_means(curve, windows) for curve in curves), strict=True)
     spreads = [statistics.stdev(values) / max(abs(statistics.fmean(values)), 1e-12) for values in by_window]
     wide = DEVIATIONS * math.sqrt(statistics.fmean(spread**2 for spread in spreads))
     measured = f"{DEVIATIONS} standard deviations over {len(curves)} seeds"

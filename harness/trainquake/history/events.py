@@ -200,6 +200,8 @@ class Vote(LossEvent):
     step: int
     #: What torchft divided by.
     participants: int
+    #: The inner optimizer's steps in this round, before the vote: 0 under DDP.
+    updates: int = 0
     rates: tuple[float, ...] = ()
 
 

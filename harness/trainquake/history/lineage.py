@@ -84,10 +84,16 @@ class Lineage:
         )
         self.commits = sorted((commit for commit in commits if commit.t <= end), key=lambda commit: commit.t)
         self.by_key = {commit.key: commit for commit in self.commits}
+        #: The step of each round that was voted on and that nobody committed.
+        self.refused_steps = [
+            key[2]
+            for key, rounds in self.rounds.items()
+            if key not in self.by_key and any(each.vote and not each.committed for each in rounds)
+        ]
         self._link(records)
         #: The ancestors of the last commit, oldest first.
         self.surviving: list[Commit] = []
-        commit = self._tip()
+        commit = self.commits[-1] if self.commits else None
         while commit is not None and not commit.survived:
             commit.survived = True
             self.surviving.append(commit)
@@ -100,9 +106,6 @@ class Lineage:
         key = attempt.quorum.quorum_id, attempt.members, attempt.quorum.max_step + 1
         rounds = self.rounds.get(key, [])
         return next((r for r in rounds if (r.rank.joined.replica_id, r.rank.joined.rank) == wanted), None)
-
-    def _tip(self) -> Commit | None:
-        return self.commits[-1] if self.commits else None
 
     def _link(self, records: Records) -> None:
         # What a replica holds, by its torchft id. Its ranks vote as one, so any of them speaks for it.

@@ -7,6 +7,7 @@ import hashlib
 import os
 import stat
 import sys
+from types import ModuleType
 from typing import Any
 
 _READ_WHOLE = 16 << 20
@@ -26,10 +27,11 @@ class Inputs:
 
     def fingerprint(self) -> str:
         paths, self._opened = self._opened or set(), None
-        for module in list(sys.modules.values()):
-            # Lazy modules import more when asked for an attribute.
-            with contextlib.suppress(Exception):
-                paths.add(os.path.abspath(object.__getattribute__(module, "__dict__")["__file__"]))
+        # Lazy modules import more when asked for an attribute.
+        files = (
+            vars(each).get("__file__") for each in list(sys.modules.values()) if type(each) is ModuleType
+        )
+        paths.update(file for file in files if isinstance(file, str))
         paths.update(os.path.abspath(word.rpartition("=")[2]) for word in sys.argv)
         # Installed packages count by their versions, and the controller accounts for trainquake's own code.
         agent = os.path.dirname(os.environ["TRAINQUAKE_AGENT"])

@@ -37,6 +37,7 @@ class Observer:
         self._released = threading.Event()
         self._inputs = Inputs() if os.environ["TRAINQUAKE_INCARNATION"].endswith("/0") else None
         self._step = 1
+        self._updates = 0
         self._roles: list[str] = []
         self._members: list[str] = []
         self._first_round = True
@@ -67,8 +68,9 @@ class Observer:
             self._losses.backward(loss)
         self.injections.run_deferred()
 
-    def _before_update(self) -> None:
+    def _before_update(self, optimizer: Any) -> None:
         self._losses.updated()
+        self._updates += self.sync != "ddp" and optimizer not in self.optimizers.outer
         if self._refused and self.sync == "ddp":
             self._refused = False
             self.link.event("stray-update")
@@ -125,8 +127,9 @@ class Observer:
     def voted(self, committed: bool, step: int, participants: int) -> None:
         with self.guard():
             fields = self._losses.so_far() | {"rates": self.optimizers.rates(), "participants": participants}
-            self.link.event("vote", committed=committed, step=step, **fields)
+            self.link.event("vote", committed=committed, step=step, updates=self._updates, **fields)
             self._losses.clear()
+            self._updates = 0
             self._step, self._refused = step, not committed
             if not committed:
                 self._tripwires.begin_step(step, self._roles, after_commit=False)

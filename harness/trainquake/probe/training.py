@@ -20,7 +20,7 @@ from trainquake.wire import Message
 class Optimizers:
     """Every optimizer, known from its construction: a healer loads its state before it ever steps."""
 
-    def __init__(self, before_step: Callable[[], None], after_step: Callable[[Any], None]) -> None:
+    def __init__(self, before_step: Callable[[Any], None], after_step: Callable[[Any], None]) -> None:
         self.outer: weakref.WeakSet[Any] = weakref.WeakSet()
         self._made: list[weakref.ref[Any]] = []
         construct = torch.optim.Optimizer.__init__
@@ -31,7 +31,7 @@ class Optimizers:
             self._made.append(weakref.ref(optimizer))
 
         torch.optim.Optimizer.__init__ = remembered  # type: ignore[method-assign,assignment]
-        register_optimizer_step_pre_hook(lambda *_: before_step())
+        register_optimizer_step_pre_hook(lambda optimizer, *_: before_step(optimizer))
         register_optimizer_step_post_hook(lambda optimizer, *_: after_step(optimizer))
 
     def inner(self) -> list[Any]:

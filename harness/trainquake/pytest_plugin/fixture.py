@@ -18,7 +18,8 @@ from trainquake.runner.outcome import Run
 from trainquake.runner.run import carry_out, prepare
 from trainquake.scenario.faults import Fault
 from trainquake.scenario.loading import load_profile, load_scenario, with_settings
-from trainquake.scenario.models import Expect, Job, Profile, Scenario
+from trainquake.scenario.models import Expect, Job, Profile, Scenario, Timeouts
+from trainquake.scenario.plan import resolve_timeouts
 
 _MARKER_KEYS = {"chaos": ("seed", "time_scale"), "chaos_expect": ("fail", "inconclusive")}
 
@@ -36,6 +37,11 @@ class Chaos:
             cluster = self._config.rootpath / default
         #: Where jobs run, with the defaults and budgets that go with the place.
         self.profile: Profile = load_profile(cluster, backend)
+
+    @property
+    def timeouts(self) -> Timeouts:
+        """The profile's timeouts in seconds, defaults filled in. Size lasting faults by these."""
+        return Timeouts(**resolve_timeouts(self.profile.job))
 
     def run(
         self,

@@ -17,7 +17,7 @@ from typing import Literal
 import msgspec
 
 from trainquake.backends.channel import host_side_files
-from trainquake.checks.loss_parity import SMALLEST_WINDOW
+from trainquake.checks.loss_parity import too_little_loss
 from trainquake.errors import BadInput
 from trainquake.history import store
 from trainquake.history.store import Baseline, Curve
@@ -70,7 +70,7 @@ def stored_baseline(plan: Plan) -> Baseline | None:
 
 def automatic_baseline(plan: Plan, run: Timeline, folder: Path, progress: Progress | None) -> Baseline | None:
     """Comes after the run itself, which shows how many steps are needed and what the job reads."""
-    if "loss-parity" in plan.expect.skip or len(run.curve().loss) < 2 * SMALLEST_WINDOW:
+    if "loss-parity" in plan.expect.skip or too_little_loss(run, run.curve()):
         return None
     runs = plan.profile.baseline_runs if plan.expect.loss_tolerance == "auto" else 1
     curves: dict[int, Curve] = {}

@@ -115,7 +115,7 @@ def _resolve_job(scenario: Scenario, profile: Profile, time_scale: float) -> Job
         if job.command is None:
             filled |= _workload_defaults(job, scenario)
         job = Job(**{**job.given(), **filled})
-        return Job(**{**job.given(), "timeouts": _timeouts(job)})
+        return Job(**{**job.given(), "timeouts": resolve_timeouts(job)})
     except BadInput as error:
         raise BadInput(problems=[(f"job.{key}", text) for key, text in error.problems]) from None
 
@@ -151,7 +151,7 @@ def _workload_defaults(job: Job, scenario: Scenario) -> dict[str, Any]:
     return filled
 
 
-def _timeouts(job: Job) -> dict[str, float]:
+def resolve_timeouts(job: Job) -> dict[str, float]:
     given = job.timeouts.model_dump(exclude_none=True)
     collective = given.get("collective", 2.0)
     join = given.get("join", collective + 0.5)

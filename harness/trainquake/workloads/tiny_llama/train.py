@@ -96,7 +96,6 @@ class Trainer:
             self.model,
             process_group=ProcessGroupDummy(0, 1),
             find_unused_parameters=True,
-            broadcast_buffers=False,
             init_sync=False,
         )
         model.register_comm_hook(self.manager, reduce_between_replicas)

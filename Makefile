@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# More arguments for pytest, as in: make chaos ARGS="-n 2"
+ARGS ?=
+
+.PHONY: chaos suites test test-slow lint repeat
+
+## Break a real torchft job, and judge its recovery.
+chaos: $(VENV)/installed
+	$(BIN)/pytest suites/ -k recovery $(ARGS)
+
+## Every suite.
+suites: $(VENV)/installed
+	$(BIN)/pytest suites/ $(ARGS)
+
+## trainquake's own tests.
+test: $(VENV)/installed
+	$(BIN)/pytest tests/ -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/installed
+	$(BIN)/pytest tests/ -m slow $(ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+## Look for flakes: the recovery suite ten times, stopping at the first red.
+repeat: $(VENV)/installed
+	for round in 1 2 3 4 5 6 7 8 9 10; do $(BIN)/pytest -q suites/ -k recovery $(ARGS) || exit 1; done
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trainquake needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@

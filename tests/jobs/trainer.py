@@ -1,0 +1,118 @@
+"""A torchft job as a user would write it, knowing nothing of trainquake. `--bug` plants a mistake."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torchft
+from torch import nn
+from torchft.local_sgd import DiLoCo, LocalSGD
+
+
+def survive_a_failed_allreduce(manager, bucket):
+    manager.allreduce(bucket.buffer()).wait()
+    done = torch.futures.Future()
+    done.set_result(bucket.buffer())
+    return done
+
+
+class SafeDDP(torchft.DistributedDataParallel):
+    _comm_hook = staticmethod(survive_a_failed_allreduce)
+
+
+def parse(argv=None):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--bug", default="")
+    parser.add_argument("--sync", default="ddp")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=10**9)
+    parser.add_argument("--min-replicas", type=int, default=1)
+    parser.add_argument("--batch-norm", action="store_true")
+    parser.add_argument("--graceful", action="store_true")
+    return parser.parse_args(argv)
+
+
+def train(args, **manager_options):
+    torch.set_num_threads(1)
+    replica = int(os.environ["REPLICA_GROUP_ID"])
+    if int(os.environ["WORLD_SIZE"]) > 1:
+        dist.init_process_group("gloo")
+    if args.graceful:
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    torch.manual_seed(0)
+    teacher = torch.randn(16, 4)
+    torch.manual_seed(args.seed)
+    norm = nn.BatchNorm1d(32) if args.batch_norm else nn.Identity()
+    model = nn.Sequential(nn.Linear(16, 32), norm, nn.Tanh(), nn.Linear(32, 4))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0 if args.bug == "learns-nothing" else 0.02)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda updates: 1 / (1 + updates / 50))
+    saved = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    saved.pop(args.bug.removeprefix("unsaved-"), None)
+
+    def load(state):
+        if args.bug == "slow-heal":
+            time.sleep(1.5)
+        for name, part in saved.items():
+            part.load_state_dict(state[name])
+
+    manager = torchft.Manager(
+        pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=1)),
+        state_dict=lambda: {name: part.state_dict() for name, part in saved.items()},
+        load_state_dict=load,
+        min_replica_size=args.min_replicas,
+        use_async_quorum=args.sync == "ddp",
+        replica_id=f"trainer_{replica}",
+        timeout=timedelta(seconds=5),
+        quorum_retries=100,
+        init_sync=False,
+        **manager_options,
+    )
+    hurt = False
+
+    def backward(module):
+        time.sleep(0.01)
+        batch = (args.seed * 1000 + replica) * 10**6 + scheduler.last_epoch
+        generator = torch.Generator().manual_seed(batch)
+        inputs = torch.randn(256, 16, generator=generator)
+        labels = (inputs @ teacher + 2 * torch.randn(256, 4, generator=generator)).argmax(1)
+        if hurt and args.bug == "shuffled-labels":
+            labels = labels.roll(1)
+        loss = nn.functional.cross_entropy(module(inputs), labels)
+        optimizer.zero_grad()
+        (loss * float("nan") if hurt and args.bug == "nan" else loss).backward()
+
+    if args.sync == "ddp":
+        ddp = (torchft.DistributedDataParallel if args.bug == "stock-ddp" else SafeDDP)(manager, model)
+        while manager.current_step() < args.steps:
+            manager.start_quorum(allow_heal=args.bug != "never-heals")
+            backward(ddp)
+            committed = manager.should_commit()
+            if committed or args.bug == "steps-anyway":
+                optimizer.step()
+                scheduler.step()
+            hurt |= not committed
+            if hurt and replica == 0 and args.bug == "quits-quietly":
+                sys.exit(0)
+            if args.bug == "hangs" and manager.current_step() == 12:
+                print("waiting for a lock that nobody holds")
+                time.sleep(3600)
+        return
+    if args.sync == "diloco":
+        outer = torch.optim.SGD(model.parameters(), lr=0.7, momentum=0.5, nesterov=True)
+        synchroniser = DiLoCo(manager, [model], optimizer, outer, sync_every=2)
+    else:
+        synchroniser = LocalSGD(manager, model, optimizer, sync_every=2)
+    with synchroniser:
+        while manager.current_step() < args.steps:
+            backward(model)
+            optimizer.step()
+            scheduler.step()
+
+
+if __name__ == "__main__":
+    train(parse())

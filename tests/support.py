@@ -1,0 +1,52 @@
+"""Helpers that several test files share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from trainquake.history import store
+
+ROOT = Path(__file__).parents[1]
+JOBS = ROOT / "tests" / "jobs"
+SHARED_DATA = ROOT.parent / "shared" / "data"
+TIMEOUTS = {"heartbeat": "600ms", "collective": "1s", "join": "1500ms"}
+CLI = [sys.executable, "-m", "trainquake"]
+
+
+def verdicts(run):
+    return {name: check.verdict for name, check in run.checks.items()}
+
+
+def failed(run):
+    return {name for name, verdict in verdicts(run).items() if verdict == "fail"}
+
+
+def events(run, kind):
+    return [event for event in store.read_history(getattr(run, "folder", run)) if isinstance(event, kind)]
+
+
+def cli(*arguments, **options):
+    return subprocess.run(
+        [*CLI, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options
+    )
+
+
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+def marked_processes(mark):
+    """Live processes whose environment has `mark` in it, each with its network namespace."""
+    found = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if mark.encode() in (entry / "environ").read_bytes():
+                found[int(entry.name)] = os.readlink(entry / "ns" / "net")
+    return found

@@ -1,0 +1,247 @@
+"""The timelines and the checks, on modelled histories. Above all: damage and missing evidence never pass."""
+
+import random
+
+import msgspec
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from histories import STEP, Model, loss_at
+from trainquake import Freeze, Profile, checks
+from trainquake.history import events as ev
+from trainquake.history.store import Curve
+from trainquake.history.timeline import Timeline
+
+
+@st.composite
+def healthy_runs(draw):
+    """A correct job under survivable faults, one after another."""
+    model = Model(replicas=draw(st.integers(2, 5)), sync=draw(st.sampled_from(["ddp", "diloco"]))).train(10)
+    everyone = set(model.holds)
+    for _ in range(draw(st.integers(1, 4))):
+        victim, away = draw(st.sampled_from(sorted(everyone))), draw(st.integers(0, 4))
+        if draw(st.booleans()):
+            model.kill(victim).wait(draw(st.floats(0, 5))).train(away).start(victim)
+        else:
+            hit = model.hit(victim, Freeze)
+            model.wait(draw(st.floats(0, 5))).train(away, only=everyone - {victim}).undo(hit)
+        model.train(draw(st.integers(0, 2)), refusing=everyone).train(draw(st.integers(4, 7)))
+    return model.end()
+
+
+@given(healthy_runs())
+def test_a_correct_job_passes(model):
+    result = model.result()
+    assert result.verdict == "pass", result.summary
+
+
+@given(healthy_runs())
+def test_the_lineage_has_each_step_once_and_recovery_phases_add_up(model):
+    run = model.timeline()
+    assert [commit.step for commit in run.surviving] == list(range(1, max(model.holds.values()) + 1))
+    assert run.curve().loss == pytest.approx({commit.step: loss_at(commit.step) for commit in run.surviving})
+    for recovery in run.recoveries:
+        assert min(recovery.phases.values()) >= 0
+        assert sum(recovery.phases.values()) == pytest.approx(recovery.seconds)
+        assert recovery.hit.replica in run.surviving[recovery.step - 1].contributors
+
+
+@given(healthy_runs(), st.integers())
+def test_the_order_in_which_hosts_report_does_not_matter(model, seed):
+    streams = {}
+    for event in model.events[:-2]:
+        own_host = isinstance(event, ev.RankEvent | ev.ProcessEvent)
+        streams.setdefault(event.replica if own_host else None, []).append(event)
+    turns = [host for host, stream in streams.items() for _ in stream]
+    random.Random(seed).shuffle(turns)
+    assert model.result(events=[streams[host].pop(0) for host in turns] + model.events[-2:]) == model.result()
+
+
+@given(healthy_runs(), st.data())
+def test_a_history_cut_short_never_passes_any_check(model, data):
+    result = model.result(events=model.events[: data.draw(st.integers(0, len(model.events) - 1))])
+    assert result.verdict == "inconclusive"
+    assert "pass" not in {check.verdict for check in result.checks}
+    assert not any("crashed" in check.summary for check in result.checks)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        ev.FaultLanded,
+        ev.FaultEnded,
+        ev.Joined,
+        ev.Quorum,
+        ev.Contribution,
+        ev.Vote,
+        ev.Digest,
+        ev.Sent,
+        ev.Healed,
+    ],
+)
+def test_a_run_with_no_evidence_of_one_kind_never_passes(kind):
+    model = Model().train(10).kill(1).train(2).start(1).train(5).end()
+    assert model.result().verdict == "pass"
+    assert (
+        model.result(events=[event for event in model.events if not isinstance(event, kind)]).verdict
+        != "pass"
+    )
+
+
+@given(
+    healthy_runs(), st.data(), st.sampled_from([{"parameters": "x"}, {"optimizer": "x"}, {"rates": (7.0,)}])
+)
+def test_one_wrong_digest_fails_agreement_at_its_step(model, data, change):
+    shared = [commit for commit in model.timeline().surviving if len(commit.committers) > 1]
+    commit = data.draw(st.sampled_from(shared))
+    digest = data.draw(st.sampled_from(commit.rounds)).digest
+    digest.state = msgspec.structs.replace(digest.state, **change)
+    found = model.check("replica-agreement")
+    assert (found.verdict, found.figures["first_bad_step"]) == ("fail", commit.step)
+
+
+@given(st.floats(0, 20))
+def test_a_stall_is_the_pause_less_the_usual_interval(pause):
+    assume(abs(pause - 10) > 0.01)
+    found = Model().train(10).wait(pause).train(10).end().check("quorum-continuity")
+    assert found.figures["longest_stall"] == pytest.approx(pause, abs=0.01)
+    assert found.verdict == ("fail" if pause > 10 else "pass")
+
+
+@given(st.floats(0, 60))
+def test_recovery_ends_at_the_first_commit_after_the_heal(delay):
+    assume(abs(delay + 2 * STEP - 30) > 0.05)
+    model = Model(min_replicas=3).train(10).kill(2).wait(delay).start(2).train(5).end()
+    (recovery,) = model.timeline().recoveries
+    assert (recovery.step, recovery.seconds) == (12, pytest.approx(delay + 2 * STEP, abs=0.02))
+    assert model.check("recovery-time").verdict == ("fail" if delay + 2 * STEP > 30 else "pass")
+    # With too few healthy replicas, no stall counts.
+    assert model.check("quorum-continuity").verdict == "pass"
+
+
+def test_a_stall_up_to_the_end_counts():
+    assert "never went on" in Model().train(10).wait(11).end().check("quorum-continuity").summary
+
+
+def test_a_dead_bystander_does_not_excuse_a_stall():
+    model = Model(min_replicas=3).train(10).die(0, code=1).wait(11).start(0).train(5).end()
+    assert model.check("quorum-continuity").verdict == "fail"
+    assert model.check("blast-radius").summary == "replica 0 died at step 11: exit status 1"
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(10, "inconclusive"), (310, "fail")])
+def test_a_victim_that_never_returns(steps, verdict):
+    model = Model().train(10).kill(1).train(steps).end()
+    assert model.check("recovery-time").verdict == verdict
+    assert model.check("peer-heal").verdict == "inconclusive"
+
+
+def test_a_second_hit_restarts_the_clock_only_while_it_runs():
+    def twice(between):
+        model = Model(max_stall=100).train(10).kill(1).wait(between).start(1).train().kill(1)
+        return model.wait(20).start(1).train(5).end().check("recovery-time").verdict
+
+    assert (twice(20), twice(40)) == ("pass", "fail")
+
+
+def test_a_victim_is_a_bystander_again_once_it_has_recovered():
+    model = Model().train(10)
+    model.undo(model.hit(1, Freeze)).train(5).die(1, code=1).start(1).train(5).end()
+    assert model.check("blast-radius").verdict == "fail"
+
+
+def test_a_new_incarnation_that_dies_by_itself_is_no_victim():
+    model = Model().train(10).kill(1).start(1).die(1, code=1).start(1).train(5).end()
+    assert model.check("blast-radius").figures == {"bystanders": 1}
+
+
+def test_a_step_that_only_part_of_its_quorum_committed_may_be_redone():
+    model = Model().train(10).train(refusing={1, 2}).kill(0).train(2).start(0).train(5).end()
+    assert model.result().verdict == "pass"
+    assert len(model.timeline().lineage.commits) == len(model.timeline().surviving) + 1
+
+
+def test_a_forked_lineage_fails():
+    model = Model(replicas=2).train(10).train(only={0}).train(only={1}).train(3).end()
+    assert "forked" in model.check("quorum-continuity").summary
+
+
+def test_fresh_replicas_that_train_alone_fail_although_they_heal_later():
+    model = Model().train(20).kill(1).kill(2).start(1).start(2).train(only={1, 2}).train(5).end()
+    assert model.check("quorum-continuity").summary.startswith("replicas 1 and 2 began again at step 0")
+    assert model.check("peer-heal").verdict == "fail"
+
+
+@pytest.mark.parametrize("checkpoint", [0, 15, 20])
+def test_a_whole_restart_fails_even_from_a_checkpoint(checkpoint):
+    model = (
+        Model(replicas=2).train(20).kill(0).kill(1).start(0, checkpoint).start(1, checkpoint).train(25).end()
+    )
+    assert model.check("quorum-continuity").summary.startswith(f"the job began again at step {checkpoint}")
+    assert model.check("loss-parity").verdict == "pass"
+
+
+def test_a_commit_below_min_replicas_fails():
+    model = Model(min_replicas=3).train(10).kill(1).train().start(1).train(5).end()
+    assert "below min_replicas = 3" in model.check("quorum-continuity").summary
+
+
+def test_a_heal_at_the_very_end_is_not_followed_far_enough():
+    assert Model().train(10).kill(1).start(1).train(2).end().check("peer-heal").verdict == "inconclusive"
+
+
+def scaled(factor, steps=100):
+    return Curve(0, {step: factor * loss_at(step) for step in range(1, steps + 1)})
+
+
+@given(st.floats(0.7, 1.4))
+def test_loss_parity_holds_within_the_floor_on_both_sides(factor):
+    assume(abs(abs(1 / factor - 1) - 0.05) > 1e-3)
+    found = Model().train(50).end().check("loss-parity", curves=[scaled(factor)])
+    assert found.verdict == ("pass" if abs(1 / factor - 1) < 0.05 else "fail")
+
+
+def test_auto_is_three_standard_deviations_over_the_seeds():
+    found = Model().train(50).end().check("loss-parity", curves=[scaled(1), scaled(1.04), scaled(0.96)])
+    assert found.figures["tolerance"] == pytest.approx(0.12)
+
+
+@pytest.mark.parametrize(
+    ("curves", "message"),
+    [
+        ([scaled(1, steps=30)], "no loss for 20 steps"),
+        ([scaled(1), scaled(1.6), scaled(0.4)], "learned nothing"),
+    ],
+)
+def test_a_baseline_that_could_not_show_a_difference_is_inconclusive(curves, message):
+    found = Model().train(50).end().check("loss-parity", curves=curves)
+    assert found.verdict == "inconclusive"
+    assert message in found.summary
+
+
+@pytest.mark.parametrize(
+    ("sync", "refusals", "verdict"), [("local-sgd", 3, "pass"), ("local-sgd", 0, "fail"), ("ddp", 3, "fail")]
+)
+def test_only_refused_syncs_can_put_a_job_ahead_of_its_baseline(sync, refusals, verdict):
+    behind = Curve(0, {step: loss_at(step - 3) for step in range(1, 100)})
+    model = Model(sync=sync).train(refusals, refusing={0, 1, 2}).train(50).end()
+    assert model.check("loss-parity", curves=[behind]).verdict == verdict
+
+
+def test_min_loss_drop():
+    verdicts = [Model(min_loss_drop=drop).train(50).end().check("loss-parity").verdict for drop in (0.4, 0.6)]
+    assert verdicts == ["pass", "fail"]
+
+
+def test_a_check_that_crashes_is_inconclusive(monkeypatch):
+    monkeypatch.setitem(checks.CHECKS, "blast-radius", lambda run: 1 / 0)
+    assert Model().train(20).end().result().verdict == "inconclusive"
+
+
+def test_a_profile_that_asks_for_rocm_cannot_pass_on_cpu():
+    model = Model().train(20).end()
+    plan = model.timeline().plan.model_copy(update={"profile": Profile(device="rocm")})
+    assert Timeline(plan, model.events).gaps == [
+        "the profile asks for rocm, but replica 0 ran on cpu with ProcessGroupGloo"
+    ]
