@@ -22,7 +22,7 @@ def _own_cache_and_workload(tmp_path_factory):
 
 @pytest.fixture
 def quake(tmp_path):
-    """Runs `tests/jobs/trainer.py` for real, warm. Loss parity, and so the baseline, is off unless asked for."""
+    """Runs `jobs/trainer.py` for real, warm. Loss parity, and so the baseline, is off unless asked for."""
     numbers = itertools.count()
 
     def run(*faults, bug="", options=None, expect=None, parity=False, profile=None, **job):

@@ -8,7 +8,15 @@ from trainquake import BadInput, CollectiveAbort, Job, Kill, cli, load_scenario
 from trainquake.scenario.loading import ready_scenarios, with_settings
 from trainquake.scenario.plan import make_plan
 
-GOOD = '[job]\nreplicas = 4\nduration = "30m"\n\n[[faults]]\nkind = "collective-abort"\ntarget = "replica:2"\nevery = "180s"\n'
+GOOD = """[job]
+replicas = 4
+duration = "30m"
+
+[[faults]]
+kind = "collective-abort"
+target = "replica:2"
+every = "180s"
+"""
 
 
 @pytest.fixture

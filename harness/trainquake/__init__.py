@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trainquake._api import *  # noqa: F403
+else:
+    # Every rank and every pytest run imports this package, so its names load on first use.
+    def __getattr__(name: str) -> object:
+        if name == "record":
+            # Hosts have only the probe.
+            return importlib.import_module("trainquake.probe").record
+        if name[0].isupper() or name in ("run", "open_run", "load_profile", "load_scenario", "__all__"):
+            api = importlib.import_module("trainquake._api")
+            if hasattr(api, name):
+                return getattr(api, name)
+        raise AttributeError(f"module 'trainquake' has no attribute {name!r}")
+
 
 __version__ = "0.1.0"
-
-# Every rank and every pytest run imports this package, so its names load on first use.
-_HOMES = {
-    "errors": "BadInput TrainquakeError Unsupported",
-    "probe": "record",
-    "runner.run": "run",
-    "runner.outcome": "Run open_run",
-    "scenario.loading": "load_profile load_scenario",
-    "scenario.models": "Expect Job Profile Scenario Timeouts",
-    "scenario.faults": (
-        "CollectiveAbort CollectiveDelay CollectiveError CollectiveHang Exit Freeze GilHold Kill Oom"
-        " RaiseException Segfault Slow Terminate"
-    ),
-}
-_HOME_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
-__all__ = sorted(_HOME_OF)
-
-
-def __getattr__(name: str) -> object:
-    if name not in _HOME_OF:
-        raise AttributeError(f"module 'trainquake' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"trainquake.{_HOME_OF[name]}"), name)
-    return value

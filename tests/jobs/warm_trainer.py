@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+from pathlib import Path
 
 import trainer
 
@@ -10,4 +11,6 @@ import trainer
 def main():
     args = trainer.parse([])
     vars(args).update(json.loads(sys.argv[1]))
+    if "reads" in args:
+        Path(args.reads).read_text()
     trainer.train(args, hostname=socket.gethostname())

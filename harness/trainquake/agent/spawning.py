@@ -51,7 +51,7 @@ class Child:
         ours, theirs = socket.socketpair()
         with theirs:
             argv = [sys.executable, "-IS", "-c", _SHEPHERD, PACKAGE_ROOT]
-            self._cold = subprocess.Popen(argv, stdin=theirs, stdout=subprocess.DEVNULL)
+            self._cold = subprocess.Popen(argv, stdin=theirs.fileno(), stdout=subprocess.DEVNULL)
         return Connection(ours)
 
     def _watch(self) -> None:

@@ -61,7 +61,7 @@ def _bundle() -> bytes:
 
 
 class Channel:
-    """Starts the agent. `deliver` gets its messages, with times on this machine's clock, then one `closed`."""
+    """Starts the agent. `deliver` gets its messages, timed on this machine's clock, then one `closed`."""
 
     def __init__(self, host: Host, deliver: Callable[[Message], None]) -> None:
         self.host = host

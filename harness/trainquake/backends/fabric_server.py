@@ -1,6 +1,6 @@
 """Makes network namespaces inside one unprivileged user namespace.
 
-They have no names: only this process's descriptors and the hosts' processes keep them, so none can be left behind.
+They have no names. Only this process's descriptors and the hosts' processes keep them, so none is left.
 """
 
 from __future__ import annotations

@@ -77,7 +77,7 @@ def _find_programs(command: list[str], own_path: str | None, folder: str) -> Non
     local = os.path.join(folder, program)
     if "{" not in program and not shutil.which(local if os.sep in program else program, path=path):
         if os.path.isfile(local):
-            fix = f'write ["python", "{program}"], or make it executable and write "./{os.path.basename(local)}"'
+            fix = f'write ["python", "{program}"], or make it executable and begin its path with ./'
         elif " " in program:
             fix = 'there is no shell, so give each word by itself: ["python", "train.py"]'
         else:

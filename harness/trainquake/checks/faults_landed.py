@@ -51,7 +51,8 @@ def unproven(run: Timeline) -> Iterator[tuple[int, str]]:
         if last is None:
             reason = f"{fault.label()} fell due, but {_never_ready(fault.firing_phase)}"
         else:
-            reason = f"{last.label} did not land: {last.missed.reason if last.missed else 'it met nothing to act on'}"
+            why = last.missed.reason if last.missed else "it met nothing to act on"
+            reason = f"{last.label} did not land: {why}"
         yield plan.occurrences[occurrence].entry, reason
     for entry in sorted(set(range(len(plan.faults))) - {plan.occurrences[index].entry for index in owed}):
         yield entry, f"{plan.faults[entry].label()} never fired: {_why_not(run, entry)}"

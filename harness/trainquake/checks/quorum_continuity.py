@@ -28,7 +28,8 @@ def check(run: Timeline) -> Finding:
         return finding("fail", problems[0], problems, **figures)
     summary = (
         f"{counted(len(run.surviving), 'step')} in one lineage, never with fewer than"
-        f" {counted(fewest, 'replica')}; the longest stall was {seconds(longest)}, of {seconds(budget)} allowed"
+        f" {counted(fewest, 'replica')}; the longest stall was {seconds(longest)},"
+        f" of {seconds(budget)} allowed"
     )
     notable = [_stall(run, stall) for stall in worst[:5] if stall.seconds > max(0.1, run.usual_interval)]
     return finding("pass", summary, notable, **figures)
@@ -52,7 +53,8 @@ def _lost_progress(run: Timeline) -> Iterator[str]:
         forked = next((commit for commit in run.surviving if len(commit.parents) > 1), None)
         committers = words.replicas(replica for commit in lost for replica in commit.committers)
         if forked is not None:
-            yield f"the lineage forked: {committers} committed {span} apart, and rejoined at step {forked.step} unhealed"
+            rejoined = f"rejoined at step {forked.step} without healing"
+            yield f"the lineage forked: {committers} committed {span} apart, and {rejoined}"
         else:
             yield f"committed progress was lost: {span}, committed by {committers}"
     ending = run.records.ending

@@ -90,7 +90,8 @@ def judge(run: Timeline) -> Result:
 def _summary(run: Timeline, verdict: RunVerdict, checks: list[Finding]) -> str:
     if verdict == "pass":
         passed = counted(sum(check.verdict == "pass" for check in checks), "check")
-        return f"{counted(run.last_step, 'step')} through {counted(len(run.recoveries), 'fault')}; {passed} passed"
+        faults = counted(len(run.recoveries), "fault")
+        return f"{counted(run.last_step, 'step')} through {faults}; {passed} passed"
     order = {name: place for place, name in enumerate(_TELLING_ORDER)}
     decisive = [check for check in checks if check.verdict == verdict]
     if verdict == "fail":

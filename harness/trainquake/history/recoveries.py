@@ -33,7 +33,7 @@ class Recovery:
 
 
 def first_round_back(records: Records, hit: Hit, counts: Callable[[Round], bool]) -> Round | None:
-    """The first round that `counts`, has the victim's own gradient in it, and is all work done after the fault."""
+    """The first round that `counts` and has the victim's own gradient, computed wholly after the fault."""
     if hit.ended is None:
         return None
     if hit.replica == LIGHTHOUSE:

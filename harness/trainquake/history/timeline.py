@@ -27,6 +27,7 @@ class Timeline:
         self.records = records = Records(plan)
         for event in events:
             records.add(event)
+        records.ranks.sort(key=lambda rank: rank.joined.t)
         self.end = records.ending.t if records.ending else records.latest
         self.lineage = Lineage(records, self.end)
         self.surviving = self.lineage.surviving
@@ -67,10 +68,18 @@ class Timeline:
         hit = self.hit_before(t)
         return f", {seconds(t - hit.start)} after {hit.label}" if hit else ""
 
+    def _broke_down(self) -> bool:
+        """Whether the job died or hung for good. That is a whole story too, which quorum-continuity fails."""
+        expect, ending = self.plan.expect, self.records.ending
+        if ending is None or "quorum-continuity" in expect.skip or not self.surviving:
+            return False
+        hung = any(not stall.ended and stall.seconds > expect.max_stall for stall in self.stalls)
+        return ending.reason == "job-died" or (ending.reason == "stalled" and hung)
+
     def _gaps(self) -> Iterable[str]:
         records = self.records
         yield from records.gaps
-        if records.ending is not None and records.ending.reason not in _WHOLE:
+        if records.ending is not None and records.ending.reason not in _WHOLE and not self._broke_down():
             yield records.ending.detail
         elif records.ending is None or not records.closed:
             yield "the history stops short: the run is still going, or its controller was killed"

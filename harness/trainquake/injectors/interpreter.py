@@ -33,7 +33,7 @@ def gil_hold(hit: Report) -> None:
 
 
 def oom(hit: Report) -> None:
-    """Makes torch's own allocator fail, under a limit on this process so that the machine never runs short."""
+    """Makes torch's own allocator fail, under a limit on this process, so the machine never runs short."""
     import torch
 
     limits = resource.getrlimit(resource.RLIMIT_AS)

@@ -43,7 +43,7 @@ class Link:
             handle(message)
         in_background(self._listen, messages, handle)
         os.register_at_fork(after_in_child=self._leave_to_parent)
-        atexit.register(lambda: self._crashed or self.send({"op": "goodbye"}))
+        atexit.register(self._say_goodbye)
         self._watch_for_crash()
         self._report_failures()
 
@@ -80,6 +80,10 @@ class Link:
             with self.guard():
                 handle(message)
         self.closed.set()
+
+    def _say_goodbye(self) -> None:
+        if not self._crashed:
+            self.send({"op": "goodbye"})
 
     def _leave_to_parent(self) -> None:
         # A data loader's worker that kept the socket would hide the rank's death.

@@ -16,7 +16,9 @@ class Losses:
         self._open_update = False
 
     def recorded(self, value: Any) -> None:
-        self.recording = True
+        if not self.recording:
+            self.recording = True
+            self.clear()
         self._values.append(_detached(value))
 
     def backward(self, value: Any) -> None:

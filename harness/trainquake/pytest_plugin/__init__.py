@@ -66,12 +66,10 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 def _uses_our_fixture(item: pytest.Item) -> bool:
     # Another project may have a fixture of the same name.
-    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).get("chaos")
-    return (
-        bool(definitions)
-        and definitions[0].func.__module__ == __name__
-        and (len(definitions) == 1 or "chaos" in definitions[-1].argnames)
-    )
+    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).get("chaos", ())
+    if not definitions or definitions[0].func.__module__ != __name__:
+        return False
+    return len(definitions) == 1 or "chaos" in definitions[-1].argnames
 
 
 @pytest.fixture

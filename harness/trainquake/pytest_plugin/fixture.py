@@ -70,9 +70,9 @@ class Chaos:
         self._runs.append(carry_out(plan, folder, Lines(print)))
         return self._runs[-1]
 
-    def _scenario(self, job: object, faults: tuple[Fault, ...], expect: Expect | None) -> Scenario:
+    def _scenario(self, job: Any, faults: tuple[Fault, ...], expect: Expect | None) -> Scenario:
         if isinstance(job, Fault):
-            job, faults = None, (job, *faults)
+            faults, job = (job, *faults), None
         if isinstance(job, str | os.PathLike):
             beside = self._item.path.parent / job
             job = load_scenario(beside if beside.is_file() else job)

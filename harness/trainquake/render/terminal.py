@@ -126,7 +126,7 @@ def print_result(out: Console, result: Result, report: Path | None) -> None:
 
 
 def print_plan(out: Console, plan: Plan) -> None:
-    job = plan.job
+    job, expect = plan.job, plan.expect
     what = shlex.join(job.command) if job.command else f"{job.workload}, {job.sync}"
     every = f" every {job.sync_every}" if job.sync not in (None, "ddp") else ""
     ranks = f" of {counted(job.ranks_per_replica, 'rank')}" if job.ranks_per_replica else ""
@@ -139,7 +139,7 @@ def print_plan(out: Console, plan: Plan) -> None:
         f"  job       {what}{every}; {counted(job.replicas, 'replica')}{ranks}, at least {job.min_replicas}",
         f"  length    {' or '.join(lengths) or 'until the job ends'}; orchestrator {job.orchestrator}",
         f"  timeouts  {timeouts}",
-        f"  expect    stalls up to {seconds(plan.expect.max_stall)}, recovery in {seconds(plan.expect.max_recovery)}",
+        f"  expect    stalls up to {seconds(expect.max_stall)}, recovery in {seconds(expect.max_recovery)}",
         f"  faults    {len(plan.occurrences):,}",
     ]
     for index, occurrence in enumerate(plan.occurrences[:_PLAN_ROWS]):

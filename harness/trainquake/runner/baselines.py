@@ -95,7 +95,8 @@ def automatic_baseline(plan: Plan, run: Timeline, folder: Path, progress: Progre
     except _NoBaseline as error:
         return Baseline(problem=str(error))
     seeds = sorted(curves)
-    source = f"{counted(runs, 'fault-free run')} with seed{'s' * (runs > 1)} {listed(seeds)}, {runs - fresh} from the cache"
+    which = f"{counted(runs, 'fault-free run')} with seed{'s' * (runs > 1)} {listed(seeds)}"
+    source = f"{which}, {runs - fresh} from the cache"
     return Baseline(curves=[curves[seed] for seed in seeds], source=source)
 
 

@@ -47,11 +47,11 @@ class Watch:
             self._disturb(event.t)
         elif isinstance(event, Healed):
             self._settled_at = self.advances + SETTLE_STEPS
-        elif isinstance(event, Joined) and event.incarnation == 0 and event.collective_timeout:
-            if self.plan.job.command and event.collective_timeout >= self.plan.timeout("join"):
-                text = join_warning(self.plan.timeout("join"), event.collective_timeout)
-                if text not in self.records.warnings + self.plan.warnings:
-                    self.journal.note(Warned, text=text)
+        elif isinstance(event, Joined) and (event.collective_timeout or 0) >= self.plan.timeout("join"):
+            # Only now is the timeout in a user's own code known.
+            text = join_warning(self.plan.timeout("join"), event.collective_timeout or 0)
+            if text not in self.records.warnings + self.plan.warnings:
+                self.journal.note(Warned, text=text)
 
     def tick(self, now: float) -> None:
         for hit in list(self._open):

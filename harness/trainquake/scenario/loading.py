@@ -68,7 +68,7 @@ def with_settings(scenario: Scenario, settings: Iterable[str]) -> Scenario:
 def _assign(data: Any, path: list[str], text: str) -> None:
     verbatim = False  # the names of variables are the user's own
     for depth, part in enumerate(path, 1):
-        key: str | int = part if verbatim else field_name(part)
+        key: Any = part if verbatim else field_name(part)
         if isinstance(data, list):
             if not part.isdecimal() or int(part) >= len(data):
                 raise BadInput(f"there is no entry {part}: the list has {len(data)}, counted from 0")

@@ -16,10 +16,11 @@ import torch
 import torch.distributed as dist
 import torchft
 from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket
 from torchft.local_sgd import DiLoCo, LocalSGD
 from torchft.process_group import ProcessGroupDummy
 
-import trainquake
+from trainquake import record
 from trainquake.workloads.tiny_llama.data import Corpus
 from trainquake.workloads.tiny_llama.model import TinyLlama
 
@@ -141,7 +142,7 @@ class Trainer:
         ids = range(turn * self.settings.batch, (turn + 1) * self.settings.batch)
         self.optimizer.zero_grad()
         loss = model(self.corpus.batch(ids).to(self.device))
-        trainquake.record(loss=loss, samples=ids)
+        record(loss=loss, samples=ids)
         loss.backward()
         self.reduce_between_ranks(ranks)
 
@@ -162,11 +163,11 @@ class Trainer:
     def evaluate(self) -> None:
         if self.manager.current_step() % self.settings.evaluate_every == 0:
             with torch.no_grad():
-                trainquake.record(held_out=self.model(self.corpus.held_out.to(self.device)))
+                record(held_out=self.model(self.corpus.held_out.to(self.device)))
 
 
 # DDP compares these annotations with the classes, so this module cannot postpone them.
-def reduce_between_replicas(manager: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def reduce_between_replicas(manager: Any, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     """torchft's own hook asserts when an allreduce fails, which kills the survivors."""
     manager.allreduce(bucket.buffer()).wait()
     done: torch.futures.Future[Tensor] = torch.futures.Future()

@@ -1,0 +1,47 @@
+"""Digests are over bits."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainquake.probe.digest import digest, fold
+from trainquake.probe.losses import Losses
+
+DIGESTS = [lambda tensor: digest([tensor]), lambda tensor: fold(tensor).item()]
+
+
+@pytest.mark.parametrize("measure", DIGESTS, ids=["cpu", "device"])
+@given(st.sampled_from([torch.float32, torch.bfloat16, torch.float64]), st.integers(1, 5000), st.data())
+def test_any_flipped_bit_changes_it(measure, dtype, size, data):
+    tensor = torch.linspace(-1, 1, size).to(dtype)
+    flipped = tensor.clone()
+    assert measure(flipped) == measure(tensor)
+    flipped.view(torch.uint8)[data.draw(st.integers(0, tensor.nbytes - 1))] ^= 1 << data.draw(
+        st.integers(0, 7)
+    )
+    assert measure(flipped) != measure(tensor)
+
+
+@pytest.mark.parametrize("measure", DIGESTS, ids=["cpu", "device"])
+def test_order_matters_and_memory_layout_does_not(measure):
+    tensor = torch.arange(4096.0).view(64, 64)
+    assert measure(tensor.t()) == measure(tensor.t().contiguous()) != measure(tensor)
+    assert measure(torch.tensor(0.0)) != measure(torch.tensor(-0.0))
+    assert measure(torch.tensor(float("nan"))) == measure(torch.tensor(float("nan")))
+
+
+def test_an_inferred_loss_sums_micro_batches_and_averages_updates():
+    losses = Losses()
+    for update in ([1.0, 2.0], [3.0, 4.0]):
+        for micro_batch in update:
+            losses.backward(torch.tensor(micro_batch))
+        losses.updated()
+    assert losses.so_far() == {"loss": 5.0, "inferred": True}
+
+
+def test_a_recorded_loss_replaces_the_inferred_one_even_if_it_comes_after_backward():
+    losses = Losses()
+    losses.backward(torch.tensor(100.0))
+    losses.recorded(2.0)
+    assert losses.so_far() == {"loss": 2.0, "inferred": False}

@@ -1,0 +1,59 @@
+"""The installed package works away from the checkout, and its host side needs only the standard library."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+import trainquake
+from support import ROOT
+
+
+def install(tmp_path, requirement):
+    """Into a new environment, which borrows this one's dependencies but not its editable trainquake."""
+    venv = tmp_path / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    (packages,) = venv.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    flags = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"]
+    subprocess.run([venv / "bin" / "python", "-m", "pip", "install", *flags, requirement], check=True)
+    (tmp_path / "empty").mkdir()
+    return venv / "bin" / "trainquake"
+
+
+@pytest.mark.slow
+def test_a_wheel_runs_a_ready_scenario_in_an_empty_folder(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
+    command = install(tmp_path, next(tmp_path.glob("*.whl")))
+    subprocess.run(
+        [command, "run", "rccl-every-180s", "--time-scale", "60"], cwd=tmp_path / "empty", check=True
+    )
+    (path,) = (tmp_path / "empty").glob("reports/*/result.json")
+    faults = json.loads(path.read_text())["faults"]
+    assert len(faults) == 4
+    assert all(fault["recovery"]["restart"] and fault["recovery"]["phases"]["heal"] for fault in faults)
+    assert "time scale 60" in path.with_name("report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
+def test_a_git_install_has_the_ready_scenarios(tmp_path):
+    command = install(tmp_path, f"git+file://{ROOT}")
+    shown = subprocess.check_output([command, "plan", "rccl-every-180s", "--json"], cwd=tmp_path / "empty")
+    assert json.loads(shown)["folder"].startswith(str(tmp_path / "venv"))
+
+
+def test_the_host_side_imports_with_no_packages_installed():
+    modules = "trainquake.agent.main, trainquake.agent.shepherd, trainquake.probe.observer"
+    script = f"import {modules}; trainquake.record(loss=1)"
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", script], env={**os.environ, "PYTHONPATH": ROOT / "harness"}
+    )
+    assert done.returncode == 0
+
+
+def test_every_public_name_loads():
+    assert all(callable(getattr(trainquake, name)) for name in trainquake.__all__)
