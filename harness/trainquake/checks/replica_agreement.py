@@ -15,7 +15,7 @@ from trainquake.words import counted, listed
 
 _COMPARED = {
     "ddp": "parameters, optimizer state and learning rate",
-    "diloco": "the synced fragment and the outer optimizer",
+    "diloco": "synced fragments and outer optimizer state",
     "local-sgd": "parameters",
 }
 
