@@ -25,13 +25,26 @@ def quake(tmp_path):
     """Runs `jobs/trainer.py` for real, warm. Loss parity, and so the baseline, is off unless asked for."""
     numbers = itertools.count()
 
-    def run(*faults, bug="", options=None, expect=None, parity=False, profile=None, **job):
+    def run(
+        *faults,
+        bug="",
+        options=None,
+        expect=None,
+        parity=False,
+        profile=None,
+        max_down=None,
+        time_scale=1,
+        **job,
+    ):
         defaults = {"workload": "planted", "steps": 12, "timeouts": TIMEOUTS, "env": {"PYTHONPATH": JOBS}}
         scenario = Scenario(
             job=Job(**{**defaults, "options": {**({"bug": bug} if bug else {}), **(options or {})}, **job}),
             faults=faults,
+            schedule={"max_down": max_down},
             expect=Expect(**{"skip": [] if parity else ["loss-parity"], **(expect or {})}),
         )
-        return trainquake.run(scenario, out=tmp_path / f"run-{next(numbers)}", profile=profile)
+        return trainquake.run(
+            scenario, out=tmp_path / f"run-{next(numbers)}", profile=profile, time_scale=time_scale
+        )
 
     return run

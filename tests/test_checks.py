@@ -245,3 +245,55 @@ def test_a_profile_that_asks_for_rocm_cannot_pass_on_cpu():
     assert Timeline(plan, model.events).gaps == [
         "the profile asks for rocm, but replica 0 ran on cpu with ProcessGroupGloo"
     ]
+
+
+@pytest.mark.parametrize("checkpoint", [0, 5])
+@pytest.mark.parametrize("refusal", [0, 1])
+def test_a_job_that_rolls_itself_back_fails(checkpoint, refusal):
+    model = Model().train(20).train(refusal, refusing={0, 1, 2})
+    model.holds = dict.fromkeys(model.holds, checkpoint)
+    found = model.train(25).end().check("quorum-continuity")
+    assert found.verdict == "fail"
+    assert f"the job went back from step 20 to step {checkpoint}" in found.evidence
+
+
+def test_leaving_with_status_0_in_the_middle_of_a_step_is_a_death():
+    model = Model(replicas=2).train(20)
+    for replica in (0, 1):
+        model.add(ev.Quorum, replica, quorum_id=1, step=20, max_step=20)
+        model.add(ev.Contribution, replica, counts=True)
+    found = model.die(0, code=0).die(1, code=0).end("job-ended").check("blast-radius")
+    assert found.summary.endswith("exit status 0 in the middle of a step")
+
+
+@pytest.mark.parametrize(("baseline", "verdict"), [(20, "pass"), (30, "inconclusive")])
+def test_a_job_that_ends_by_itself_must_get_as_far_as_its_baseline_and_may_take_its_time(baseline, verdict):
+    model = Model(replicas=2).train(20).wait(50).die(0, code=0).die(1, code=0).end("job-ended")
+    assert model.result(curves=[scaled(1, steps=baseline)]).verdict == verdict
+
+
+def test_a_fault_with_no_commit_after_it_shows_nothing():
+    model = Model(orchestrator="none", skip=["loss-parity"]).train(20).kill(2).end("job-ended")
+    assert model.result().verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("replicas", "verdict"), [(3, "fail"), (2, "inconclusive")])
+def test_losing_the_donor_does_not_hide_a_wrong_rate(replicas, verdict):
+    model = (
+        Model(replicas, sync="diloco", orchestrator="none")
+        .train(10)
+        .kill(1)
+        .start(1)
+        .train()
+        .kill(0)
+        .train(5)
+    )
+    for vote in model.events:
+        if isinstance(vote, ev.Vote) and vote.replica == 1 and vote.step > 11:
+            vote.rates = (0.5,)
+    assert model.end().check("peer-heal").verdict == verdict
+
+
+def test_a_bystander_that_is_stuck_for_good_fails():
+    found = Model(max_recovery=5).train(10).train(60, only={1, 2}).end().check("quorum-continuity")
+    assert found.summary.startswith("replica 0 is alive, but the others went on without it")

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from support import events, failed, verdicts
-from trainquake import CollectiveAbort, Freeze, GilHold, Kill, open_run
-from trainquake.history.events import Healed, Quorum
+from trainquake import BitFlip, CollectiveAbort, Freeze, GilHold, Kill, Partition, open_run
+from trainquake.history.events import Digest, Healed, Quorum
 
 KILL = Kill(target="replica:2", at_step=6, phase="before-allreduce")
 
@@ -141,3 +141,36 @@ def test_a_job_that_hangs_ends_with_the_cause_and_its_log(quake):
     run = quake(bug="hangs", steps=100, expect={"max_stall": 1})
     run.assert_fails("quorum-continuity", match="stalled after step 12 .* never went on")
     assert "waiting for a lock that nobody holds" in run._result.log_tail
+
+
+def test_a_replica_that_heals_at_every_step_fails_and_the_run_ends(quake):
+    run = quake(bug="always-refuses", expect={"max_recovery": 1})
+    run.assert_fails("quorum-continuity", match=r"replica 1 is alive, .* healed \d+ times in vain")
+
+
+def test_a_flipped_parameter_fails_agreement_at_its_step(quake):
+    run = quake(BitFlip(target="replica:1", at_step=7))
+    run.assert_fails(
+        "replica-agreement", match="replica 1 differs from 0 and 2 from step 7 on, in parameters"
+    )
+    assert failed(run) == {"replica-agreement"}
+
+
+def test_a_flipped_gradient_reaches_every_replica_alike(quake):
+    flipped = quake(
+        BitFlip(target="replica:1", at_step=4, phase="before-allreduce", tensor="gradient"), steps=5
+    )
+    flipped.assert_replica_agreement()
+    states = [
+        [each.state for each in events(run, Digest) if each.replica == 0][:4]
+        for run in (flipped, quake(steps=5))
+    ]
+    assert [one == other for one, other in zip(*states, strict=True)] == [True, True, True, False]
+
+
+def test_a_replica_cut_from_its_peers_alone_is_a_livelock(quake):
+    run = quake(
+        Partition(target="replica:2", cut_from="peers", at_step=4, duration="forever"),
+        expect={"max_stall": 2.5},
+    )
+    run.assert_fails("quorum-continuity", match="livelock: replica 2 is cut from its peers but still reaches")

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import shlex
 import signal
 import sys
+import textwrap
 import traceback
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import msgspec
 import typer
 
 import trainquake
+from trainquake import scratch
+from trainquake.doctor import examine
 from trainquake.errors import BadInput
 from trainquake.render import terminal
 from trainquake.render.text import printable
@@ -25,8 +29,10 @@ from trainquake.runner.secrets import Redactor
 from trainquake.scenario.faults import KINDS
 from trainquake.scenario.loading import load_profile, load_scenario, ready_scenarios, with_settings
 from trainquake.scenario.plan import Plan
+from trainquake.words import counted
 
 BAD_INPUT = 2
+_HANGING: dict[str, Any] = {"subsequent_indent": " " * 11, "break_on_hyphens": False}
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 app = typer.Typer(
@@ -78,9 +84,9 @@ def run(
     """Run a scenario, judge it and write its reports."""
     resolved = _plan(scenario, backend, cluster, seed, time_scale, settings)
     folder = folders.claim(out, resolved.name)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        # nohup's wish stands.
-        if signal.getsignal(number) != signal.SIG_IGN:
+    # A shell starts background jobs with SIGINT ignored, but whoever sends it means it. nohup's wish stands.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     console = terminal.console()
     progress = terminal.LiveLines(console) if console.is_interactive else terminal.Lines(console.print)
@@ -108,7 +114,7 @@ def plan(
     if as_json:
         print(json.dumps(shown, indent=1))
     else:
-        terminal.print_plan(terminal.console(), Plan(**shown))
+        terminal.print_plan(Plan(**shown))
 
 
 @app.command()
@@ -141,6 +147,39 @@ def list_ready() -> None:
     print("Kinds of fault:")
     for kind, model in KINDS.items():
         print(f"  {kind:<24}{(model.__doc__ or '').splitlines()[0]}")
+
+
+@app.command()
+def doctor() -> None:
+    """Say which backends and faults work on this machine, and how to get the others."""
+    lines = list(examine())
+    for section, group in itertools.groupby(lines, lambda line: line.section):
+        print(section)
+        for line in group:
+            print(textwrap.fill(line.what, 100, initial_indent=f"  {line.status:<9}", **_HANGING))
+            if line.advice:
+                print(textwrap.fill(line.advice, 100, initial_indent=" " * 11, **_HANGING))
+    raise typer.Exit(int(any(line.status == "broken" for line in lines)))
+
+
+@app.command()
+def cleanup(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """Remove the processes and temporary files of your dead runs. Live runs and run folders stay."""
+    folders_left, stuck = list(scratch.abandoned()), False
+    for folder in folders_left:
+        what = f"{folder} and {counted(len(scratch.strays(folder)), 'process', 'processes')}"
+        if dry_run:
+            print(f"would remove {what}")
+        elif scratch.remove(folder):
+            print(f"removed {what}")
+        else:
+            print(f"error: a process of {folder} does not die; try again later", file=sys.stderr)
+            stuck = True
+    if not folders_left:
+        print("nothing was left behind")
+    raise typer.Exit(int(stuck))
 
 
 def _plan(

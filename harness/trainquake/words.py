@@ -28,6 +28,8 @@ def seconds(value: float) -> str:
     if math.isinf(value):
         return "forever"
     if value >= 600:
+        if value >= 2 * 86400:
+            return f"{value / 86400:.1f} days"
         hours, rest = divmod(round(value), 3600)
         parts = zip((hours, *divmod(rest, 60)), ("h", "min", "s"), strict=True)
         return " ".join(f"{number} {unit}" for number, unit in parts if number)

@@ -1,9 +1,11 @@
 """A torchft job as a user would write it, knowing nothing of trainquake. `--bug` plants a mistake."""
 
 import argparse
+import ctypes
 import os
 import signal
 import sys
+import threading
 import time
 from datetime import timedelta
 
@@ -25,6 +27,17 @@ class SafeDDP(torchft.DistributedDataParallel):
     _comm_hook = staticmethod(survive_a_failed_allreduce)
 
 
+def call_nccl(library, manager):
+    """What torchft does around a collective: abort it on a timeout, and report any error."""
+    watchdog = threading.Timer(1, library.give_up)
+    watchdog.start()
+    if 2 in (library.call(0), library.async_error()):
+        library.give_up()
+        manager.wait_quorum()
+        manager.report_error(RuntimeError("ncclSystemError"))
+    watchdog.cancel()
+
+
 def parse(argv=None):
     parser = argparse.ArgumentParser()
     parser.add_argument("--bug", default="")
@@ -34,6 +47,7 @@ def parse(argv=None):
     parser.add_argument("--min-replicas", type=int, default=1)
     parser.add_argument("--batch-norm", action="store_true")
     parser.add_argument("--graceful", action="store_true")
+    parser.add_argument("--nccl", help="a build of nccl_client.c, to call in each step")
     return parser.parse_args(argv)
 
 
@@ -91,6 +105,11 @@ def train(args, **manager_options):
         while manager.current_step() < args.steps:
             manager.start_quorum(allow_heal=args.bug != "never-heals")
             backward(ddp)
+            if args.nccl:
+                call_nccl(ctypes.CDLL(args.nccl), manager)
+            if args.bug == "always-refuses" and replica == 1 and manager.current_step() >= 3:
+                manager.wait_quorum()
+                manager.report_error(RuntimeError("no"))
             committed = manager.should_commit()
             if committed or args.bug == "steps-anyway":
                 optimizer.step()

@@ -13,6 +13,7 @@ import time
 import traceback
 from collections.abc import Callable
 
+from trainquake import scratch
 from trainquake.agent import host, linux
 from trainquake.agent.probes import Probes
 from trainquake.agent.spawning import PACKAGE_ROOT, Child
@@ -30,10 +31,13 @@ class Agent:
         self.injections: list[threading.Thread] = []
         self.closing = threading.Event()
         self.port = host.free_port()
+        self.ledger = scratch.hold(PACKAGE_ROOT)
+        self.prefixes = {"PYTHONPATH": PACKAGE_ROOT, "PATH": os.path.dirname(sys.executable)}
         self.handlers: dict[str, Callable[[Message], object]] = {
             "ping": lambda message: uplink.send({**message, "op": "pong", "clock": time.monotonic()}),
             "spawn": self.spawn,
             "stop": self.stop,
+            "preload": self.preload,
             "inject": self.inject,
             **dict.fromkeys(("arm", "disarm", "release", "resume"), self.probes.broadcast),
         }
@@ -44,12 +48,17 @@ class Agent:
             self.port = host.free_port()
         env = {**os.environ, **request["env"], "TRAINQUAKE_AGENT": self.probes.path}
         env |= dict.fromkeys(request["port_variables"], str(self.port))
-        for name, first in (("PYTHONPATH", PACKAGE_ROOT), ("PATH", os.path.dirname(sys.executable))):
+        for name, first in self.prefixes.items():
             # A scenario that sets PATH has chosen its own Python.
-            if name == "PYTHONPATH" or name not in request["env"]:
+            if name != "PATH" or name not in request["env"]:
                 env[name] = os.pathsep.join(filter(None, (first, env.get(name))))
         self.children = [child for child in self.children if child.watcher.is_alive()]
-        self.children.append(Child(request, env, self.uplink))
+        self.children.append(Child(request, env, self.uplink, self.ledger))
+
+    def preload(self, request: Message) -> None:
+        path = self.prefixes["LD_PRELOAD"] = os.path.join(PACKAGE_ROOT, "interposer.so")
+        with open(path, "wb") as file:
+            file.write(bytes.fromhex(request["library"]))
 
     def stop(self, request: Message) -> None:
         for child in self.children_of(request["incarnation"]):
@@ -67,8 +76,7 @@ class Agent:
             self.uplink.send({"op": "applied", "hit": request["hit"]})
             return
         shepherds = [child.shepherd for child in self.children_of(incarnation) if child.shepherd]
-        ranks = [probe.process for probe in self.probes.of(incarnation, rank)]
-        hit = Hit(request, ranks, shepherds if rank is None else [], self.uplink, self.closing)
+        hit = Hit(request, self.probes.of(incarnation, rank), shepherds, self.uplink.send, self.closing)
         self.injections = [thread for thread in self.injections if thread.is_alive()]
         self.injections.append(in_background(self._apply, ON_HOST[request["kind"]], hit))
 

@@ -87,6 +87,7 @@ class Probes:
             self._probes[pid] = probe
             connection.send({"tripwires": list(self._tripwires.values()), "released": self._released})
         clean = False
+        proofs_by_death = {}
         for message in messages:
             kind = message.get("type")
             if kind == "fault-landed":
@@ -95,6 +96,8 @@ class Probes:
                 probe.hits.pop(message["hit"], None)
             if message.get("op") == "goodbye":
                 clean = True
+            elif message.get("op") == "if-it-dies":
+                proofs_by_death[message["hit"]] = message["proof"]
             else:
                 self._uplink.send({**identity, **message})
         with self._lock:
@@ -103,7 +106,9 @@ class Probes:
         connection.close()
         self._uplink.event("rank-ended", **identity, clean=clean)
         for hit, landed in probe.hits.items():
-            if landed:
+            if not landed and hit in proofs_by_death:
+                self._uplink.event("fault-landed", hit=hit, proof=proofs_by_death[hit])
+            if landed or hit in proofs_by_death:
                 self._uplink.event("fault-ended", hit=hit, proof="the rank is gone")
             else:
                 self._uplink.event("fault-missed", hit=hit, reason="the rank ended first", gone=True)

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+from trainquake import scratch
 from trainquake.agent import linux
 from trainquake.agent.uplink import Uplink
 from trainquake.wire import Connection, Message, in_background
@@ -21,11 +22,12 @@ _LONGEST_LINE = 1 << 16
 
 
 class Child:
-    def __init__(self, request: Message, env: dict[str, str], uplink: Uplink) -> None:
+    def __init__(self, request: Message, env: dict[str, str], uplink: Uplink, ledger: int) -> None:
         self.identity = {key: request[key] for key in ("replica", "incarnation", "rank")}
         self.shepherd: int | None = None
         self._request = request
         self._uplink = uplink
+        self._ledger = ledger
         self._stop_requested = False
         self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
         self._cold: subprocess.Popen[bytes] | None = None
@@ -59,6 +61,8 @@ class Child:
         for message in self._connection.receive():
             if "pid" in message:
                 self.shepherd = message["shepherd"]
+                for pid in (message["shepherd"], message["pid"]):
+                    scratch.enter(self._ledger, linux.Process.of(pid))
                 warm, log = bool(self._request["warm"]), self._request["log"]
                 self._uplink.event("spawned", **self.identity, pid=message["pid"], warm=warm, log=log)
                 if self._request["listens"]:

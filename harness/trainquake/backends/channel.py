@@ -26,10 +26,11 @@ _FIRST_PINGS = 5
 
 # Unpacks what follows on standard input, so that a host needs Python and nothing of ours.
 _BOOT = """
-import importlib.util, json, marshal, os, sys, tempfile
+import json, marshal, os, re, sys, tempfile
 head = json.loads(sys.stdin.buffer.readline())
 files = marshal.loads(sys.stdin.buffer.read(head["size"]))
-root = tempfile.mkdtemp(prefix="trainquake-", dir=None if len(tempfile.gettempdir()) < 60 else "/tmp")
+plain = re.fullmatch("[a-zA-Z0-9_/.-]{1,60}", tempfile.gettempdir())
+root = tempfile.mkdtemp(prefix="trainquake-", dir=None if plain else "/tmp")
 for name, data in files.items():
     os.makedirs(os.path.dirname(os.path.join(root, name)), exist_ok=True)
     with open(os.path.join(root, name), "wb") as file:
@@ -83,6 +84,10 @@ class Channel:
         )
         self._error_reader = in_background(self._read_errors)
         self._reader = in_background(self._read)
+
+    @property
+    def closing(self) -> bool:
+        return self._closing.is_set()
 
     def send(self, message: Message) -> None:
         self._write(encode(message))

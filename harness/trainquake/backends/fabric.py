@@ -67,6 +67,12 @@ def unavailable() -> str:
     return _fabric().unavailable
 
 
+@functools.cache
+def lacking() -> dict[str, str]:
+    """What the kernel cannot do for network faults, and why."""
+    return dict(_fabric().ask("lacking")["lacking"])
+
+
 class Network:
     """One run's private switch. It has no route to anywhere else."""
 
@@ -80,6 +86,9 @@ class Network:
             "add", network=self._id, address=address, prefix=prefix, interface=INTERFACE
         )
         return [sys.executable, "-IS", "-c", _ENTER, PACKAGE_ROOT, *answer["namespaces"]]
+
+    def unplug(self, address: str) -> None:
+        self._fabric.ask("unplug", network=self._id, address=address)
 
     def close(self) -> None:
         if self._fabric.process.poll() is None:

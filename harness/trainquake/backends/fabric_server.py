@@ -5,6 +5,7 @@ They have no names. Only this process's descriptors and the hosts' processes kee
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import socket
@@ -12,6 +13,7 @@ import sys
 from pathlib import Path
 
 from trainquake.agent import linux
+from trainquake.injectors.network import lacking
 from trainquake.wire import Message, encode
 
 _BRIDGE = "switch"
@@ -21,15 +23,16 @@ class Server:
     def __init__(self) -> None:
         _leave_the_machine()
         self._home = linux.open_namespace("net")
-        #: By the descriptor of each network's switch, those of its hosts' namespaces.
-        self._networks: dict[int, list[int]] = {}
+        #: By the descriptor of each network's switch and then by address, a host's namespaces and its port.
+        self._networks: dict[int, dict[str, tuple[int, int, str]]] = {}
+        self._ports = (f"port{number}" for number in itertools.count())
 
     def open(self) -> int:
         from pyroute2 import IPRoute
 
         linux.unshare("net")
         switch = linux.open_namespace("net")
-        self._networks[switch] = []
+        self._networks[switch] = {}
         with IPRoute() as links:
             links.link("add", ifname=_BRIDGE, kind="bridge", state="up")
         return switch
@@ -41,11 +44,15 @@ class Server:
         # torchft advertises the host's name, and there is no DNS here.
         socket.sethostname(address)
         net, uts = linux.open_namespace("net"), linux.open_namespace("uts")
-        self._networks[network] += (net, uts)
+        port = next(self._ports)
+        self._networks[network][address] = net, uts, port
+        # It follows from the address, so that peers' ARP caches are right about a replacement.
+        mac = "02:00:" + socket.inet_aton(address).hex(":")
         linux.enter("net", network)
         with IPRoute() as links:
-            port = f"port{len(self._networks[network]) // 2}"
-            links.link("add", ifname=port, kind="veth", peer={"ifname": interface, "net_ns_fd": net})
+            links.link(
+                "add", ifname=port, kind="veth", peer={"ifname": interface, "address": mac, "net_ns_fd": net}
+            )
             bridge = socket.if_nametoindex(_BRIDGE)
             links.link("set", index=socket.if_nametoindex(port), master=bridge, state="up")
         linux.enter("net", net)
@@ -57,9 +64,21 @@ class Server:
         ours = f"/proc/{os.getpid()}"
         return [f"{ours}/ns/user", f"{ours}/fd/{net}", f"{ours}/fd/{uts}"]
 
+    def unplug(self, network: int, address: str) -> None:
+        from pyroute2 import IPRoute
+
+        net, uts, port = self._networks[network].pop(address)
+        linux.enter("net", network)
+        with IPRoute() as links:
+            links.link("set", index=socket.if_nametoindex(port), master=0)
+        os.close(net)
+        os.close(uts)
+
     def close(self, network: int) -> None:
-        for descriptor in (network, *self._networks.pop(network)):
-            os.close(descriptor)
+        for net, uts, _ in self._networks.pop(network).values():
+            os.close(net)
+            os.close(uts)
+        os.close(network)
 
     def answer(self, op: str, request: Message) -> Message:
         try:
@@ -67,6 +86,12 @@ class Server:
                 return {"network": self.open()}
             if op == "add":
                 return {"namespaces": self.add(**request)}
+            if op == "unplug":
+                self.unplug(**request)
+                return {}
+            if op == "lacking":
+                linux.unshare("net")
+                return {"lacking": lacking()}
             if op == "try":
                 request["network"] = self.open()
                 self.add(request["network"], "198.18.0.1", 24, "eth0")

@@ -6,8 +6,9 @@ import ipaddress
 import os
 import shutil
 import sys
+from collections import Counter
 
-from trainquake.backends import Host, fabric, warm
+from trainquake.backends import Host, abilities, fabric, warm
 from trainquake.errors import BadInput, Unsupported
 from trainquake.scenario.plan import Plan
 from trainquake.wire import LIGHTHOUSE
@@ -22,7 +23,7 @@ _SUBNET = ipaddress.IPv4Network("198.18.0.0/16")
 class LocalBackend:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._hosts = 0
+        self._acquired: Counter[int] = Counter()
         job, profile = plan.job, plan.profile
         self._warm = None
         # A process that has touched a GPU cannot fork, and importing may touch it.
@@ -40,15 +41,20 @@ class LocalBackend:
             )
         if job.command is not None:
             _find_programs(job.command, job.env.get("PATH"), plan.folder)
-        if plan.profile.local.namespaces == "on" and (reason := fabric.unavailable()):
+        if plan.profile.local.namespaces == "on" and (reason := abilities.no_namespaces(plan.profile)):
             raise Unsupported(f'is "on", but {reason}', "local.namespaces")
+        for entry, fault in plan.kinds():
+            if reason := abilities.obstacle(fault, plan.profile):
+                raise Unsupported(f"{fault.kind} {reason}", f"faults[{entry}]")
 
     def acquire(self, replica: int) -> Host:
         name = "lighthouse" if replica == LIGHTHOUSE else f"host-{replica}"
-        self._hosts += 1
+        self._acquired[replica] += 1
+        name += f".{self._acquired[replica] - 1}" if self._acquired[replica] > 1 else ""
         address, interface, prefix = "127.0.0.1", "lo", []
         if self._network is not None:
-            address, interface = str(_SUBNET[self._hosts]), fabric.INTERFACE
+            # A replacement gets the lost host's address, so faults in force on other hosts apply to it too.
+            address, interface = str(_SUBNET[replica + 2]), fabric.INTERFACE
             prefix = self._network.add_host(address, _SUBNET.prefixlen)
         env = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
         if self._network is not None:
@@ -58,7 +64,16 @@ class LocalBackend:
             env["CUDA_VISIBLE_DEVICES"] = self._gpus(replica)
             if self._plan.profile.device == "rocm":
                 env["HIP_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"]
-        return Host(name, address, [*prefix, sys.executable], self._network is not None, env, self._warm)
+        return Host(
+            name, address, [*prefix, sys.executable], self._network is not None, interface, env, self._warm
+        )
+
+    def lose(self, host: Host) -> str:
+        if self._network is None:
+            return f"{host.name} was shut down"
+        # First, so that its peers hear nothing of its processes' end.
+        self._network.unplug(host.address)
+        return f"{host.name} was unplugged"
 
     def _gpus(self, replica: int) -> str:
         ranks = self._plan.job.ranks_per_replica or 1

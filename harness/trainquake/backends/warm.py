@@ -16,7 +16,7 @@ import sys
 import tempfile
 from types import ModuleType
 
-from trainquake import probe
+from trainquake import probe, scratch
 from trainquake.agent.shepherd import shepherd
 from trainquake.backends.helper import end_helper, start_helper
 from trainquake.wire import Message
@@ -50,8 +50,8 @@ def parent_for(module: str, env: dict[str, str]) -> str:
 
 
 def _start(module: str, env: dict[str, str]) -> tuple[subprocess.Popen[bytes], str]:
-    # A socket's path has to be short.
-    folder = tempfile.mkdtemp(prefix="trainquake-", dir=None if len(tempfile.gettempdir()) < 60 else "/tmp")
+    folder = tempfile.mkdtemp(prefix=scratch.PREFIX, dir=scratch.parent())
+    scratch.hold(folder)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     path = os.path.join(folder, "warm")
     # Listening already, so that requests queue while it imports.

@@ -45,7 +45,7 @@ def unproven(run: Timeline) -> Iterator[tuple[int, str]]:
     for occurrence in sorted(owed):
         fault, tries = plan.fault_of(occurrence), hits[occurrence]
         victims = {hit.replica for hit in tries if hit.landed}
-        if len(victims) >= (plan.job.replicas if fault.aim.selector == "all" else 1):
+        if victims and victims >= fault.aim.group(plan.job.replicas):
             continue
         last = next((hit for hit in reversed(tries) if hit.replica not in victims), None)
         if last is None:

@@ -92,6 +92,14 @@ def _unfit_baseline(run: Timeline, curve: Curve) -> str:
     reference = run.baseline.curves[0]
     if reference.inferred != curve.inferred:
         return "one of the run and its baseline recorded its loss, and the other's was inferred"
+    ending, furthest = run.records.ending, max(reference.loss, default=0)
+    # A trainer that counts attempts loses a step to each refusal. One that swallows an error loses more.
+    if (
+        ending
+        and ending.reason == "job-ended"
+        and furthest > run.last_step + len(run.lineage.refused_steps) + 2
+    ):
+        return f"the job ended by itself at step {run.last_step}, while its baseline got to step {furthest}"
     beyond = sorted(curve.loss.keys() - reference.loss.keys())
     # A job that counts its own attempts may get a step or two further than its baseline.
     if len(beyond) > min(2, len(curve.loss) - 2 * _smallest_window(run)):

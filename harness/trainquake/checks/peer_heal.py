@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trainquake.checks.finding import Finding, finding, first_of
 from trainquake.checks.states import differences, rate_pair
+from trainquake.history.events import Vote
 from trainquake.history.records import Rank, Round
 from trainquake.history.timeline import Timeline
 from trainquake.wire import LIGHTHOUSE
@@ -21,6 +23,8 @@ class _Notes:
     problems: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     heals: list[str] = field(default_factory=list)
+    #: Heals that were right as far as they could be followed.
+    cut_short: list[str] = field(default_factory=list)
 
 
 def check(run: Timeline) -> Finding:
@@ -39,7 +43,10 @@ def check(run: Timeline) -> Finding:
                 notes.doubts.append(
                     f"replica {hit.replica} had not healed from {hit.label} when the job ended"
                 )
-    evidence = notes.problems + notes.doubts + notes.heals
+    # A fault may cut one heal short. Some heal must have been followed to its end.
+    notes.doubts += [] if notes.heals else notes.cut_short
+    notes.heals += notes.cut_short
+    evidence = list(dict.fromkeys(notes.problems + notes.doubts + notes.heals))
     if notes.problems:
         return finding("fail", first_of(notes.problems), evidence, heals=len(notes.heals))
     if notes.doubts:
@@ -94,46 +101,51 @@ def _inspect_heal(run: Timeline, attempt: Round, notes: _Notes) -> None:
 
 
 def _follow_rate(run: Timeline, attempt: Round, donor: Round, heal: str, notes: _Notes) -> None:
-    own, theirs = _from(attempt), _from(donor)
+    # If the donor is lost, a replica that had the donor's rate does as well.
+    assert donor.sent is not None and donor.sent.state is not None
+    rank, rates = attempt.rank.joined.rank, donor.sent.state.rates
+    others = (each for each in run.lineage.rounds[attempt.key] if each is not donor and not each.quorum.donor)
+    guides = [
+        donor,
+        *(
+            each
+            for each in others
+            if each.rank.joined.rank == rank and each.vote and each.vote.rates == rates
+        ),
+    ]
     followed = 0
-    for mine, other in zip(own, theirs, strict=False):
-        # Once they have been in different rounds, their schedules may part for good reasons.
+    for guide in guides:
+        shared = 0
+        for mine, theirs in _in_lockstep(attempt, guide):
+            if mine.rates != theirs.rates:
+                notes.problems.append(
+                    f"{heal}, but at step {mine.step} its learning rate left the donor's"
+                    f" ({rate_pair(mine.rates, theirs.rates)}): is the scheduler in the state dict?"
+                )
+                return
+            if (shared := shared + mine.committed) > FOLLOWED_STEPS:
+                notes.heals.append(f"{heal}; its rate followed the donor's for {FOLLOWED_STEPS} more steps")
+                return
+        followed = max(followed, shared - 1)
+    notes.cut_short.append(
+        f"{heal}, but its learning rate could be followed for only {counted(followed, 'step')}"
+    )
+
+
+def _in_lockstep(*attempts: Round) -> Iterator[list[Vote]]:
+    """Two ranks' votes from these rounds on. Once their rounds differ, so may their schedules."""
+    for mine, theirs in zip(*map(_from, attempts), strict=False):
         if (
-            mine.key != other.key
+            mine.key != theirs.key
             or mine.vote is None
-            or other.vote is None
-            or mine.committed != other.committed
+            or theirs.vote is None
+            or mine.committed != theirs.committed
         ):
-            break
-        if mine.vote.rates != other.vote.rates:
-            rates = rate_pair(mine.vote.rates, other.vote.rates)
-            notes.problems.append(
-                f"{heal}, but at step {mine.step} its learning rate left the donor's ({rates}):"
-                " is the scheduler in the state dict?"
-            )
             return
-        followed += mine.committed
-        if followed > FOLLOWED_STEPS:
-            break
-    if (
-        followed <= FOLLOWED_STEPS
-        and run.last_step <= attempt.step + FOLLOWED_STEPS
-        and _lasted(run, attempt, donor)
-    ):
-        notes.doubts.append(f"{heal}, but the job ended before its learning rate could be followed")
-    else:
-        notes.heals.append(
-            f"{heal}; its rate followed the donor's for {counted(max(followed - 1, 0), 'more step')}"
-        )
+        yield [mine.vote, theirs.vote]
 
 
-def _from(attempt: Round) -> list[Round]:
+def _from(attempt: Round) -> Iterator[Round]:
     rounds = attempt.rank.rounds
     start = bisect.bisect_left(rounds, attempt.quorum.t, key=lambda each: each.quorum.t)
-    return rounds[start : start + 100]
-
-
-def _lasted(run: Timeline, *attempts: Round) -> bool:
-    """Whether it was the job's end, and not another fault, that cut the comparison short."""
-    pair = {attempt.rank.replica for attempt in attempts}
-    return not any(each.hit.replica in pair and each.hit.start > attempts[0].began for each in run.recoveries)
+    return (rounds[index] for index in range(start, len(rounds)))

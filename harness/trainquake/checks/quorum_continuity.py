@@ -9,6 +9,7 @@ from trainquake.checks.finding import Finding, finding
 from trainquake.history.lineage import Commit
 from trainquake.history.stalls import Stall
 from trainquake.history.timeline import Timeline
+from trainquake.scenario.faults.network import NetworkFault
 from trainquake.words import counted, seconds
 
 
@@ -20,17 +21,22 @@ def check(run: Timeline) -> Finding:
     figures = {"longest_stall": longest, "usual_interval": run.usual_interval, "fewest_members": fewest}
     problems = [*_lost_progress(run), *_below_the_floor(run)]
     problems += [
-        f"{_stall(run, stall)}, over the limit of {seconds(budget)}"
+        f"{_stall(run, stall)}, over the limit of {seconds(budget)}{_livelock(run, stall)}"
         for stall in worst
         if stall.seconds > budget
     ]
+    problems += _left_behind(run)
     if problems:
         return finding("fail", problems[0], problems, **figures)
+    if (last := run.hit_before(run.end)) and last.start > run.surviving[-1].t:
+        return finding("inconclusive", f"the job ended before it had committed a step after {last.label}")
     summary = (
         f"{counted(len(run.surviving), 'step')} in one lineage, never with fewer than"
         f" {counted(fewest, 'replica')}; the longest stall was {seconds(longest)},"
         f" of {seconds(budget)} allowed"
     )
+    if (excused := sum(stall.excused for stall in run.stalls)) > 0.05:
+        summary += f" (not counted: {seconds(excused)} with the lighthouse down or too few replicas healthy)"
     notable = [_stall(run, stall) for stall in worst[:5] if stall.seconds > max(0.1, run.usual_interval)]
     return finding("pass", summary, notable, **figures)
 
@@ -46,6 +52,9 @@ def _lost_progress(run: Timeline) -> Iterator[str]:
             else words.replicas(commit.committers)
         )
         yield f"{who} began again at step {commit.step - 1}, after step {held} had been committed"
+    for attempt, held in run.lineage.rollbacks[:1]:
+        back = f"from step {held} to step {attempt.quorum.max_step}"
+        yield f"the job went back {back}{run.since_fault(attempt.quorum.t)}"
     lost = [commit for commit in run.lineage.commits if not commit.survived and not _local_only(commit)]
     if lost:
         steps = sorted(commit.step for commit in lost)
@@ -99,8 +108,40 @@ def _below_the_floor(run: Timeline) -> Iterator[str]:
             )
 
 
+def _left_behind(run: Timeline) -> Iterator[str]:
+    """Replicas that are alive and under no fault, and that the others have long gone on without."""
+    for replica in range(run.plan.job.replicas):
+        own = [recovery.until for recovery in run.recoveries if recovery.hit.replica == replica]
+        for rank in run.records.leaders[replica][-1:]:
+            away = run.surviving[-1].t - max([rank.in_step_at, *own])
+            if away > run.plan.expect.max_recovery and (rank.ended is None or rank.ended.t > run.end):
+                heals = sum(bool(each.healed) for each in rank.rounds if each.quorum.t > rank.in_step_at)
+                how = f"it healed {counted(heals, 'time')} in vain" if heals else "it is stuck"
+                alone = f"the others went on without it for {seconds(away)}"
+                yield f"replica {replica} is alive, but {alone}: {how}"
+
+
 def _stall(run: Timeline, stall: Stall) -> str:
     hit = run.hit_before(stall.until)
-    cause = f", following {hit.label}" if hit else ""
     how_long = seconds(stall.seconds) + ("" if stall.ended else " and never went on")
+    cause = f", following {hit.label}" if hit else ""
     return f"the job stalled after step {stall.after.step} for {how_long}{cause}"
+
+
+def _livelock(run: Timeline, stall: Stall) -> str:
+    """A replica that the lighthouse still hears is never evicted, however useless it is to its peers."""
+    for recovery in run.recoveries:
+        hit = recovery.hit
+        if (
+            isinstance(hit.fault, NetworkFault)
+            and hit.fault.blocks
+            and hit.fault.far_side not in ("all", "lighthouse")
+        ):
+            rounds = (attempt for rank in run.records.leaders[hit.replica] for attempt in rank.rounds)
+            start, end = max(stall.after.t, hit.start), min(stall.until, hit.end)
+            if futile := sum(start < attempt.quorum.t < end and not attempt.committed for attempt in rounds):
+                return (
+                    f": livelock: replica {hit.replica} is cut from its peers but still reaches the"
+                    f" lighthouse, so nobody was evicted, and {counted(futile, 'quorum')} committed nothing"
+                )
+    return ""

@@ -47,12 +47,11 @@ def deaths(records: Records, recoveries: list[Recovery], last_step: int, end: fl
     until = {recovery.hit: recovery.until for recovery in recoveries}
     hits: dict[int, list[Hit]] = defaultdict(list)
     for hit in records.hits.values():
-        if hit.missed is None or not hit.missed.gone:
-            hits[hit.replica].append(hit)
+        hits[hit.replica].append(hit)
     for death in found:
         for hit in hits[death.replica]:
-            same_life = hit.fired.incarnation == death.incarnation and death.born <= hit.fired.t
-            if same_life and hit.fired.t <= death.t <= until.get(hit, math.inf):
+            in_time = hit.fired.t <= death.t <= until.get(hit, math.inf)
+            if in_time and hit.aims_at(death.replica, death.incarnation, death.born):
                 death.aimed = hit
     return sorted(found, key=lambda death: death.t)
 
@@ -66,7 +65,17 @@ def _deaths_of(incarnation: Incarnation, lives: list[list[Rank]], last_step: int
     ranks = lives[-1] if lives else []
     finished_at = max((rank.step - 1 for rank in ranks), default=0)
     ended = next((end for end in exits if end.code != 0), exits[0] if exits else None)
-    yield from _death(incarnation, ranks, ended, early=finished_at < last_step - _FINISH_SLACK)
+    yield from _death(
+        incarnation, ranks, ended, early=finished_at < last_step - _FINISH_SLACK or _mid_step(ranks)
+    )
+
+
+def _mid_step(ranks: list[Rank]) -> bool:
+    """A DDP trainer that leaves between its allreduce and its vote has met an error, whatever its status."""
+    last_rounds = [
+        rank.rounds[-1] for rank in ranks if rank.rounds and rank.ready and rank.ready.sync == "ddp"
+    ]
+    return any(attempt.contribution and not attempt.vote for attempt in last_rounds)
 
 
 def _death(incarnation: Incarnation, ranks: list[Rank], ended: Exited | None, early: bool) -> Iterator[Death]:
@@ -79,7 +88,8 @@ def _death(incarnation: Incarnation, ranks: list[Rank], ended: Exited | None, ea
         return
     # When a signal ends one rank, its siblings crash of that.
     if ended is not None and (crash is None or (ended.code < 0 and ended.t < crash.t)):
-        cause = exit_status(ended.code) + (" while the job went on" if ended.code == 0 else "")
+        why = " in the middle of a step" if _mid_step(ranks) else " while the job went on"
+        cause = exit_status(ended.code) + why * (ended.code == 0)
         details = ended.tail
     elif crash is not None:
         cause, details = crash.error, crash.traceback.splitlines()

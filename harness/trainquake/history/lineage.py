@@ -72,6 +72,7 @@ def _mean(events: list[LossEvent | None]) -> float | None:
 
 class Lineage:
     def __init__(self, records: Records, end: float) -> None:
+        self._end = end
         self.rounds: dict[RoundKey, list[Round]] = defaultdict(list)
         for rank in records.ranks:
             # A restarted lighthouse can give a refused round's key again. The later round is the one.
@@ -90,6 +91,8 @@ class Lineage:
             for key, rounds in self.rounds.items()
             if key not in self.by_key and any(each.vote and not each.committed for each in rounds)
         ]
+        #: Rounds whose whole quorum was behind a step that their own rank had committed, with that step.
+        self.rollbacks: list[tuple[Round, int]] = []
         self._link(records)
         #: The ancestors of the last commit, oldest first.
         self.surviving: list[Commit] = []
@@ -118,6 +121,13 @@ class Lineage:
             if attempt.rank.rounds[0] is attempt:
                 holds.setdefault(name, None)
             before = came_with.setdefault((key, name), holds[name])
+            if attempt.rank.joined.rank == 0 and (held := holds[name]) and held.step > attempt.step:
+                before = held
+            if before is not None and before.step > attempt.quorum.step:
+                # The trainer has loaded an earlier state by itself.
+                if before.step > attempt.quorum.max_step and attempt.quorum.t <= self._end:
+                    self.rollbacks.append((attempt, before.step))
+                before = holds[name] = came_with[key, name] = latest_at_step.get(attempt.quorum.step)
             if attempt.healed and donor is not None:
                 before = holds[name] = came_with.get((key, donor), holds.get(donor))
             commit = self.by_key.get(key)

@@ -73,6 +73,12 @@ class Rank:
         return self.ended is None and self.crashed is None
 
     @property
+    def in_step_at(self) -> float:
+        """When it last committed a step for which it did not have to heal; or else when it joined."""
+        kept_up = (each for each in reversed(self.rounds) if each.committed and each.quorum.donor is None)
+        return next((each.vote.t for each in kept_up if each.vote), self.joined.t)
+
+    @property
     def step(self) -> int:
         """The step that it is working on."""
         return self.rounds[-1].step + self.rounds[-1].committed if self.rounds else 1
@@ -117,6 +123,14 @@ class Hit:
     @property
     def end(self) -> float:
         return self.ended.t if self.ended else math.inf
+
+    def aims_at(self, replica: int, incarnation: int, born: float) -> bool:
+        """Whether processes of that incarnation, started at that time, are its victims."""
+        if replica != self.replica or (self.missed is not None and self.missed.gone):
+            return False
+        if self.fault.on_host and not self.fault.fatal and self.missed is None:
+            return incarnation >= self.fired.incarnation and born <= self.end
+        return incarnation == self.fired.incarnation and born <= self.fired.t
 
     @property
     def victim(self) -> str:

@@ -22,6 +22,8 @@ class Stall:
     until: float
     #: Its length while enough replicas were healthy, less the usual interval.
     seconds: float
+    #: What did not count, for want of healthy replicas or of the lighthouse.
+    excused: float
     #: Whether the job ever advanced again.
     ended: bool
 
@@ -55,12 +57,16 @@ def usual_interval(surviving: list[Commit], recoveries: list[Recovery]) -> float
 
 def stalls(records: Records, surviving: list[Commit], recoveries: list[Recovery], end: float) -> list[Stall]:
     usual, excused = usual_interval(surviving, recoveries), _too_few_healthy(records, recoveries)
+    if records.ending is not None and records.ending.reason == "job-ended":
+        # What a job does after its last round, such as saving a model, is no stall.
+        last_rounds = (rank.rounds[-1] for rank in records.ranks if rank.rounds)
+        end = min(end, max(((each.vote or each.quorum).t for each in last_rounds), default=end))
     found = []
     for commit, following in itertools.zip_longest(surviving, surviving[1:]):
         until = following.t if following else end
-        seconds = until - commit.t - excused.overlap(commit.t, until) - usual
-        if seconds > 0:
-            found.append(Stall(commit, until, seconds, following is not None))
+        if (pause := until - commit.t - usual) > 0:
+            uncounted = min(pause, excused.overlap(commit.t, until))
+            found.append(Stall(commit, until, pause - uncounted, uncounted, following is not None))
     return found
 
 
@@ -74,7 +80,7 @@ def _too_few_healthy(records: Records, recoveries: list[Recovery]) -> Spans:
         elif hit.fault.fatal:
             later = (each.listening for each in records.incarnations[LIGHTHOUSE].values())
             spans.append((hit.start, min((t for t in later if t and t > hit.start), default=math.inf)))
-        elif hit.fault.kind != "slow":
+        elif hit.fault.blocks:
             spans.append((hit.start, hit.end))
     spare = records.plan.job.replicas - records.plan.min_replicas
     troubles: Counter[int] = Counter()

@@ -3,7 +3,7 @@
 The agent applies those in `ON_HOST`. It hands the others to the probe: see `probe/injecting.py`.
 """
 
-from trainquake.injectors import process
+from trainquake.injectors import connections, network, process
 
 ON_HOST = {
     "kill": process.kill,
@@ -11,4 +11,10 @@ ON_HOST = {
     "segfault": process.segfault,
     "freeze": process.freeze,
     "slow": process.slow,
+    "partition": network.partition,
+    "packet-loss": network.packet_loss,
+    "latency": network.latency,
+    "bandwidth": network.bandwidth,
+    "link-down": network.link_down,
+    "connection-reset": connections.reset,
 }

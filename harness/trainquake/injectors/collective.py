@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from trainquake.injectors.hardware import flip_a_bit
 from trainquake.injectors.hit import Report
 
 #: What torch.distributed calls on a group, across the releases that torchft supports.
@@ -52,7 +53,7 @@ class Gate:
             @functools.wraps(original)
             def collective(*args: Any, **kwargs: Any) -> Any:
                 if (self._once or self._lasting) and applies(*args):
-                    self._enter(name, abort)
+                    self._enter(name, abort, args)
                 return original(*args, **kwargs)
 
             return collective
@@ -61,7 +62,7 @@ class Gate:
             if hasattr(owner, name):
                 setattr(owner, name, guarded(name, getattr(owner, name)))
 
-    def _enter(self, name: str, abort: Callable[[], None]) -> None:
+    def _enter(self, name: str, abort: Callable[[], None], arguments: tuple[Any, ...]) -> None:
         with self._lock:
             once = self._once.pop(0) if self._once else None
             holds = [self._hold(fault, name) for fault in self._lasting]
@@ -72,6 +73,13 @@ class Gate:
             began = time.monotonic()
             abort()
             once[1].landed(f"{name} met an aborted group", at=began)
+        elif once is not None and once[0] == "bit-flip":
+            tensors = arguments[0] if isinstance(arguments[0], list) else arguments[:1]
+            # A healer sends zeros, so the flip waits for a gradient.
+            if any(tensor.any() for tensor in tensors):
+                flip_a_bit(once[1], tensors)
+            else:
+                self.add(*once)
         elif once is not None:
             once[1].landed(f"{name} raised")
             raise RuntimeError(f"{name} failed: error injected by trainquake")

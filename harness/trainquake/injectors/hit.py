@@ -12,7 +12,7 @@ from trainquake.agent.linux import Process, descendants
 from trainquake.wire import Message
 
 if TYPE_CHECKING:
-    from trainquake.agent.uplink import Uplink
+    from trainquake.agent.probes import Probe
 
 
 class Missed(Exception):
@@ -26,12 +26,19 @@ class Missed(Exception):
 class Report:
     """Tells the history what became of a hit."""
 
-    def __init__(self, request: Message, event: Callable[..., None]) -> None:
+    def __init__(self, request: Message, send: Callable[[Message], None]) -> None:
         self.number: int = request["hit"]
+        self.seed: int = request["seed"]
         self.settings: dict[str, Any] = request["settings"]
         duration = self.settings.get("duration", 0.0)
         self.duration: float = math.inf if duration == "forever" else duration
-        self._event = event
+        self._send = send
+
+    def _event(self, type: str, **fields: Any) -> None:
+        self._send({"type": type, "t": time.monotonic(), **fields})
+
+    def lands_if_the_rank_dies(self, proof: str) -> None:
+        self._send({"op": "if-it-dies", "hit": self.number, "proof": proof})
 
     def landed(self, proof: str, at: float | None = None) -> None:
         at = time.monotonic() if at is None else at
@@ -52,31 +59,48 @@ class Hit(Report):
     def __init__(
         self,
         request: Message,
-        ranks: list[Process],
+        probes: list[Probe],
         shepherds: list[int],
-        uplink: Uplink,
+        send: Callable[[Message], None],
         closing: threading.Event,
     ) -> None:
-        super().__init__(request, uplink.event)
-        self.ranks = ranks
+        super().__init__(request, send)
+        self.ranks = [probe.process for probe in probes]
         self.closing = closing
+        #: For a network fault: the addresses on the far side, and how this host is connected.
+        self.peers: list[str] = request["peers"]
+        self.lighthouse = tuple(request["lighthouse"])
+        self.interface: str = request["interface"]
+        self.isolated: bool = request["isolated"]
+        self._probes = probes
         self._shepherds = shepherds
-        self._uplink = uplink
+        self._whole = request["rank"] is None
         self._applied = False
+
+    def whole_replica(self) -> list[Process]:
+        return descendants(self._shepherds)
 
     def processes(self) -> list[Process]:
         """The ranks aimed at; and for a whole replica or the lighthouse, all else that it started."""
-        others = descendants(self._shepherds) if self._shepherds else []
+        others = self.whole_replica() if self._whole else []
         found = [process for process in dict.fromkeys(self.ranks + others) if process.state()]
         if not found:
             raise Missed("the victim was gone", gone=True)
         return found
 
+    def tell_ranks(self, message: Message) -> None:
+        for probe in self._probes:
+            probe.connection.send(message)
+
     def applied(self) -> None:
         """Lets a rank that waits at a phase go on."""
         if not self._applied:
             self._applied = True
-            self._uplink.send({"op": "applied", "hit": self.number})
+            self._send({"op": "applied", "hit": self.number})
+
+    def sleep_until(self, moment: float) -> bool:
+        """False if the run ends first."""
+        return not self.closing.wait(None if math.isinf(moment) else max(0.0, moment - time.monotonic()))
 
     def wait(self, seconds: float, until: Callable[[], object], poll: float = 0.002) -> bool:
         """Whether `until` came true within `seconds`, and before the run's end."""

@@ -53,7 +53,7 @@ def _end(hit: Hit, victims: list[Process], number: signal.Signals, grace: float)
             process.signal(signal.SIGKILL)
         hit.wait(_PATIENCE, lambda: _gone(victims))
     if hit.closing.is_set() or not _gone(victims):
-        raise Missed(f"{_pids(victims)} outlived {how}")
+        raise Missed(f"{_pids(victims)} outlived {how}", gone=hit.closing.is_set())
     hit.landed(f"{_pids(victims)} gone {(time.monotonic() - sent) * 1000:.0f} ms after {how}", at=sent)
 
 

@@ -10,6 +10,8 @@ from trainquake.history.events import Event
 class Launcher(Protocol):
     """What the runner lets an orchestrator do."""
 
+    def has_host(self, replica: int) -> bool: ...
+
     def spawn(self, replica: int, incarnation: int) -> int:
         """Start an incarnation. Returns how many processes will report an exit."""
 

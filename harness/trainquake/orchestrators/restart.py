@@ -35,6 +35,8 @@ class Restart:
 
     def tick(self, now: float) -> None:
         for replica in [replica for replica, due in self._due.items() if due <= now]:
+            if not self._launcher.has_host(replica):
+                continue
             del self._due[replica]
             self._incarnation[replica] = self._incarnation.get(replica, -1) + 1
             self._running[replica] = self._launcher.spawn(replica, self._incarnation[replica])
@@ -53,7 +55,10 @@ class Restart:
         # A trainer that handles SIGTERM exits with 0, and has still been preempted.
         if replica not in self._failed and (event.code != 0 or any(hit.fault.fatal for hit in hits)):
             self._failed.add(replica)
-            self._unexplained[replica] += not hits
+            spawned = self._records.incarnation(replica, event.incarnation).spawned
+            born = min((each.t for each in spawned), default=event.t)
+            aimed = (hit.aims_at(replica, event.incarnation, born) for hit in self._records.hits.values())
+            self._unexplained[replica] += not any(aimed)
             if self._running[replica]:
                 self._launcher.stop(replica, event.incarnation)
         if replica in self._failed and not self._running[replica]:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from trainquake.injectors.connections import reset_own
 from trainquake.probe.injecting import Injections
 from trainquake.probe.inputs import Inputs
 from trainquake.probe.link import Link
@@ -29,7 +30,7 @@ class Observer:
     def __init__(self) -> None:
         self.link = Link()
         self.guard = self.link.guard
-        self.injections = Injections(self.link)
+        self.injections = Injections(self.link, lambda: self.optimizers.parameters())
         self.sync = "ddp"
         self._tripwires = Tripwires(self.link)
         self._losses = Losses()
@@ -162,6 +163,8 @@ class Observer:
     def _handle(self, message: Message) -> None:
         if message["op"] == "release":
             self._released.set()
+        elif message["op"] == "reset":
+            reset_own(message["inodes"])
         elif message["op"] == "inject":
             self.injections.accept(message)
         else:

@@ -42,14 +42,18 @@ def lighthouse_server() -> Any:
     return importlib.util.module_from_spec(spec).LighthouseServer
 
 
+def unknown_names() -> list[str]:
+    """The names that the probe needs and this torchft lacks."""
+    return [
+        f"{module}.{name}"
+        for module, names in _NEEDED.items()
+        for name in _absent(importlib.import_module(module), names)
+    ]
+
+
 def wrap(observer: Observer) -> None:
     with observer.guard():
-        missing = [
-            f"{module}.{name}"
-            for module, names in _NEEDED.items()
-            for name in _absent(importlib.import_module(module), names)
-        ]
-        if missing:
+        if missing := unknown_names():
             _give_up(observer, missing)
         else:
             _Wrappers(observer)

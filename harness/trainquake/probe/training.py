@@ -38,6 +38,11 @@ class Optimizers:
         alive = (reference() for reference in self._made)
         return [optimizer for optimizer in alive if optimizer is not None and optimizer not in self.outer]
 
+    def parameters(self) -> list[Any]:
+        return list(
+            {id(each): each for optimizer in self.inner() for each in _parameters(optimizer)}.values()
+        )
+
     def rates(self) -> list[float]:
         return [float(group["lr"]) for each in self.inner() for group in each.param_groups if "lr" in group]
 
@@ -46,8 +51,7 @@ class Optimizers:
         inner = self.inner()
         if not inner:
             return None
-        parameters = {id(parameter): parameter for each in inner for parameter in _parameters(each)}
-        return state_of(parameters.values(), inner) | {"rates": self.rates()}
+        return state_of(self.parameters(), inner) | {"rates": self.rates()}
 
 
 def state_of(parameters: Iterable[Any], optimizers: Iterable[Any] = ()) -> Message:

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from trainquake.runner.watch import Watch
 
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "skipped": "dim"}
-_PLAN_ROWS = 200
 
 
 def console(stderr: bool = False) -> Console:
@@ -125,8 +124,8 @@ def print_result(out: Console, result: Result, report: Path | None) -> None:
         out.print(printable(f"repeat: {result.repeat}"))
 
 
-def print_plan(out: Console, plan: Plan) -> None:
-    job, expect = plan.job, plan.expect
+def print_plan(plan: Plan) -> None:
+    job, expect, cap = plan.job, plan.expect, plan.schedule.max_down
     what = shlex.join(job.command) if job.command else f"{job.workload}, {job.sync}"
     every = f" every {job.sync_every}" if job.sync not in (None, "ddp") else ""
     ranks = f" of {counted(job.ranks_per_replica, 'rank')}" if job.ranks_per_replica else ""
@@ -140,9 +139,9 @@ def print_plan(out: Console, plan: Plan) -> None:
         f"  length    {' or '.join(lengths) or 'until the job ends'}; orchestrator {job.orchestrator}",
         f"  timeouts  {timeouts}",
         f"  expect    stalls up to {seconds(expect.max_stall)}, recovery in {seconds(expect.max_recovery)}",
-        f"  faults    {len(plan.occurrences):,}",
+        f"  faults    {len(plan.occurrences):,}" + (f", with at most {cap} down at once" if cap else ""),
     ]
-    for index, occurrence in enumerate(plan.occurrences[:_PLAN_ROWS]):
+    for index, occurrence in enumerate(plan.occurrences):
         fault = plan.fault_of(index)
         when = f"step {fault.at_step}" if occurrence.at is None else seconds(occurrence.at)
         lasts = (
@@ -156,6 +155,5 @@ def print_plan(out: Console, plan: Plan) -> None:
             fault.aim.selector == "random"
         )
         lines.append(f"  {when:>16}  {fault.label()}{lasts}{first}")
-    if len(plan.occurrences) > _PLAN_ROWS:
-        lines.append(f"  ... and {len(plan.occurrences) - _PLAN_ROWS:,} more; --json lists them all")
-    out.print(printable("\n".join(lines)))
+    lines += [f"  {note}" for note in plan.notes]
+    print(printable("\n".join(lines)))

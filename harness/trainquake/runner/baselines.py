@@ -74,7 +74,10 @@ def automatic_baseline(plan: Plan, run: Timeline, folder: Path, progress: Progre
         return None
     runs = plan.profile.baseline_runs if plan.expect.loss_tolerance == "auto" else 1
     curves: dict[int, Curve] = {}
-    fresh = 0
+    fresh, steps = 0, run.last_step
+    if run.records.ending is not None and run.records.ending.reason == "job-ended":
+        # Far enough to see whether the job ended early.
+        steps += len(run.lineage.refused_steps) + 3
     pending = [plan.seed + offset for offset in range(runs)]
     try:
         while pending:
@@ -83,9 +86,9 @@ def automatic_baseline(plan: Plan, run: Timeline, folder: Path, progress: Progre
                 with _claimed(_key(plan, run, seed), wait) as path:
                     if path is False:
                         continue
-                    entry = _cached(path, run.last_step)
+                    entry = _cached(path, steps)
                     if entry is None:
-                        entry, fresh = _measure(plan, seed, run.last_step, folder, progress), fresh + 1
+                        entry, fresh = _measure(plan, seed, steps, folder, progress), fresh + 1
                         if path is not None:
                             with contextlib.suppress(OSError):
                                 store.write_json(path, entry)
@@ -102,7 +105,7 @@ def automatic_baseline(plan: Plan, run: Timeline, folder: Path, progress: Progre
 
 def _measure(plan: Plan, seed: int, steps: int, parent: Path, progress: Progress | None) -> _Entry:
     length = {"steps": min(math.ceil(steps * _MARGIN), steps + 100), "duration": None, "orchestrator": "none"}
-    quiet = {"faults": [], "occurrences": [], "warnings": [], "repeat": ""}
+    quiet = {"faults": [], "occurrences": [], "warnings": [], "notes": [], "repeat": ""}
     expect = Expect(max_stall=max(60.0, plan.expect.max_stall), skip=["loss-parity"])
     job = plan.job.model_copy(update=length)
     changes = {**quiet, "name": f"{plan.name} (baseline)", "seed": seed, "job": job, "expect": expect}

@@ -7,11 +7,15 @@ import math
 import queue
 import re
 import time
+from collections import defaultdict
 from pathlib import Path
 
 from trainquake.backends import Backend
 from trainquake.backends.channel import Channel
+from trainquake.backends.interposer import interposer
 from trainquake.backends.warm import IMPORT_ENV
+from trainquake.history.records import Hit
+from trainquake.scenario.faults.network import NetworkFault
 from trainquake.scenario.plan import Plan
 from trainquake.wire import LIGHTHOUSE, Message
 from trainquake.workloads import workload_named
@@ -28,18 +32,63 @@ class Cluster:
         self.lighthouse_port = 0
         self._plan = plan
         self._folder = folder
+        self._ready: set[int] = set()
+        #: What a replacement host has to be told again.
+        self._standing: dict[int, dict[tuple[str, int | None], Message]] = defaultdict(dict)
 
     def open(self, backend: Backend) -> None:
+        self._backend = backend
+        if any(fault.needs == "rccl" for _, fault in self._plan.kinds()):
+            self.send_to_replicas({"op": "preload", "library": interposer().hex()})
         for replica in range(LIGHTHOUSE, self._plan.job.replicas):
-            self._connect(backend, replica)
+            self.connect(replica)
 
-    def _connect(self, backend: Backend, replica: int) -> None:
-        self.channels[replica] = Channel(
-            backend.acquire(replica), lambda message: self.inbox.put((replica, message))
-        )
+    def connect(self, replica: int) -> None:
+        """Get a host for the replica, and start its agent."""
+        host = self._backend.acquire(replica)
+        self.channels[replica] = Channel(host, lambda message: self.inbox.put((replica, message)))
+
+    def greeted(self, replica: int, port: int) -> None:
+        self._ready.add(replica)
+        if replica == LIGHTHOUSE:
+            self.lighthouse_port = self.lighthouse_port or port
+        for message in self._standing[replica].values():
+            self.channels[replica].send(message)
+
+    def has_host(self, replica: int) -> bool:
+        return replica in self._ready
+
+    def lose(self, replica: int) -> str:
+        self._ready.remove(replica)
+        how = self._backend.lose(self.channels[replica].host)
+        self.channels[replica].close()
+        return how
 
     def send(self, replica: int, message: Message) -> None:
-        self.channels[replica].send(message)
+        if message["op"] in ("arm", "release", "preload"):
+            self._standing[replica][message["op"], message.get("id")] = message
+        elif message["op"] == "disarm":
+            self._standing[replica].pop(("arm", message["id"]), None)
+        if replica in self._ready:
+            self.channels[replica].send(message)
+
+    def inject(self, hit: Hit) -> None:
+        fault, fired, host = hit.fault, hit.fired, self.channels[hit.replica].host
+        others = fault.others(hit.replica, self._plan.job.replicas) if isinstance(fault, NetworkFault) else []
+        request = {
+            "op": "inject",
+            "hit": fired.hit,
+            "incarnation": fired.incarnation,
+            "rank": fired.rank,
+            "kind": fault.kind,
+            "settings": fault.settings(),
+            "seed": self._plan.occurrences[fired.occurrence].draw,
+            "peers": [self.channels[other].host.address for other in others],
+            "lighthouse": [self.channels[LIGHTHOUSE].host.address, self.lighthouse_port],
+            "interface": host.interface,
+            "isolated": host.isolated,
+        }
+        self.send(hit.replica, request)
 
     def send_to_replicas(self, message: Message) -> None:
         for replica in range(self._plan.job.replicas):

@@ -19,10 +19,11 @@ from trainquake.orchestrators.restart import Restart
 from trainquake.runner.cluster import Cluster
 from trainquake.runner.ending import End, Endings
 from trainquake.runner.firing import Firing
+from trainquake.runner.host_loss import HostLosses
 from trainquake.runner.journal import Journal
 from trainquake.runner.watch import Watch
 from trainquake.scenario.plan import Plan
-from trainquake.wire import LIGHTHOUSE, Message
+from trainquake.wire import Message
 
 _TICK = 0.02
 
@@ -40,7 +41,8 @@ class Conductor:
         store.write_json(folder / store.PLAN, journal.redactor.plan(plan.model_dump(mode="json")))
         self._cluster = Cluster(plan, folder)
         self._watch = watch = Watch(journal)
-        self._firing = Firing(watch, self._cluster)
+        self._host_losses = HostLosses(journal, self._cluster)
+        self._firing = Firing(watch, self._cluster, self._host_losses)
         self._orchestrator = Restart(journal.records, self._cluster)
         self._endings = Endings(watch, self._firing, self._orchestrator)
         journal.listeners += [watch.observe, self._firing.observe, self._orchestrator.observe]
@@ -82,6 +84,7 @@ class Conductor:
         while True:
             now = self._journal.now()
             self._watch.tick(now)
+            self._host_losses.tick(now)
             self._orchestrator.tick(now)
             if end := self._endings.decide(now):
                 return end
@@ -133,8 +136,7 @@ class Conductor:
             clock_offset=channel.offset,
             versions=hello["versions"],
         )
-        if replica == LIGHTHOUSE:
-            self._cluster.lighthouse_port = hello["port"]
+        self._cluster.greeted(replica, hello["port"])
 
     def _release(self) -> None:
         replicas = range(self._plan.job.replicas)
@@ -143,6 +145,9 @@ class Conductor:
             self._cluster.send_to_replicas({"op": "release"})
 
     def _closed(self, replica: int, message: Message) -> None:
+        if hit := self._host_losses.closed(replica):
+            self._firing.applied(hit.fired.hit)
+            return
         name, errors = self._cluster.channels[replica].host.name, "; ".join(message["errors"][-3:])
         reason = self._journal.redactor.text(f"the agent on {name} was lost{': ' if errors else ''}{errors}")
         if self._journal.records.ending is None:
@@ -152,7 +157,7 @@ class Conductor:
 
     def _check_channels(self) -> None:
         for channel in self._cluster.channels.values():
-            if time.monotonic() - channel.last_heard > LEASE:
+            if not channel.closing and time.monotonic() - channel.last_heard > LEASE:
                 raise BackendError(f"the agent on {channel.host.name} has been silent for {LEASE:g} s")
 
     def _end(self, end: End) -> None:

@@ -73,14 +73,14 @@ class Endings:
             if left:
                 return None
             return End("job-died", f"no replica was left after step {self._watch.step}", current[0])
-        # A victim may have been set back, and would go on alone or wait for ever.
-        victims = {hit.replica for hit in self._records.hits.values()}
-        if any(each.number == 0 and each.replica not in victims for each in left):
-            return None
-        if any(each.number == 0 and each.replica not in victims for each in finished):
-            return End("job-ended")
-        # Every replica left has been hit, and so had those that finished. Only time tells if that was early.
-        return None if left and self._watch.healthy() else End("job-ended")
+        # One that was set back may have attempts left, and would go on alone or wait for ever. The others are
+        # waited for: they either finish too, or show that one left early.
+        return End("job-ended") if all(map(self._was_set_back, left)) else None
+
+    def _was_set_back(self, incarnation: Incarnation) -> bool:
+        return (
+            incarnation.number > 0 or incarnation.replica in self._watch.troubled() | self._watch.fell_behind
+        )
 
     def _completed(self, now: float) -> End | None:
         job, watch, clock = self._plan.job, self._watch, self._records.clock
@@ -92,13 +92,15 @@ class Endings:
             self._firing.wind_down(min(elapsed, job.duration or elapsed))
         if not self._ran_its_length or any(watch.awaited()) or not watch.settled:
             return None
-        if self._firing.next_due < math.inf:
+        if self._firing.next_due < math.inf or watch.lagging():
             return None
         for index in (*self._firing.armed, *self._firing.unfired):
             at_step, due = self._plan.fault_of(index).at_step, self._records.due.get(index)
             if at_step is not None and watch.step < at_step + SETTLE_STEPS:
                 return None
-            if due is not None and now < due + self._plan.expect.max_recovery + (watch.usual_interval or 0):
+            if due is not None and now < max(due, watch.disturbed) + self._plan.expect.max_recovery + (
+                watch.usual_interval or 0
+            ):
                 return None
         return End("completed")
 
@@ -107,6 +109,10 @@ class Endings:
         assert watch.advanced is not None
         usual = watch.usual_interval
         patience = expect.max_stall + (self._plan.timeout("start") if usual is None else 2 * usual + 1)
+        job = self._plan.job
+        if job.steps is None and job.duration is None:
+            # A job that ends by itself may be saving its model.
+            patience = max(patience, self._plan.timeout("start"))
         if any(watch.awaited()) or now - max(watch.advanced, watch.disturbed) <= patience:
             return None
         current = [self._records.current(replica) for replica in self._replicas]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from trainquake.history.events import Event, FaultDue, FaultFired, FaultMissed
 from trainquake.runner.cluster import Cluster
+from trainquake.runner.host_loss import HostLosses
 from trainquake.runner.watch import Watch
 from trainquake.scenario.targets import ROLES
 from trainquake.wire import LIGHTHOUSE, Message
@@ -24,9 +25,10 @@ class _Held:
 
 
 class Firing:
-    def __init__(self, watch: Watch, cluster: Cluster) -> None:
+    def __init__(self, watch: Watch, cluster: Cluster, host_losses: HostLosses) -> None:
         self._watch = watch
         self._cluster = cluster
+        self._host_losses = host_losses
         self._plan = plan = watch.plan
         self._records = watch.records
         timed = [(each.at, index) for index, each in enumerate(plan.occurrences) if each.at is not None]
@@ -36,7 +38,7 @@ class Firing:
         self.unfired: list[int] = []
         self._held: list[_Held] = []
         self._hit_numbers = itertools.count()
-        #: For `all`, the replicas that an occurrence has still to hit.
+        #: For a group of victims, the replicas that an occurrence has still to hit.
         self._remaining: dict[int, set[int]] = {}
 
     def start(self) -> None:
@@ -118,39 +120,47 @@ class Firing:
         self._tell_candidates(index, {"op": "disarm"})
 
     def _tell_candidates(self, index: int, message: Message) -> None:
-        replica = self._plan.fault_of(index).aim.replica
-        if replica is None:
-            self._cluster.send_to_replicas({**message, "id": index})
-        else:
+        fault = self._plan.fault_of(index)
+        for replica in fault.aim.replicas or range(self._plan.job.replicas):
             self._cluster.send(replica, {**message, "id": index})
 
     def _victims(self, index: int, at_phase: int | None) -> list[int]:
         """Whom to hit now, given the replica that waits at the fault's phase. Nobody means not yet."""
-        aim, watch, replicas = self._plan.fault_of(index).aim, self._watch, self._plan.job.replicas
-        if aim.selector == "all":
-            return list(filter(watch.is_up, sorted(self._remaining.get(index, range(replicas)))))
+        victims = list(filter(self._watch.is_up, self._candidates(index, at_phase)))
+        down = self._watch.troubled()
+        if (cap := self._plan.schedule.max_down) is not None and len(
+            (down | {*victims}) - {LIGHTHOUSE}
+        ) > cap:
+            return []
+        return victims
+
+    def _candidates(self, index: int, at_phase: int | None) -> list[int]:
+        aim, replicas = self._plan.fault_of(index).aim, self._plan.job.replicas
+        if group := aim.group(replicas):
+            return sorted(self._remaining.get(index, group))
         if aim.selector == "lighthouse":
-            return [LIGHTHOUSE] if watch.is_up(LIGHTHOUSE) else []
+            return [LIGHTHOUSE]
         if aim.selector == "random":
-            healthy = watch.healthy()
+            healthy = self._watch.healthy()
             order = self._plan.occurrences[index].preference(replicas)
             chosen = [replica for replica in order if replica in healthy][:1]
             return chosen if at_phase is None or chosen == [at_phase] else []
-        victim = aim.replica if at_phase is None else at_phase
-        return [victim] if victim is not None and watch.is_up(victim) else []
+        return list(aim.replicas) if at_phase is None else [at_phase]
 
     def _fire(self, index: int, victims: list[int], step: int) -> set[int]:
         fault, hits = self._plan.fault_of(index), set()
         for victim in victims:
             hits.add(hit := next(self._hit_numbers))
-            aim = {"hit": hit, "incarnation": self._records.current(victim).number, "rank": fault.aim.rank}
-            self._watch.journal.note(FaultFired, occurrence=index, replica=victim, step=step, **aim)
-            self._cluster.send(
-                victim, {"op": "inject", "kind": fault.kind, "settings": fault.settings(), **aim}
-            )
-        if fault.aim.selector == "all":
-            remaining = self._remaining.setdefault(index, set(range(self._plan.job.replicas)))
-            remaining.difference_update(victims)
-            if remaining:
+            aim = {
+                "replica": victim,
+                "incarnation": self._records.current(victim).number,
+                "rank": fault.aim.rank,
+            }
+            self._watch.journal.note(FaultFired, hit=hit, occurrence=index, step=step, **aim)
+            apply = self._host_losses.begin if fault.kind == "host-loss" else self._cluster.inject
+            apply(self._records.hits[hit])
+        if group := fault.aim.group(self._plan.job.replicas):
+            self._remaining.setdefault(index, group).difference_update(victims)
+            if self._remaining[index]:
                 self._aim(index)
         return hits

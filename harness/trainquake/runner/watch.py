@@ -30,6 +30,8 @@ class Watch:
         self.first_commit = math.inf
         #: When something last happened that may hold the job up for good reason.
         self.disturbed = 0.0
+        #: Replicas that have had to heal.
+        self.fell_behind: set[int] = set()
         self._settled_at = 0
         self._intervals: collections.deque[float] = collections.deque(maxlen=21)
         self._recent: collections.deque[RoundKey] = collections.deque(maxlen=8)
@@ -46,7 +48,12 @@ class Watch:
             self._open[self.records.hits[event.hit]] = self.step
             self._disturb(event.t)
         elif isinstance(event, Healed):
-            self._settled_at = self.advances + SETTLE_STEPS
+            rounds = self.records.incarnation(event.replica, event.incarnation).ranks[event.rank].rounds
+            if rounds[-1].quorum.max_step > 0:
+                self.fell_behind.add(event.replica)
+            # One that heals at every step must not keep the run going.
+            if not any(attempt.healed for attempt in rounds[-2:-1]):
+                self._settled_at = self.advances + SETTLE_STEPS
         elif isinstance(event, Joined) and (event.collective_timeout or 0) >= self.plan.timeout("join"):
             # Only now is the timeout in a user's own code known.
             text = join_warning(self.plan.timeout("join"), event.collective_timeout or 0)
@@ -76,10 +83,25 @@ class Watch:
             hit.fired.incarnation == incarnation.number and born < hit.fired.t for hit in dying
         )
 
+    def troubled(self) -> set[int]:
+        """Those under a fault, or recovering from one."""
+        return {hit.replica for hit in self._open if not hit.missed}
+
     def healthy(self) -> set[int]:
-        troubled = {hit.replica for hit in self._open}
+        troubled = self.troubled()
         replicas = range(self.plan.job.replicas)
         return {replica for replica in replicas if replica not in troubled and self.is_up(replica)}
+
+    def lagging(self) -> bool:
+        """Whether the others are going on without a healthy replica, which has still time to catch up."""
+        for replica in self.healthy():
+            rank = self.records.current(replica).ranks[0]
+            behind = rank.step < self.step or any(
+                attempt.quorum.donor for attempt in rank.rounds[-SETTLE_STEPS:]
+            )
+            if behind and (self.advanced or 0) - rank.in_step_at <= self.plan.expect.max_recovery + 1:
+                return True
+        return False
 
     @property
     def settled(self) -> bool:
@@ -93,7 +115,8 @@ class Watch:
         budget = self.plan.expect.max_recovery
         if hit.landed is None:
             # Proof can be slow: SIGTERM has its grace, and a collective fault waits for a collective.
-            waited = now - hit.fired.t > budget + hit.fault.settings().get("grace", 0.0)
+            lasts = hit.fault.lasts if hit.fault.on_host and math.isfinite(hit.fault.lasts) else 0.0
+            waited = now - hit.fired.t > budget + hit.fault.settings().get("grace", 0.0) + lasts
             return waited and (self.step > self._open[hit] + 1 or now - (self.advanced or 0) > budget)
         return not is_owed(self.records, hit) or now > hit.end + budget
 

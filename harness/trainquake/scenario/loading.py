@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import tomllib
@@ -12,6 +11,7 @@ from typing import Any
 
 from trainquake.errors import BadInput
 from trainquake.scenario.base import field_name
+from trainquake.scenario.files import read_text
 from trainquake.scenario.models import Profile, Scenario
 from trainquake.scenario.values import slug
 from trainquake.words import suggestion
@@ -98,24 +98,6 @@ def _find(source: str) -> Path:
         return Path(source)
     hint = "" if os.sep in source else f", and no ready scenario of that name; {suggestion(name, ready)}"
     raise BadInput(f"no such file{hint}", source)
-
-
-def read_text(path: Path, limit: int) -> str:
-    """A user's text file, however their editor saved it."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(limit + 1)
-    except OSError as error:
-        raise BadInput(f"cannot be read: {error.strerror}") from None
-    if len(raw) > limit:
-        raise BadInput(f"is larger than the limit of {limit // 1_000_000} MB")
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"line {line} is not UTF-8; save the file as UTF-8") from None
-    return re.sub(r"\r\n?", "\n", text)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

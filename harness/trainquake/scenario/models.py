@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,7 +11,18 @@ from pydantic import BeforeValidator, Field, PlainValidator, field_validator, mo
 from trainquake.errors import BadInput
 from trainquake.scenario.base import Model
 from trainquake.scenario.faults import AnyFault
-from trainquake.scenario.values import Duration, Interval, Share, Whole, brief, one_of, parse_share, slug
+from trainquake.scenario.values import (
+    Count,
+    Duration,
+    Interval,
+    Share,
+    Text,
+    Whole,
+    brief,
+    one_of,
+    parse_share,
+    slug,
+)
 
 FORMAT = 1
 MAX_REPLICAS = 1024
@@ -30,16 +40,6 @@ CHECKS = (
 RESERVED_CHECKS = ("data-accounting", "exact-replay")
 
 
-def _text(value: object) -> object:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int | float | os.PathLike):
-        return str(value)
-    if isinstance(value, str) and "\0" in value:
-        raise ValueError("contains a NUL character; remove it")
-    return value
-
-
 def _known_format(value: int) -> int:
     if value != FORMAT:
         raise ValueError(f"this release reads format {FORMAT}, not {brief(value)}; upgrade trainquake")
@@ -50,8 +50,6 @@ def _tolerance(value: object) -> float | str:
     return "auto" if isinstance(value, str) and slug(value) == "auto" else parse_share(value)
 
 
-Text = Annotated[str, BeforeValidator(_text)]
-Count = Annotated[Whole, Field(ge=1)]
 Seed = Annotated[Whole, Field(ge=0, lt=2**63 - 100)]
 Format = Annotated[int, BeforeValidator(_known_format)]
 
@@ -129,6 +127,13 @@ class Expect(Model):
         return names
 
 
+class Schedule(Model):
+    """The table `[schedule]`."""
+
+    #: A fault waits while this many replicas are under a fault or recovering.
+    max_down: Count | None = None
+
+
 class Scenario(Model):
     """A job, the faults to inject and what to expect."""
 
@@ -138,6 +143,7 @@ class Scenario(Model):
     seed: Seed = 0
     job: Job = Field(default_factory=Job)
     faults: list[AnyFault] = Field(default_factory=list)
+    schedule: Schedule = Field(default_factory=Schedule)
     expect: Expect = Field(default_factory=Expect)
     #: The file it was read from. Commands run in that file's folder, and paths are relative to it.
     source: Path | None = None

@@ -8,13 +8,16 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic import Field
+
 from trainquake import words
 from trainquake.errors import BadInput
 from trainquake.scenario import vetting
 from trainquake.scenario.base import Model, merged
 from trainquake.scenario.faults import AnyFault, Fault
-from trainquake.scenario.models import FORMAT, Expect, Format, Job, Profile, Scenario
-from trainquake.scenario.schedules import due_times
+from trainquake.scenario.models import FORMAT, Expect, Format, Job, Profile, Scenario, Schedule
+from trainquake.scenario.schedules import Entry
+from trainquake.scenario.values import LONGEST
 from trainquake.workloads import DEFAULT_WORKLOAD, workload_named
 
 MAX_OCCURRENCES = 100_000
@@ -29,6 +32,12 @@ class Occurrence(Model):
     at: float | None = None
     #: Seeds the victim of a `random` target, and the moment in the step where there is no phase.
     draw: int = 0
+    #: Which member of a mix it is, and its place in a burst.
+    choice: int = 0
+    place: int = 0
+    #: What a trace has decided.
+    replica: int | None = None
+    duration: float | None = None
 
     @property
     def moment(self) -> float:
@@ -36,7 +45,8 @@ class Occurrence(Model):
 
     def preference(self, replicas: int) -> list[int]:
         """The order in which `random` tries the replicas."""
-        return random.Random(f"victim/{self.draw}").sample(range(replicas), replicas)
+        order = random.Random(f"victim/{self.draw}").sample(range(replicas), replicas)
+        return order[self.place :] + order[: self.place]
 
 
 class Plan(Model):
@@ -51,7 +61,10 @@ class Plan(Model):
     expect: Expect
     faults: list[AnyFault]
     occurrences: list[Occurrence]
+    schedule: Schedule = Field(default_factory=Schedule)
     warnings: list[str]
+    #: How each trace or failure rate became occurrences.
+    notes: list[str] = Field(default_factory=list)
     #: The command that repeats the run.
     repeat: str = ""
 
@@ -60,7 +73,16 @@ class Plan(Model):
         return self.job.min_replicas or 1
 
     def fault_of(self, occurrence: int) -> Fault:
-        return self.faults[self.occurrences[occurrence].entry]
+        """What an occurrence injects, with what its mix or its trace has decided filled in."""
+        each = self.occurrences[occurrence]
+        fault = self.faults[each.entry].choices[each.choice][0]
+        decided: dict[str, Any] = {} if each.replica is None else {"target": f"replica:{each.replica}"}
+        decided |= {} if each.duration is None else {"duration": each.duration}
+        return fault.model_copy(update=decided) if decided else fault
+
+    def kinds(self) -> Iterator[tuple[int, Fault]]:
+        """Every fault that an entry could inject, with the entry's number."""
+        return ((entry, fault) for entry, each in enumerate(self.faults) for fault, _ in each.choices)
 
     def timeout(self, name: str) -> float:
         return float(getattr(self.job.timeouts, name))
@@ -79,10 +101,11 @@ def make_plan(
         raise BadInput(f"must be a number above 0, not {time_scale}", "time scale")
     seed = scenario.seed if seed is None else Scenario(seed=seed).seed
     try:
-        job = _resolve_job(scenario, profile, time_scale)
+        entries = list(_entries(scenario, profile, seed, time_scale))
+        job = _resolve_job(scenario, profile, time_scale, entries)
         expect = scenario.expect.over(profile.expect)
-        vetting.refuse_mismatches(job, scenario.faults, expect)
-        occurrences = _occurrences(scenario.faults, job, seed, time_scale)
+        vetting.refuse_mismatches(job, scenario.faults, expect, scenario.schedule.max_down)
+        occurrences = _occurrences(entries, job)
     except BadInput as error:
         raise (error.inside(scenario.source) if scenario.source else error) from None
     first_due = {occurrence.entry: occurrence.at for occurrence in reversed(occurrences)}
@@ -99,12 +122,29 @@ def make_plan(
         faults=scenario.faults,
         occurrences=occurrences,
         warnings=list(vetting.warnings(job, scenario.faults, expect, first_due)),
+        schedule=scenario.schedule,
+        notes=[f"faults[{index}]: {entry.note}" for index, entry in enumerate(entries) if entry.note],
         repeat=repeat,
     )
 
 
-def _resolve_job(scenario: Scenario, profile: Profile, time_scale: float) -> Job:
+def _entries(scenario: Scenario, profile: Profile, seed: int, time_scale: float) -> Iterator[Entry]:
+    replicas = (scenario.job if "replicas" in scenario.job.model_fields_set else profile.job).replicas
+    for index, fault in enumerate(scenario.faults):
+        entry = Entry(fault, f"{seed}/{index}", time_scale, replicas, scenario.schedule.max_down)
+        try:
+            entry.prepare(scenario.folder)
+        except BadInput as error:
+            raise error.inside(f"faults[{index}].trace") from None
+        yield entry
+
+
+def _resolve_job(scenario: Scenario, profile: Profile, time_scale: float, entries: list[Entry]) -> Job:
     own, defaults = scenario.job, profile.job.given()
+    spans = [entry.outages[-1].start for entry in entries if entry.outages]
+    if spans and own.steps is None and own.duration is None:
+        # The job lasts until a second after the last fault of its traces.
+        own = Job(**{**own.given(), "duration": min(max(spans) + time_scale, LONGEST)})
     for key in _overridden(own, profile.job):
         defaults.pop(key, None)
     try:
@@ -162,21 +202,20 @@ def resolve_timeouts(job: Job) -> dict[str, float]:
     return defaults | given
 
 
-def _occurrences(faults: list[Fault], job: Job, seed: int, time_scale: float) -> list[Occurrence]:
+def _occurrences(entries: list[Entry], job: Job) -> list[Occurrence]:
     horizon = job.duration or job.timeouts.run
     assert horizon is not None
-    due: list[tuple[float | None, int, int]] = []
-    for entry, fault in enumerate(faults):
-        # Each entry has its own streams, so editing one leaves the others' times and victims alone.
-        clock, draws = (random.Random(f"{seed}/{entry}/{use}") for use in ("times", "draws"))
-        times = [None] if fault.at_step is not None else due_times(fault, clock, time_scale, horizon)
+    due: list[dict[str, Any]] = []
+    for index, entry in enumerate(entries):
         room = MAX_OCCURRENCES - len(due)
-        due += [(at, entry, draws.getrandbits(32)) for at in itertools.islice(times, room + 1)]
+        due += [{"entry": index, **each} for each in itertools.islice(entry.occurrences(horizon), room + 1)]
         if len(due) > MAX_OCCURRENCES:
             raise BadInput(
                 f"takes the plan past its limit of {MAX_OCCURRENCES:,} faults in {words.seconds(horizon)};"
                 " space them out, give a count or shorten job.duration",
-                f"faults[{entry}]",
+                f"faults[{index}]",
             )
-    due.sort(key=lambda item: (item[0] is not None, item[0] or faults[item[1]].at_step or 0))
-    return [Occurrence(entry=entry, at=at, draw=draw) for at, entry, draw in due]
+    due.sort(
+        key=lambda each: (each["at"] is not None, each["at"] or entries[each["entry"]].fault.at_step or 0)
+    )
+    return [Occurrence(**each) for each in due]

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from trainquake.words import suggestion
 
 LONGEST = 400 * 86400.0
 
-_UNITS = {
+UNITS = {
     spelling: size
     for size, spellings in {
         1e-6: "us µs",
@@ -51,21 +52,31 @@ def _parse_text(text: str) -> float | None:
     if re.fullmatch(r"\d+\.?\d*|\.\d+", text):
         return sign * float(text)
     parts = _PART.findall(text)
-    if not parts or _PART.sub("", text) or any(unit not in _UNITS for _, unit in parts):
+    if not parts or _PART.sub("", text) or any(unit not in UNITS for _, unit in parts):
         return None
-    return sign * sum(float(number) * _UNITS[unit] for number, unit in parts)
+    return sign * sum(float(number) * UNITS[unit] for number, unit in parts)
 
 
-def _positive(value: float) -> float:
+def positive(value: float) -> float:
     if value <= 0:
         raise ValueError("must be longer than 0")
     return value
 
 
-def _span(value: object) -> float | str:
-    if value == math.inf or (isinstance(value, str) and slug(value) in ("forever", "for-ever")):
-        return "forever"
-    return _positive(parse_duration(value))
+def _unit(value: object) -> float:
+    if isinstance(value, float):
+        return positive(value)
+    return UNITS[choose(value, UNITS, "unit")]
+
+
+def _text(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float | os.PathLike):
+        return str(value)
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("contains a NUL character; remove it")
+    return value
 
 
 def parse_share(value: object) -> float:
@@ -112,7 +123,9 @@ def one_of(choices: Iterable[str], what: str) -> Any:
 
 
 Duration = Annotated[float, BeforeValidator(parse_duration)]
-Interval = Annotated[float, BeforeValidator(parse_duration), AfterValidator(_positive)]
-Span = Annotated[float | Literal["forever"], PlainValidator(_span)]
+Interval = Annotated[float, BeforeValidator(parse_duration), AfterValidator(positive)]
+Unit = Annotated[float, BeforeValidator(_unit)]
+Text = Annotated[str, BeforeValidator(_text)]
 Share = Annotated[float, BeforeValidator(parse_share)]
 Whole = Annotated[int, BeforeValidator(_not_bool)]
+Count = Annotated[Whole, Field(ge=1)]

@@ -6,27 +6,41 @@ from collections.abc import Iterator, Mapping
 
 from trainquake.errors import BadInput
 from trainquake.scenario.faults import Fault
+from trainquake.scenario.faults.network import NetworkFault
 from trainquake.scenario.models import Expect, Job
+from trainquake.wire import LIGHTHOUSE
 from trainquake.words import counted, seconds
 
 
-def refuse_mismatches(job: Job, faults: list[Fault], expect: Expect) -> None:
+def refuse_mismatches(job: Job, faults: list[Fault], expect: Expect, max_down: int | None) -> None:
     problems = []
-    floors = {"job.min_replicas": job.min_replicas, "expect.min_participants": expect.min_participants}
-    for key, floor in floors.items():
-        if floor is not None and floor > job.replicas:
+    counts = {"job.min_replicas": job.min_replicas, "expect.min_participants": expect.min_participants}
+    counts |= {f"faults[{index}].burst": fault.burst for index, fault in enumerate(faults)}
+    for key, count in counts.items():
+        if count is not None and count > job.replicas:
             has = counted(job.replicas, "replica")
-            problems.append((key, f"is {floor}, but the job has {has}; lower it or raise job.replicas"))
-    for index, fault in enumerate(faults):
-        for noun, number, size, key in (
-            ("replica", fault.aim.replica, job.replicas, "replicas"),
-            ("rank", fault.aim.rank, job.ranks_per_replica, "ranks_per_replica"),
-        ):
-            if number is not None and size is not None and number >= size:
-                fix = f"use 0 to {size - 1}, or raise job.{key}"
-                problems.append((f"faults[{index}].target", f"there is no {noun} {number} of {size}; {fix}"))
+            problems.append((key, f"is {count}, but the job has {has}; lower it or raise job.replicas"))
+    for index, entry in enumerate(faults):
+        for fault, _ in entry.choices:
+            problems += [(f"faults[{index}].{key}", text) for key, text in _misaimed(fault, job, max_down)]
     if problems:
-        raise BadInput(problems=problems)
+        raise BadInput(problems=dict.fromkeys(problems))
+
+
+def _misaimed(fault: Fault, job: Job, max_down: int | None) -> Iterator[tuple[str, str]]:
+    aim, far = fault.aim, fault.named_replicas if isinstance(fault, NetworkFault) else ()
+    for key, noun, number, size, setting in (
+        ("target", "replica", max(aim.replicas, default=None), job.replicas, "replicas"),
+        ("cut_from", "replica", max(far, default=None), job.replicas, "replicas"),
+        ("target", "rank", aim.rank, job.ranks_per_replica, "ranks_per_replica"),
+    ):
+        if number is not None and size is not None and number >= size:
+            yield key, f"there is no {noun} {number} of {size}; use 0 to {size - 1}, or raise job.{setting}"
+    if max_down is not None and len(aim.group(job.replicas)) > max_down:
+        yield "target", f"takes down more replicas than schedule.max_down, which is {max_down}"
+    victim = LIGHTHOUSE if aim.selector == "lighthouse" else min(aim.replicas, default=0)
+    if isinstance(fault, NetworkFault) and not far and not fault.others(victim, job.replicas):
+        yield "cut_from", "leaves nobody on the other side; aim at fewer replicas"
 
 
 def join_warning(join: float, collective: float) -> str:

@@ -10,8 +10,8 @@ from pydantic import Field
 
 from trainquake.errors import BadInput
 from trainquake.scenario.base import Model
-from trainquake.scenario.models import Count, Job, Text
-from trainquake.scenario.values import Whole
+from trainquake.scenario.models import Job
+from trainquake.scenario.values import Count, Text, Whole
 
 MAX_TEXT_BYTES = 1_000_000_000
 MIN_SAMPLES = 20

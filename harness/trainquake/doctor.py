@@ -1,0 +1,87 @@
+"""What works on this machine, and how to get the rest."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from trainquake import scratch
+from trainquake.backends import abilities
+from trainquake.scenario.faults import KINDS
+from trainquake.scenario.models import Profile
+from trainquake.words import counted
+
+TESTED = {"torch": "2.13", "torchft": "0.2"}
+#: torchft aborts a collective that has timed out only from this version of RCCL or NCCL on.
+_ABORTS_FROM = [2, 25]
+
+# In a process of its own: the controller never imports torch, and a broken stack may crash.
+_LOOK = """
+import json
+from importlib.metadata import version
+import torch, torchft
+from trainquake.probe.torchft_api import unknown_names
+print(json.dumps({
+    "torch": torch.__version__, "torchft": version("torchft"), "unknown": unknown_names(),
+    "gpus": torch.cuda.device_count(), "device": "rocm" if torch.version.hip else "cuda",
+    "rccl": list(torch.cuda.nccl.version()[:3]) if torch.cuda.is_available() else None,
+}))
+"""
+
+
+class Line(NamedTuple):
+    section: str
+    #: Only "broken" stops every run.
+    status: Literal["ok", "warning", "missing", "broken"]
+    what: str
+    advice: str = ""
+
+
+def examine() -> Iterator[Line]:
+    yield from _stack()
+    profile = Profile(device=abilities.gpu_here() or "cpu")
+    if reason := abilities.no_namespaces(profile):
+        yield Line("Backends", "warning", "local, as plain processes on this machine's network", reason)
+    else:
+        yield Line("Backends", "ok", "local, with a network namespace for each host")
+    by_obstacle = defaultdict(list)
+    for kind, model in KINDS.items():
+        by_obstacle[abilities.lacks(model.needs, profile)].append(kind)
+    for obstacle, kinds in by_obstacle.items():
+        names = ", ".join(kind for kind in kinds if kind != "mix")
+        yield Line("Faults", "missing" if obstacle else "ok", names, obstacle and f"each {obstacle}")
+    if left := list(scratch.abandoned()):
+        yield Line(
+            "Leftovers", "warning", f"{counted(len(left), 'folder')} of dead runs", "run: trainquake cleanup"
+        )
+
+
+def _stack() -> Iterator[Line]:
+    yield Line("Stack", "ok", "Python {}.{}.{}".format(*sys.version_info))
+    look = subprocess.run([sys.executable, "-P", "-c", _LOOK], capture_output=True, text=True)
+    if look.returncode != 0:
+        error = (look.stderr.strip().splitlines() or [f"exit status {look.returncode}"])[-1]
+        fix = "'opentelemetry-sdk<1.46'" if "opentelemetry" in look.stderr else "torch 'torchft>=0.2,<0.3'"
+        yield Line("Stack", "broken", f"torch and torchft cannot be imported: {error}", f"pip install {fix}")
+        return
+    seen = json.loads(look.stdout.splitlines()[-1])
+    for name, tested in TESTED.items():
+        known = seen[name].startswith(f"{tested}.")
+        advice = "" if known else f"trainquake is tested with {tested}"
+        yield Line("Stack", "ok" if known else "warning", f"{name} {seen[name]}", advice)
+    if seen["unknown"]:
+        what = f"the probe needs {', '.join(seen['unknown'])}"
+        yield Line("Stack", "broken", what, f"pip install 'torchft=={TESTED['torchft']}.*'")
+    if seen["rccl"] is None:
+        advice = "this machine has one, so install torch's build for it" if abilities.gpu_here() else ""
+        yield Line(
+            "Stack", "warning" if advice else "ok", "no GPU that torch can use: jobs run on CPU", advice
+        )
+        return
+    library = f"{'RCCL' if seen['device'] == 'rocm' else 'NCCL'} {'.'.join(map(str, seen['rccl']))}"
+    advice = "" if seen["rccl"] >= _ABORTS_FROM else "torchft cannot abort a hung collective before 2.25"
+    yield Line("Stack", "warning" if advice else "ok", f"{counted(seen['gpus'], 'GPU')}, {library}", advice)

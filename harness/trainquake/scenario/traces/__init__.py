@@ -1,0 +1,26 @@
+"""Reads records of real failures: InfiniteHBD's JSON, Bamboo's CSV, or a user's own table."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from trainquake.errors import BadInput
+from trainquake.scenario.files import read_text
+from trainquake.scenario.traces import infinitehbd, table
+from trainquake.scenario.traces.outages import Outage
+
+__all__ = ["Outage", "read_trace"]
+
+MAX_BYTES = 20_000_000
+
+
+def read_trace(path: Path, unit: float | None = None, dates: str | None = None) -> list[Outage]:
+    """Every outage, in order. `unit` is the seconds in a bare number; `dates` settles 01/02/2026."""
+    text = read_text(path, MAX_BYTES, legacy=True)
+    if text.lstrip().startswith(("[", "{")):
+        outages = infinitehbd.read(text, unit)
+    else:
+        outages = table.read(text, unit, dates)
+    if not outages:
+        raise BadInput("has no faults in it")
+    return sorted(outages, key=lambda outage: outage.start)

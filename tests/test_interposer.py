@@ -1,0 +1,170 @@
+"""The interposer, in front of a real NCCL and against RCCL's own header. No GPU is needed for either.
+
+`.ci/vendor-libraries` fetches both. Without a GPU the communicator is null, so the real library answers every
+call with ncclInvalidArgument, which tells its answers from the interposer's.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import trainquake
+from support import JOBS, events
+from trainquake import (
+    Expect,
+    Job,
+    Profile,
+    RcclAsyncError,
+    RcclDelay,
+    RcclError,
+    RcclHang,
+    Scenario,
+    Unsupported,
+)
+from trainquake.backends.interposer import FLAGS, SOURCE, interposer
+from trainquake.history import events as ev
+from trainquake.injectors.rccl import MODES, OPERATIONS
+
+VENDOR = Path(sys.prefix, "vendor")
+INJECTED, REAL = 2, 4
+
+
+def vendored(pattern):
+    found = next(VENDOR.glob(pattern), None)
+    if found is None and not os.environ.get("CI"):
+        pytest.skip("run .ci/vendor-libraries first")
+    assert found is not None
+    return found
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    """A library that links to NCCL and is loaded privately, as torch is."""
+    nccl, folder = vendored("**/libnccl.so.2"), tmp_path_factory.mktemp("nccl")
+    build = ["cc", "-shared", "-fPIC", JOBS / "nccl_client.c", nccl, f"-Wl,-rpath,{nccl.parent}"]
+    subprocess.run([*build, "-o", folder / "client.so"], check=True)
+    (folder / "interposer.so").write_bytes(interposer())
+    return folder / "client.so"
+
+
+@pytest.fixture
+def preloaded(client):
+    def run(script):
+        prelude = (
+            "import ctypes, json, threading, time\n"
+            f"nccl, ours = ctypes.CDLL({str(client)!r}), ctypes.CDLL(None)\n"
+            "def arm(mode, calls=63, us=0): return ours.trainquake_arm(mode, calls, ctypes.c_long(us))\n"
+            "def each(): return [nccl.call(number) for number in range(7)]\n"
+            "seen = []\n"
+        )
+        env = {**os.environ, "LD_PRELOAD": str(client.with_name("interposer.so"))}
+        command = [sys.executable, "-c", f"{prelude}{script}\nprint(json.dumps(seen))"]
+        return json.loads(subprocess.check_output(command, env=env, timeout=60))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("header", "stream"), [("**/rccl.h", "hipStream_t"), ("**/include/nccl.h", "cudaStream_t")]
+)
+def test_its_signatures_are_the_vendors(tmp_path, header, stream):
+    # The headers need only a few type names from their runtimes.
+    (tmp_path / "hip").mkdir()
+    for name in ("hip/hip_runtime", "hip/hip_fp16", "cuda_runtime", "cuda_fp16", "cuda_bf16", "cuda_fp8"):
+        types = f"typedef struct stream *{stream}; typedef struct event *cudaEvent_t;"
+        (tmp_path / f"{name}.h").write_text(f"#include <stdbool.h>\n#include <stdint.h>\n{types}\n")
+
+    def compiles(source):
+        defines = [f'-DVENDOR_HEADER="{vendored(header)}"', f"-DVENDOR_STREAM={stream}", f"-I{tmp_path}"]
+        command = ["cc", *FLAGS, "-Wall", "-Werror", *defines, "-x", "c", "-", "-o", tmp_path / "out.so"]
+        return subprocess.run(command, input=source, text=True).returncode == 0
+
+    assert compiles(SOURCE.read_text())
+    assert not compiles(SOURCE.read_text().replace("size_t count", "int count"))
+
+
+def test_it_needs_no_library_and_when_idle_is_one_jump(client):
+    library = client.with_name("interposer.so")
+    assert "NEEDED" not in subprocess.check_output(["objdump", "-p", library], text=True)
+    if os.uname().machine == "x86_64":
+        listing = subprocess.check_output(["objdump", "--disassemble=ncclAllGather", library], text=True)
+        assert listing.count("(%r") == 1
+
+
+def test_each_operation_can_fail_once_and_the_rest_reach_the_library(preloaded):
+    script = "seen.append(each())\n" + "".join(
+        f"slot = arm({MODES['rccl-error']}, {calls})\n"
+        "seen.append([each(), each(), ours.trainquake_hits(slot)])\n"
+        "ours.trainquake_disarm(slot)\n"
+        for name, calls in OPERATIONS.items()
+        if name != "any"
+    )
+    idle, *armed = preloaded(script)
+    assert idle == [REAL] * 7
+    for (first, second, hits), call in zip(armed, (0, 1, 2, 3, 5, 6), strict=True):
+        assert (first, second, hits) == (
+            [INJECTED if number == call else REAL for number in range(7)],
+            idle,
+            1,
+        )
+
+
+def test_an_asynchronous_error_lasts_until_the_abort(preloaded):
+    script = f"arm({MODES['rccl-async-error']}); poll = nccl.async_error\n"
+    script += "seen += poll(), nccl.call(0), poll(), poll()\n"
+    assert preloaded(script + "nccl.give_up(); seen.append(nccl.async_error())") == [
+        -REAL,
+        REAL,
+        INJECTED,
+        INJECTED,
+        -REAL,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("release", "answer"), [("nccl.give_up()", INJECTED), ("ours.trainquake_disarm(slot)", REAL)]
+)
+def test_a_hang_lasts_until_the_abort_or_the_undo(preloaded, release, answer):
+    script = (
+        f"slot = arm({MODES['rccl-hang']})\n"
+        "thread = threading.Thread(target=lambda: seen.append(nccl.call(0))); thread.start()\n"
+        "while not ours.trainquake_hits(slot): time.sleep(0.01)\n"
+        f"time.sleep(0.2); seen.append('hung'); {release}; thread.join(); seen.append(nccl.call(0))"
+    )
+    assert preloaded(script) == ["hung", answer, REAL]
+
+
+def test_a_delay_holds_each_call_until_it_is_disarmed(preloaded):
+    timed = "began = time.monotonic(); seen += each(), time.monotonic() - began, ours.trainquake_hits(slot)\n"
+    script = f"slot = arm({MODES['rccl-delay']}, us=20000)\n{timed}ours.trainquake_disarm(slot)\n{timed}"
+    answers, took, hits, _, _, hits_afterwards = preloaded(script)
+    assert (answers, hits, hits_afterwards) == ([REAL] * 7, 7, 7)
+    assert took >= 7 * 0.02
+
+
+@pytest.mark.slow
+def test_a_run_sends_it_to_the_hosts_and_takes_its_hits_as_proof(client, tmp_path):
+    aim = {"target": "replica:0", "phase": "before-quorum"}
+    faults = [
+        RcclError(at_step=2, **aim),
+        RcclAsyncError(at_step=8, **aim),
+        RcclHang(at_step=14, **aim),
+        RcclDelay(at_step=20, duration="200ms", **aim),
+    ]
+    command = [sys.executable, JOBS / "trainer.py", f"--nccl={client}"]
+    job = Job(command=command, replicas=1, steps=22, env={"PATH": "/nowhere"})
+    scenario = Scenario(job=job, faults=faults, expect=Expect(skip=["loss-parity"]))
+    run = trainquake.run(scenario, out=tmp_path / "out", profile=Profile(device="cuda"))
+    assert [fault.landed for fault in run.faults] == [True] * 4
+    assert run.faults[2].proof == "calls that hung: 1; its communicator was aborted"
+    assert [vote.step for vote in events(run, ev.Vote) if not vote.committed] == [2, 8, 14]
+    assert run.summary == "the profile asks for cuda, but replica 0 ran on cpu with ProcessGroupGloo"
+
+
+def test_a_gloo_job_is_pointed_to_the_collective_faults(quake):
+    with pytest.raises(Unsupported, match=r"rccl-hang acts inside RCCL.*Gloo; use collective-abort"):
+        quake(RcclHang(at_step=1))

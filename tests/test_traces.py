@@ -1,0 +1,118 @@
+"""Reading failure traces, and mapping them onto a job."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support import SHARED_DATA
+from trainquake import BadInput, HostLoss, Job, Kill, Scenario
+from trainquake.scenario.plan import make_plan
+from trainquake.scenario.traces import Outage, read_trace
+
+needs_the_data = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="the traces are not part of the project")
+INFINITEHBD, BAMBOO = SHARED_DATA / "infinitehbd/fault_trace.json", SHARED_DATA / "bamboo/p3-trace.csv"
+EXPECTED = [Outage(0, "a", 90), Outage(86400 * 13, "b", 86400 * 13 + 3600)]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def from_text(text, encoding="utf-8", **options):
+        (tmp_path / "trace").write_bytes(text.encode(encoding))
+        return read_trace(tmp_path / "trace", **options)
+
+    return from_text
+
+
+@needs_the_data
+def test_the_infinitehbd_trace_is_read_whole():
+    outages = read_trace(INFINITEHBD)
+    assert (len(outages), len({each.node for each in outages})) == (584, 231)
+    assert all(each.end >= each.start for each in outages)
+    assert sum(each.end == each.start for each in outages) == 14
+    assert outages[0].start == pytest.approx(3.8955 * 86400)
+
+
+@needs_the_data
+def test_the_bamboo_trace_is_read_whole():
+    outages = read_trace(BAMBOO)
+    assert len(outages) == 167
+    assert (outages[0].start, outages[0].end, outages[-1].start) == (2040, 2580, 40920)
+
+
+@needs_the_data
+@pytest.mark.parametrize(("path", "count"), [(INFINITEHBD, 584), (BAMBOO, 167)])
+def test_a_plan_accounts_for_every_fault_of_a_trace(path, count):
+    plan = make_plan(Scenario(job=Job(replicas=32), faults=[Kill(trace=path)]), time_scale=1000)
+    (note,) = plan.notes
+    assert f"{count} faults" in note
+    assert f"{len(plan.occurrences)} replayed, {count - len(plan.occurrences)} fell on a replica" in note
+    assert plan.occurrences[-1].at < plan.job.duration
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "time,node,duration\n0,a,90\n1123200,b,3600\n",
+        "Outages, spring\n\n;;\nHost;Start;Downtime (min)\r\nA;01.03.2026 00:00;1,5\r\n;;\r\nB;14.03.2026 00:00;60\r\n",
+        "NODE_ID\tSTART_TIME\tEND_TIME\nb\t3/14/2026 12:00 AM\t3/14/2026 1:00 AM\na\t3/1/26 0:00\t3/1/26 0:01:30",
+        "node|date|time|duration|note\na|2026-03-01|00:00|1m30s|x\nb|14 March 2026|00:00|1:00:00|\n",
+        'timestamp,server,duration\n"Mar 1, 2026",a,90s\n2026-03-14T02:00:00+02:00,b,1h\n',
+        "time host event\n1772323200 a DOWN\n1772323290 a up\n1773446400 b down\n1773450000 b up\n",
+        "sep=;\ntime_days;node;duration_s\n0;a;90\n13;b;3600\n",
+        "0,remove,a\n90000,add,c\n1123200000,Remove,b\n1126800000,add,d\n",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_tables_as_people_save_them(read, text, encoding):
+    assert read(text, encoding) == EXPECTED
+
+
+def test_dates_that_could_be_read_two_ways_need_to_be_told(read):
+    text = "time,node\n01/02/2026,a\n02/03/2026,b\n"
+    with pytest.raises(BadInput, match=r"line 2: .* two ways; set trace_dates"):
+        read(text)
+    assert [read(text, dates=order)[1].start / 86400 for order in ("day-first", "month-first")] == [29, 32]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("time,node\n1,a\n\nsoon,b\n", "line 4: 'soon' is not a time"),
+        ("time,node\n1,a\n2,\n", "line 3: has no node"),
+        ("time,node,end\n5,a,4\n", "line 2: ends before it starts"),
+        ("time,node\n1,5,a\n", "line 2: has 3 cells"),
+        ("time,node\n5,a\n2026-03-01,b\n", "line 3: mixes dates"),
+        ("time,node\n2026-03-01 10:00 PST,a\n", "line 2: .* time zone by name"),
+        ("0,add,a\n5,explode,a\n", "line 2: has the event 'explode'"),
+        ("a,b\n1,2\n", "has no header with a time and a node"),
+        ("time,node\n", "has no faults"),
+        (
+            '[\n{"node_id": "a", "event_time": 1, "event_type": "fault_start"},\n{"node_id": "a"}]',
+            "line 3: .* no event_time",
+        ),
+        ('[\n{"node_id": }]', "line 2: is not valid JSON"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(read, text, message):
+    with pytest.raises(BadInput, match=message):
+        read(text)
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 999), st.integers(0, 9), st.integers(0, 200)), min_size=1),
+    st.integers(1, 3),
+)
+def test_a_replay_keeps_to_the_cap_and_never_hits_a_replica_that_is_down(tmp_path_factory, rows, cap):
+    path = tmp_path_factory.mktemp("trace") / "trace.csv"
+    path.write_text("time,node,duration\n" + "".join(f"{at},n{node},{length}\n" for at, node, length in rows))
+    scenario = Scenario(
+        job=Job(replicas=4), faults=[HostLoss(trace=path, duration="trace")], schedule={"max_down": cap}
+    )
+    plan = make_plan(scenario, time_scale=10)
+    assert plan == make_plan(scenario, time_scale=10)
+    assert plan.occurrences[0].at == min(rows)[0] / 10
+    for index, each in enumerate(plan.occurrences):
+        down = [other.replica for other in plan.occurrences[:index] if other.at + other.duration > each.at]
+        assert each.replica not in down
+        assert len(down) < cap
+        assert plan.fault_of(index).label() == f"host-loss(replica:{each.replica})"
