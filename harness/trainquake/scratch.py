@@ -39,7 +39,7 @@ def enter(ledger: int, process: Process) -> None:
 
 def abandoned() -> Iterator[Path]:
     """This user's folders whose owners are dead."""
-    for folder in sorted({path for root in {parent(), "/tmp"} for path in Path(root).glob(f"{PREFIX}*")}):
+    for folder in sorted(Path(parent()).glob(f"{PREFIX}*")):
         with contextlib.suppress(OSError):
             if folder.is_symlink() or folder.stat().st_uid != os.geteuid():
                 continue

@@ -68,17 +68,18 @@ class Agent:
         return [child for child in self.children if child.identity["incarnation"] == incarnation]
 
     def inject(self, request: Message) -> None:
-        incarnation, rank = request["incarnation"], request["rank"]
-        if request["kind"] not in ON_HOST:
-            probes = self.probes.of(incarnation, rank or 0)
-            if not (probes and self.probes.hand_over(probes[0], request)):
-                self.uplink.event("fault-missed", hit=request["hit"], reason="the rank was gone", gone=True)
-            self.uplink.send({"op": "applied", "hit": request["hit"]})
-            return
+        incarnation, rank, injector = request["incarnation"], request["rank"], ON_HOST.get(request["kind"])
         shepherds = [child.shepherd for child in self.children_of(incarnation) if child.shepherd]
-        hit = Hit(request, self.probes.of(incarnation, rank), shepherds, self.uplink.send, self.closing)
+        probes = self.probes.of(incarnation, rank if injector else rank or 0)
+        hit = Hit(request, probes, shepherds, self.uplink.send, self.closing)
+
+        def hand_over(hit: Hit) -> None:
+            hit.on_time()
+            if not (probes and self.probes.hand_over(probes[0], request)):
+                raise Missed("the rank was gone", gone=True)
+
         self.injections = [thread for thread in self.injections if thread.is_alive()]
-        self.injections.append(in_background(self._apply, ON_HOST[request["kind"]], hit))
+        self.injections.append(in_background(self._apply, injector or hand_over, hit))
 
     def _apply(self, injector: Callable[[Hit], None], hit: Hit) -> None:
         try:
@@ -114,6 +115,8 @@ def main(lease: float) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: inbox.put(None))
     linux.adopt_orphans()
+    # A fault that is due must not wait long for another thread.
+    sys.setswitchinterval(0.0005)
     uplink = Uplink(open(1, "wb", closefd=False))  # noqa: SIM115
     agent = Agent(uplink)
     in_background(_listen, inbox)

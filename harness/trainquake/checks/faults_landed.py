@@ -30,7 +30,8 @@ def unproven(run: Timeline) -> Iterator[tuple[int, str]]:
     hits: dict[int, list[Hit]] = defaultdict(list)
     for hit in records.hits.values():
         hits[hit.fired.occurrence].append(hit)
-    owed = {*records.due, *hits}
+    # A timed fault is sent a little ahead, so the job may have ended before its time.
+    owed = {index for index in (*records.due, *hits) if records.due.get(index, 0) <= run.end}
     if (
         records.clock is not None
         and records.ending

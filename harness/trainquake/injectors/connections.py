@@ -29,6 +29,7 @@ class _Connection(NamedTuple):
 
 
 def reset(hit: Hit) -> None:
+    hit.on_time()
     owners = {inode: process for process in hit.processes() for _, inode in _sockets_of(process.pid)}
     replica = {inode for process in hit.whole_replica() for _, inode in _sockets_of(process.pid)}
     with contextlib.closing(netlink.Netlink(netlink.SOCK_DIAG)) as link:

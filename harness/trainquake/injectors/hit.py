@@ -72,6 +72,7 @@ class Hit(Report):
         self.lighthouse = tuple(request["lighthouse"])
         self.interface: str = request["interface"]
         self.isolated: bool = request["isolated"]
+        self._due: float = request["due"]
         self._probes = probes
         self._shepherds = shepherds
         self._whole = request["rank"] is None
@@ -91,6 +92,12 @@ class Hit(Report):
     def tell_ranks(self, message: Message) -> None:
         for probe in self._probes:
             probe.connection.send(message)
+
+    def on_time(self) -> float:
+        """A timed fault is sent ahead. Its injector prepares, and then waits here. Returns the time."""
+        if not self.sleep_until(self._due):
+            raise Missed("the host closed first", gone=True)
+        return time.monotonic()
 
     def applied(self) -> None:
         """Lets a rank that waits at a phase go on."""

@@ -38,6 +38,7 @@ def packet_loss(hit: Hit) -> None:
 def _drop(hit: Hit, share: float, flap: float | None) -> None:
     landed, cuts = False, 0
     with _table(hit) as table:
+        hit.on_time()
         table.apply(nftables.drop(share))
         began = time.monotonic()
         hit.applied()
@@ -96,6 +97,7 @@ def _shape(
 ) -> None:
     number = hit.number % 65536
     with _table(hit) as table, PacketQueue(number, departure, split_large_packets) as queue:
+        hit.on_time()
         table.apply(nftables.enqueue(number))
         began = time.monotonic()
         hit.applied()
@@ -112,6 +114,7 @@ def _shape(
 
 
 def link_down(hit: Hit) -> None:
+    hit.on_time()
     with _down(hit.interface):
         began = time.monotonic()
         hit.applied()

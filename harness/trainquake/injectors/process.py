@@ -39,7 +39,7 @@ def segfault(hit: Hit) -> None:
 
 
 def _end(hit: Hit, victims: list[Process], number: signal.Signals, grace: float) -> None:
-    sent = time.monotonic()
+    sent = hit.on_time()
     victims = [process for process in victims if process.signal(number)]
     if not victims:
         raise Missed("the victim was gone", gone=True)
@@ -59,6 +59,7 @@ def _end(hit: Hit, victims: list[Process], number: signal.Signals, grace: float)
 
 def freeze(hit: Hit) -> None:
     victims = hit.processes()
+    hit.on_time()
     with _stopped(hit, victims) as since:
         hit.landed(f"{_pids(victims)} in state T (stopped)", at=since)
         hit.applied()
@@ -69,7 +70,7 @@ def freeze(hit: Hit) -> None:
 def slow(hit: Hit) -> None:
     """Stops and resumes the victim in slices short enough for its heartbeats to get out."""
     victims = hit.processes()
-    began, stopped_for = time.monotonic(), 0.0
+    began, stopped_for = hit.on_time(), 0.0
     while not stopped_for or not (time.monotonic() - began >= hit.duration or hit.closing.is_set()):
         try:
             with _stopped(hit, victims) as since:

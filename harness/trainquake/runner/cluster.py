@@ -72,14 +72,16 @@ class Cluster:
         if replica in self._ready:
             self.channels[replica].send(message)
 
-    def inject(self, hit: Hit) -> None:
-        fault, fired, host = hit.fault, hit.fired, self.channels[hit.replica].host
+    def inject(self, hit: Hit, wait: float) -> None:
+        fault, fired, channel = hit.fault, hit.fired, self.channels[hit.replica]
+        due, host = time.monotonic() + wait + channel.offset, channel.host
         others = fault.others(hit.replica, self._plan.job.replicas) if isinstance(fault, NetworkFault) else []
         request = {
             "op": "inject",
             "hit": fired.hit,
             "incarnation": fired.incarnation,
             "rank": fired.rank,
+            "due": due,
             "kind": fault.kind,
             "settings": fault.settings(),
             "seed": self._plan.occurrences[fired.occurrence].draw,

@@ -15,6 +15,10 @@ from trainquake.scenario.targets import ROLES
 from trainquake.wire import LIGHTHOUSE, Message
 
 
+#: Timed faults are sent this far ahead, and the agent keeps the time. A busy controller would be late.
+_LEAD = 0.1
+
+
 @dataclass
 class _Held:
     """A rank that waits at a phase until these hits have been applied."""
@@ -48,13 +52,17 @@ class Firing:
 
     @property
     def next_due(self) -> float:
-        clock = self._records.clock
-        return clock + self._ahead[0][0] if self._ahead and clock is not None else math.inf
+        """When the next timed fault has to be sent."""
+        if not self._ahead or self._records.clock is None:
+            return math.inf
+        at, index = self._ahead[0]
+        by_an_agent = not self._needs_a_probe(index) and self._plan.fault_of(index).kind != "host-loss"
+        return self._records.clock + at - _LEAD * by_an_agent
 
     def tick(self, now: float) -> None:
-        while self.next_due <= now:
-            due, index = self.next_due, self._ahead.popleft()[1]
-            self._watch.journal.note(FaultDue, t=due, occurrence=index)
+        while self.next_due <= now and self._records.clock is not None:
+            at, index = self._ahead.popleft()
+            self._watch.journal.note(FaultDue, t=self._records.clock + at, occurrence=index)
             self._aim(index)
         for index in list(self.unfired):
             if victims := self._victims(index, None):
@@ -91,10 +99,12 @@ class Firing:
                 self._held.remove(held)
                 self._cluster.send(held.replica, {"op": "resume", "token": held.token})
 
-    def _aim(self, index: int) -> None:
+    def _needs_a_probe(self, index: int) -> bool:
         fault = self._plan.fault_of(index)
-        needs_a_probe = fault.at_step or fault.firing_phase or fault.aim.selector in ROLES
-        if needs_a_probe and index not in self._remaining:
+        return bool(fault.at_step or fault.firing_phase or fault.aim.selector in ROLES)
+
+    def _aim(self, index: int) -> None:
+        if self._needs_a_probe(index) and index not in self._remaining:
             self._arm(index)
         elif index not in self.unfired:
             self.unfired.append(index)
@@ -148,7 +158,8 @@ class Firing:
         return list(aim.replicas) if at_phase is None else [at_phase]
 
     def _fire(self, index: int, victims: list[int], step: int) -> set[int]:
-        fault, hits = self._plan.fault_of(index), set()
+        fault, hits, journal = self._plan.fault_of(index), set(), self._watch.journal
+        when = max(journal.now(), self._records.due.get(index, 0))
         for victim in victims:
             hits.add(hit := next(self._hit_numbers))
             aim = {
@@ -156,9 +167,11 @@ class Firing:
                 "incarnation": self._records.current(victim).number,
                 "rank": fault.aim.rank,
             }
-            self._watch.journal.note(FaultFired, hit=hit, occurrence=index, step=step, **aim)
-            apply = self._host_losses.begin if fault.kind == "host-loss" else self._cluster.inject
-            apply(self._records.hits[hit])
+            journal.note(FaultFired, t=when, hit=hit, occurrence=index, step=step, **aim)
+            if fault.kind == "host-loss":
+                self._host_losses.begin(self._records.hits[hit])
+            else:
+                self._cluster.inject(self._records.hits[hit], when - journal.now())
         if group := fault.aim.group(self._plan.job.replicas):
             self._remaining.setdefault(index, group).difference_update(victims)
             if self._remaining[index]:
