@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # More arguments for pytest, as in: make chaos ARGS="-n 2"
 ARGS ?=
 
-.PHONY: chaos suites test test-slow lint repeat
+.PHONY: chaos suites test test-slow lint repeat bench
 
 ## Break a real torchft job, and judge its recovery.
 chaos: $(VENV)/installed
@@ -29,6 +29,10 @@ lint: $(VENV)/installed
 ## Look for flakes: the recovery suite ten times, stopping at the first red.
 repeat: $(VENV)/installed
 	for round in 1 2 3 4 5 6 7 8 9 10; do $(BIN)/pytest -q suites/ -k recovery $(ARGS) || exit 1; done
+
+## Exits 1 on a missed target.
+bench: $(VENV)/installed
+	$(BIN)/python benchmarks/fault_timing.py
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trainquake needs Python 3.11 or later: make PYTHON=python3.11")'

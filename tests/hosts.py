@@ -81,7 +81,15 @@ class Lab:
 
     def inject(self, fault, peers=(1,)):
         hit = next(self._hits)
-        request = {"op": "inject", "hit": hit, "incarnation": 0, "rank": None, "seed": 0, "due": 0, "isolated": True}
+        request = {
+            "op": "inject",
+            "hit": hit,
+            "incarnation": 0,
+            "rank": None,
+            "seed": 0,
+            "due": 0,
+            "isolated": True,
+        }
         place = {
             "peers": [self.addresses[peer] for peer in peers],
             "lighthouse": ["", 0],

@@ -1,14 +1,18 @@
 """However the controller ends, nothing that it started is left, and what it wrote can be read."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
+import tempfile
+import time
 import uuid
 
 import pytest
 
 from support import CLI, cli, events, eventually, marked_processes
+from trainquake import scratch
 from trainquake.backends import Host, channel
 from trainquake.history import events as ev
 
@@ -16,18 +20,33 @@ DAEMONISING = (
     "import os, time; os.fork() or (os.setsid(), os.fork() and os._exit(0)); print('up'); time.sleep(999)"
 )
 
+TROUBLED = """
+job = { replicas = 4, min_replicas = 2, duration = "1h", options = { layers = 1 } }
+faults = [
+    { kind = "freeze", target = "replica:0", at = 0, duration = "forever" },
+    { kind = "partition", target = "replica:1", at = 0, duration = "forever" },
+    { mix = { freeze = 1, latency = 1, kill = 1 }, mtbf = "500ms", duration = "300ms" },
+]
+"""
+
 
 @pytest.fixture
-def controller(tmp_path):
+def temporary():
+    """A TMPDIR short enough to hold sockets, which pytest's own folders are not."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield folder
+
+
+@pytest.fixture
+def controller(tmp_path, temporary):
     started = []
 
     def start(scenario):
         (tmp_path / "scenario.toml").write_text(scenario)
-        (tmp_path / "tmp").mkdir()
         mark = uuid.uuid4().hex
         process = subprocess.Popen(
             [*CLI, "run", tmp_path / "scenario.toml", "--out", tmp_path / "out"],
-            env={**os.environ, "MARK": mark, "TMPDIR": str(tmp_path / "tmp")},
+            env={**os.environ, "MARK": mark, "TMPDIR": temporary},
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
@@ -46,7 +65,6 @@ def controller(tmp_path):
         (signal.SIGINT, False),
         (signal.SIGTERM, False),
         (signal.SIGKILL, False),
-        (signal.SIGKILL, True),
         pytest.param(signal.SIGINT, True, marks=pytest.mark.slow),
     ],
 )
@@ -59,7 +77,7 @@ def test_a_signal_to_the_controller_leaves_nothing(controller, tmp_path, number,
         eventually(lambda: events(out, ev.FaultLanded))
     else:
         process, mark = controller(f'[job]\ncommand = ["python", "-c", "{DAEMONISING}"]')
-        eventually(lambda: [log.read_text() for log in out.glob("logs/replica*")].count("up\nup\n") == 3)
+        eventually(lambda: [log.read_text().count("up") for log in out.glob("logs/replica*")].count(2) == 3)
     assert len(marked_processes(mark)) > 10
 
     # A terminal signals the whole group.
@@ -109,3 +127,57 @@ def test_an_agent_whose_lease_runs_out_ends_what_it_started(monkeypatch):
     link.close()
     assert [message["type"] for message in heard if "type" in message] == ["spawned", "gap", "exited"]
     assert not os.path.exists(f"/proc/{heard[1]['pid']}")
+
+
+@pytest.mark.slow
+def test_twenty_sigkills_at_random_moments_leave_no_process_rule_or_namespace(tmp_path, temporary):
+    """Rules live only in the run's namespaces, which have no names, and so go with their last process."""
+    scenario = tmp_path / "scenario.toml"
+    scenario.write_text(TROUBLED)
+    dice, in_force = random.Random(0), 0
+    for number in range(20):
+        out, mark = tmp_path / f"out-{number}", uuid.uuid4().hex
+        env = {**os.environ, "MARK": mark, "TMPDIR": temporary}
+        with subprocess.Popen(
+            [*CLI, "run", scenario, "--out", out], env=env, stdout=subprocess.DEVNULL
+        ) as process:
+            try:
+                # One in four is killed while it is still starting up.
+                if number % 4:
+                    eventually(lambda out=out: len(events(out, ev.FaultLanded)) >= 2)
+                else:
+                    eventually((out / "history.jsonl").exists)
+                time.sleep(dice.uniform(0, 2))
+                namespaces = set(marked_processes(mark).values()) - {os.readlink("/proc/self/ns/net")}
+            finally:
+                process.kill()
+        in_force += len(events(out, ev.FaultLanded)) - len(events(out, ev.FaultEnded)) >= 2
+        eventually(lambda mark=mark: not marked_processes(mark), 30)
+        assert not namespaces & set(marked_processes("").values())
+        assert os.listdir(temporary) == []
+    assert in_force >= 15
+
+
+def test_cleanup_removes_what_a_dead_run_left_and_only_that(controller, tmp_path, temporary, monkeypatch):
+    monkeypatch.setattr(scratch, "parent", lambda: temporary)
+    process, mark = controller(f'[job]\nreplicas = 1\ncommand = ["python", "-c", "{DAEMONISING}"]')
+    eventually(lambda: [log.read_text().count("up") for log in tmp_path.glob("out/logs/replica*")] == [2])
+    os.mkdir(f"{temporary}/trainquake-notes")
+    assert list(scratch.abandoned()) == []
+
+    # Only the death of the controller, the agent and the shepherd together leaves a process.
+    (spawned,) = eventually(
+        lambda: [each for each in events(tmp_path / "out", ev.Spawned) if each.replica == 0]
+    )
+    doomed = [parent_of(spawned.pid), parent_of(parent_of(spawned.pid)), process.pid]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in doomed:
+            os.kill(pid, number)
+    eventually(lambda: len(marked_processes(mark)) == 2)
+    env = {**os.environ, "TMPDIR": temporary}
+    assert "and 2 processes" in cli("cleanup", "--dry-run", env=env).stdout
+    assert len(marked_processes(mark)) == 2
+    assert cli("cleanup", env=env).returncode == 0
+    assert not marked_processes(mark)
+    assert os.listdir(temporary) == ["trainquake-notes"]
+    assert (tmp_path / "out" / "history.jsonl").exists()

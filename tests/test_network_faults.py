@@ -148,7 +148,7 @@ def test_an_agent_that_closes_undoes_what_is_in_force(lab):
 @pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="these tests are running as an ordinary user already")
 def test_all_this_works_for_an_ordinary_user():
-    """Root's folders may be closed to others, so the user gets them bound elsewhere, in a private namespace."""
+    """Root's folders may be closed to others, so they are bound elsewhere, in a private namespace."""
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         os.chown(home, 65534, 65534)
         binds = {"python": sys.base_prefix, "packages": sysconfig.get_path("purelib"), "project": ROOT}

@@ -1,12 +1,13 @@
 """Schedules and plans."""
 
+import collections
 import statistics
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainquake import BadInput, Freeze, Job, Kill, Profile, Scenario
+from trainquake import BadInput, Freeze, Job, Kill, Mix, Profile, Scenario
 from trainquake.scenario.plan import Plan, make_plan
 from trainquake.scenario.values import parse_duration
 
@@ -104,3 +105,49 @@ def test_default_timeouts_keep_join_above_collective_and_the_reverse_is_only_a_w
 def test_too_many_occurrences_are_refused():
     with pytest.raises(BadInput, match=r"faults\[0\]: .* limit of 100,000"):
         plan_of([Kill(every="1us")], duration="300d")
+
+
+def kinds(plan):
+    return collections.Counter(plan.fault_of(index).kind for index in range(len(plan.occurrences)))
+
+
+def test_a_mix_follows_its_weights_and_hands_down_its_keys():
+    members = [{"kind": "Kill", "weight": 3}, {"kind": "freeze"}, {"kind": "slow", "duration": 9}]
+    plan = plan_of([Mix(mix=members, every=1, duration=2, phase="before-commit")], duration=5000)
+    assert kinds(plan) == pytest.approx({"kill": 3000, "freeze": 1000, "slow": 1000}, rel=0.1)
+    found = {(fault.kind, fault.lasts, fault.phase) for fault in map(plan.fault_of, range(100))}
+    assert found == {
+        ("kill", 0, "before-commit"),
+        ("freeze", 2, "before-commit"),
+        ("slow", 9, "before-commit"),
+    }
+    assert kinds(Plan(**plan.model_dump(mode="json"))) == kinds(plan)
+
+
+@pytest.mark.parametrize("name", ["llama3", "llama3-gpu"])
+def test_the_llama3_mix_has_the_published_count(name):
+    weights = {fault.kind: weight for fault, weight in Mix(mix=name, mtbf=1).choices}
+    assert (sum(weights.values()), weights["bit-flip"], weights["partition"]) == (419, 6, 35)
+    assert sum(weight for _, weight in Mix(mix=name, mtbf=1, without=["bit-flip"]).choices) == 413
+
+
+@pytest.mark.parametrize(("gpus", "hours"), [(16_384, 1.8), (131_072, 0.23)])
+def test_a_rate_per_node_day_gives_the_published_time_to_failure(gpus, hours):
+    fault = Kill(per_node_day=0.0065, nodes=gpus // 8)
+    assert fault.mean_gap / 3600 == pytest.approx(hours, abs=0.005)
+    assert len(plan_of([fault], duration=3600 * hours * 2000).occurrences) == pytest.approx(2000, rel=0.1)
+
+
+@given(seeds)
+def test_a_burst_hits_different_replicas_close_together(seed):
+    plan = plan_of([Kill(every=100, burst=3, burst_within=5)], seed=seed)
+    assert len(plan.occurrences) == 27
+    for start in range(0, 27, 3):
+        burst = plan.occurrences[start : start + 3]
+        assert {each.preference(3)[0] for each in burst} == {0, 1, 2}
+        assert burst[-1].at - burst[0].at <= 5
+
+
+def test_burst_chance():
+    plan = plan_of([Kill(every=1, burst=2, burst_chance="25%")], duration=4000)
+    assert len(plan.occurrences) == pytest.approx(5000, rel=0.03)

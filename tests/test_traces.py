@@ -53,11 +53,14 @@ def test_a_plan_accounts_for_every_fault_of_a_trace(path, count):
     "text",
     [
         "time,node,duration\n0,a,90\n1123200,b,3600\n",
-        "Outages, spring\n\n;;\nHost;Start;Downtime (min)\r\nA;01.03.2026 00:00;1,5\r\n;;\r\nB;14.03.2026 00:00;60\r\n",
-        "NODE_ID\tSTART_TIME\tEND_TIME\nb\t3/14/2026 12:00 AM\t3/14/2026 1:00 AM\na\t3/1/26 0:00\t3/1/26 0:01:30",
+        "Outages, spring\n\n;;\nHost;Start;Downtime (min)\r\n"
+        "A;01.03.2026 00:00;1,5\r\n;;\r\nB;14.03.2026 00:00;60\r\n",
+        "NODE_ID\tSTART_TIME\tEND_TIME\n"
+        "b\t3/14/2026 12:00 AM\t3/14/2026 1:00 AM\na\t3/1/26 0:00\t3/1/26 0:01:30",
         "node|date|time|duration|note\na|2026-03-01|00:00|1m30s|x\nb|14 March 2026|00:00|1:00:00|\n",
         'timestamp,server,duration\n"Mar 1, 2026",a,90s\n2026-03-14T02:00:00+02:00,b,1h\n',
         "time host event\n1772323200 a DOWN\n1772323290 a up\n1773446400 b down\n1773450000 b up\n",
+        "# exported\ntime;node;duration\n0;a;90,0\n1.123.200;b;3.600\n",
         "sep=;\ntime_days;node;duration_s\n0;a;90\n13;b;3600\n",
         "0,remove,a\n90000,add,c\n1123200000,Remove,b\n1126800000,add,d\n",
     ],
@@ -84,6 +87,9 @@ def test_dates_that_could_be_read_two_ways_need_to_be_told(read):
         ("time,node\n5,a\n2026-03-01,b\n", "line 3: mixes dates"),
         ("time,node\n2026-03-01 10:00 PST,a\n", "line 2: .* time zone by name"),
         ("0,add,a\n5,explode,a\n", "line 2: has the event 'explode'"),
+        ("time,node\n#DIV/0!,a\n", "line 2: '#DIV/0!' is not a time"),
+        ("time,node\n46082.33,a\n", "line 2: .* a spreadsheet's number for a date"),
+        ("time;node\n1.500;a\n", "line 2: 1.500 could have a decimal mark or a thousands one"),
         ("a,b\n1,2\n", "has no header with a time and a node"),
         ("time,node\n", "has no faults"),
         (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import itertools
 import json
 import shlex
@@ -212,6 +213,9 @@ def _conclude(outcome: Run, page: Path | None) -> NoReturn:
 
 
 def main() -> None:
+    # In an ASCII locale, a user's own text must not crash the report of their run.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="trainquake")
     except BadInput as error:

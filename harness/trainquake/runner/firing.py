@@ -14,7 +14,6 @@ from trainquake.runner.watch import Watch
 from trainquake.scenario.targets import ROLES
 from trainquake.wire import LIGHTHOUSE, Message
 
-
 #: Timed faults are sent this far ahead, and the agent keeps the time. A busy controller would be late.
 _LEAD = 0.1
 

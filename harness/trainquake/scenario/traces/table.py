@@ -29,6 +29,7 @@ _COLUMNS = {
 _DOWN = "remove removed preempt preempted down start faultstart fault fail failed failure offline"
 _UP = "add added up end faultend recover recovered repair repaired resolved online"
 _EVENTS = dict.fromkeys(_DOWN.split(), False) | dict.fromkeys(_UP.split(), True)
+_SERIAL_DATE = re.compile(r"4\d{4}([.,]\d+)?")
 _NOTHING = ("", "-", "na", "n/a", "nan", "none", "null", "#n/a")
 
 
@@ -62,7 +63,13 @@ def read(text: str, unit: float | None, dates: str | None) -> list[Outage]:
     def unit_of(name: str) -> float | None:
         return (unit or columns[name].unit) if columns is _BAMBOO else (columns[name].unit or unit)
 
-    times = Times([each for row in rows for each in (start(row), cell(row, "end"))], dates, separator != ",")
+    cells = [each for row in rows for each in (start(row), cell(row, "end"), cell(row, "duration"))]
+    times = Times(cells, dates, separator)
+    if rows and unit_of("start") is None and all(_SERIAL_DATE.fullmatch(start(row)) for row in rows):
+        fix = 'format the column as dates, or if they are seconds set trace_unit = "s"'
+        raise BadInput(
+            f"{start(rows[0])} looks like a spreadsheet's number for a date; {fix}", f"line {rows[0].line}"
+        )
     has_ends = any(cell(row, "end") or cell(row, "duration") for row in rows)
     outages, changes, starts, kinds = [], [], [], set()
     for row in rows:
@@ -129,7 +136,9 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
     try:
         for cells in reader:
             cells = [cell.strip().strip("\ufeff\u200b") for cell in cells]
-            if any(cells) and not (cells[0].startswith("#") and len(_columns(cells)) < 2):
+            # Not every # begins a comment: there is #DIV/0!, and a header may have one.
+            comment = cells and re.match(r"#(\s|#|[a-z]|$)|```", cells[0]) and len(_columns(cells)) < 2
+            if any(cells) and not comment:
                 yield _Row(reader.line_num, cells)
     except csv.Error as error:
         raise BadInput(f"is not CSV: {error}", f"line {reader.line_num}") from None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from dateutil import parser
@@ -12,7 +11,8 @@ from dateutil import parser
 from trainquake.scenario.values import brief, parse_duration
 
 _NUMBER = re.compile(r"\+?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
-_GROUPED = re.compile(r"\d{1,3}(([, '_\u00a0\u202f])\d{3})+(\.\d+)?|\d{1,3}([. \u00a0\u202f]\d{3})+,\d+")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([., '_\u00a0\u202f])\d{3}(?:\1\d{3})*([.,]\d+)?")
+_DECIMAL = re.compile(r"(?:\d+|\d{1,3}(?:[., ]\d{3})+)([.,])(?:\d\d?|\d{4,})")
 _CLOCK = re.compile(r"(\d+):(\d\d)(?::(\d\d(?:\.\d+)?))?")
 _YEAR_LAST = re.compile(r"(?<![\d:/.-])(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d\d)(?!\d)")
 _COMPACT_DATE = re.compile(r"20[0-4]\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{6})?")
@@ -24,10 +24,13 @@ _EPOCH = 1e8
 class Times:
     """Reads the time cells of one table, all in the same way."""
 
-    def __init__(self, cells: Iterable[str], dates: str | None, decimal_comma: bool) -> None:
+    def __init__(self, cells: list[str], dates: str | None, separator: str) -> None:
         #: Whether a cell was a date, so that the trace begins at the earliest.
         self.absolute = False
-        self._decimal_comma = decimal_comma
+        #: The decimal mark, if some cell gives it away.
+        self._mark = "." if separator == "," else None
+        for number in filter(None, map(_DECIMAL.fullmatch, cells)):
+            self._mark = number[1]
         self._day_first = None if dates is None else dates == "day-first"
         for match in filter(None, map(_YEAR_LAST.search, cells if dates is None else ())):
             if match[2] == "." or int(match[1]) > 12 or int(match[3]) > 12:
@@ -56,10 +59,14 @@ class Times:
         return parse_duration(cell)
 
     def _number(self, cell: str) -> float | None:
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell) and self._decimal_comma:
-            raise ValueError(f"{cell} could have a decimal comma or a thousands one; write it with neither")
-        if (grouped := _GROUPED.fullmatch(cell)) and not cell.startswith("0"):
-            cell = cell.replace(grouped[2], "") if grouped[2] else re.sub(r"[^\d,]", "", cell)
+        if grouped := _GROUPED.fullmatch(cell):
+            could_be_decimal = grouped[1] in ".," and not grouped[2] and cell.count(grouped[1]) == 1
+            if could_be_decimal and self._mark is None:
+                raise ValueError(
+                    f"{cell} could have a decimal mark or a thousands one; write it with neither"
+                )
+            if not (could_be_decimal and grouped[1] == self._mark):
+                cell = cell.replace(grouped[1], "")
         if _NUMBER.fullmatch(cell) and (number := float(cell.replace(",", "."))) < 1e20:
             return number
         return None
