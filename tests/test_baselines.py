@@ -21,6 +21,7 @@ def _empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("TRAINQUAKE_CACHE", str(tmp_path / "cache"))
 
 
+@pytest.mark.slow
 def test_the_cache_is_keyed_by_what_shapes_the_curve_and_by_nothing_else(quake, tmp_path):
     (tmp_path / "data").write_text("one")
 

@@ -297,3 +297,10 @@ def test_losing_the_donor_does_not_hide_a_wrong_rate(replicas, verdict):
 def test_a_bystander_that_is_stuck_for_good_fails():
     found = Model(max_recovery=5).train(10).train(60, only={1, 2}).end().check("quorum-continuity")
     assert found.summary.startswith("replica 0 is alive, but the others went on without it")
+
+
+def test_an_absent_replica_is_left_out_of_the_baseline_too():
+    model = Model(orchestrator="none").kill(2).train(50).end()
+    by_replica = {step: {0: loss_at(step), 1: loss_at(step), 2: 2 * loss_at(step)} for step in range(1, 99)}
+    uneven = msgspec.structs.replace(scaled(4 / 3), by_replica=by_replica)
+    assert model.check("loss-parity", curves=[uneven]).figures["widest_gap"] == pytest.approx(0)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from trainquake.checks.finding import Finding, finding
 from trainquake.history.store import Curve
 from trainquake.history.timeline import Timeline
 from trainquake.words import counted
 
-#: `auto` is never tighter than this. A replica that sits out moves a healthy job's loss by a few percent.
+#: `auto` is never tighter than this. A healthy job learns a little less while a replica sits out.
 FLOOR = 0.05
 DEVIATIONS = 3
 WINDOWS = 10
@@ -40,7 +40,9 @@ def check(run: Timeline) -> Finding:
         return finding("inconclusive", f"the baseline did not learn ({change}), so it shows nothing")
 
     tolerance, origin = _tolerance(run, windows)
-    targets = [_nearest(run, reference, window, mine) for window, mine in zip(windows, own, strict=True)]
+    targets = [
+        _nearest(run, curve, reference, window, mine) for window, mine in zip(windows, own, strict=True)
+    ]
     gaps = list(map(_gap, own, targets))
     lines = [
         f"steps {window[0]} to {window[-1]}: {mine:.4g} against {target:.4g} ({gap:+.1%})"
@@ -126,17 +128,27 @@ def _means(curve: Curve, windows: list[Window]) -> list[float]:
     return [statistics.fmean(curve.loss[step] for step in window) for window in windows]
 
 
-def _nearest(run: Timeline, reference: Curve, window: Window, own: float) -> float:
+def _nearest(run: Timeline, curve: Curve, reference: Curve, window: Window, own: float) -> float:
     """The baseline's mean over the window.
 
     A refused DiLoCo or LocalSGD sync keeps some of its local training without counting as a step, so each
     can put the job one step ahead. Then this is the nearest mean that the baseline has within that lead.
     """
     lead = 0 if run.sync == "ddp" else sum(step <= window[-1] for step in run.lineage.refused_steps)
-    shifts = range(0, lead + 1, max(1, lead // 10))
-    shifted = ([step + shift for step in window] for shift in shifts)
-    means = _means(reference, [steps for steps in shifted if all(step in reference.loss for step in steps)])
+    means = [
+        statistics.fmean(_loss_of(curve.by_replica[step], reference, step + shift) for step in window)
+        for shift in range(0, lead + 1, max(1, lead // 10))
+        if all(step + shift in reference.loss for step in window)
+    ]
     return min(max(own, min(means)), max(means))
+
+
+def _loss_of(contributors: Collection[int], reference: Curve, step: int) -> float:
+    """Like with like: an absent replica's batches may be easier or harder than the rest."""
+    losses = reference.by_replica.get(step, {})
+    if not all(replica in losses for replica in contributors):
+        return reference.loss[step]
+    return statistics.fmean(losses[replica] for replica in contributors)
 
 
 def _gap(value: float, reference: float) -> float:

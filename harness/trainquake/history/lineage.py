@@ -53,6 +53,14 @@ class Commit:
         return _mean([_loss_event(each) for each in self.rounds if each.own_gradient])
 
     @property
+    def loss_by_replica(self) -> dict[int, float]:
+        events: dict[int, list[LossEvent | None]] = defaultdict(list)
+        for attempt in self.rounds:
+            if attempt.own_gradient:
+                events[attempt.rank.replica].append(_loss_event(attempt))
+        return {replica: loss for replica, own in events.items() if (loss := _mean(own)) is not None}
+
+    @property
     def held_out(self) -> float | None:
         return _mean([each.held_out for each in self.rounds])
 

@@ -28,6 +28,8 @@ class Curve(msgspec.Struct):
     loss: dict[int, float]
     held_out: dict[int, float] = {}
     inferred: bool = False
+    #: At each step, the loss of each contributor.
+    by_replica: dict[int, dict[int, float]] = {}
 
 
 class Baseline(msgspec.Struct, kw_only=True):

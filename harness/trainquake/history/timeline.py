@@ -57,6 +57,7 @@ class Timeline:
             loss={step: loss for step, loss in losses if loss is not None},
             held_out={step: loss for step, loss in held_out if loss is not None},
             inferred=any(vote.inferred for vote in votes if vote),
+            by_replica={commit.step: commit.loss_by_replica for commit in self.surviving},
         )
 
     def hit_before(self, t: float) -> Hit | None:
