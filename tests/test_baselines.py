@@ -50,6 +50,7 @@ def test_changed_code_misses_the_cache(quake, tmp_path):
     assert source(quake(**job)).endswith("0 from the cache")
 
 
+@pytest.mark.slow
 def test_runs_at_the_same_time_measure_each_seed_once(quake, tmp_path):
     quake(replicas=1, steps=1)
     with concurrent.futures.ThreadPoolExecutor() as pool:

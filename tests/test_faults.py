@@ -90,6 +90,7 @@ def test_a_failed_collective_between_replicas_costs_a_step_and_kills_nobody(quak
     assert not deaths(run)
 
 
+@pytest.mark.slow
 def test_a_failed_collective_between_ranks_takes_the_replica_down(quake):
     aim = {"target": "replica:1/rank:1", "group": "ranks"}
     run = quake(

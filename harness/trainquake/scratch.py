@@ -59,7 +59,8 @@ def strays(folder: Path) -> list[Process]:
             if mark in b"\0" + (entry / "environ").read_bytes():
                 found.append(process)
     found = [process for process in found if process.state()]
-    return list(dict.fromkeys(found + descendants(process.pid for process in found)))
+    found += descendants(process.pid for process in found)
+    return [process for process in dict.fromkeys(found) if process.state()]
 
 
 def remove(folder: Path) -> bool:
