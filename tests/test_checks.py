@@ -8,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from histories import STEP, Model, loss_at
-from trainquake import Freeze, Profile, checks
+from trainquake import Freeze, Latency, Profile, checks
 from trainquake.history import events as ev
 from trainquake.history.store import Curve
 from trainquake.history.timeline import Timeline
@@ -304,3 +304,19 @@ def test_an_absent_replica_is_left_out_of_the_baseline_too():
     by_replica = {step: {0: loss_at(step), 1: loss_at(step), 2: 2 * loss_at(step)} for step in range(1, 99)}
     uneven = msgspec.structs.replace(scaled(4 / 3), by_replica=by_replica)
     assert model.check("loss-parity", curves=[uneven]).figures["widest_gap"] == pytest.approx(0)
+
+
+def test_a_background_fault_does_not_hide_a_late_recovery():
+    model = Model(max_recovery=10).train(10)
+    hit = model.hit(1, Latency, duration=30)
+    model.kill(1).train(150).start(1).train(5).undo(hit).train(5).end()
+    assert model.check("recovery-time").verdict == "fail"
+
+
+def test_faults_that_only_slow_replicas_do_not_excuse_a_stall():
+    model = Model(min_replicas=2).train(10)
+    hits = [model.hit(replica, Latency, duration=60) for replica in range(3)]
+    model.wait(59)
+    for hit in hits:
+        model.undo(hit)
+    assert model.train(5).end().check("quorum-continuity").verdict == "inconclusive"

@@ -73,8 +73,8 @@ def test_a_lost_host_is_replaced_and_faults_still_reach_the_new_one(quake):
     assert [fault.recovery.status for fault in run.faults] == ["recovered", "recovered"]
 
 
-def test_the_cap_holds_a_burst_back(quake, tmp_path):
-    run = quake(Kill(at="100ms", burst=2), steps=None, duration="300ms", max_down=1)
+def test_the_cap_holds_a_second_fault_back(quake):
+    run = quake(Kill(at="100ms"), Kill(at="100ms"), steps=None, duration="300ms", max_down=1)
     run.assert_passed()
     first, second = run.faults
     assert second.at >= first.at + first.recovery.seconds

@@ -61,6 +61,9 @@ def test_a_plan_accounts_for_every_fault_of_a_trace(path, count):
         'timestamp,server,duration\n"Mar 1, 2026",a,90s\n2026-03-14T02:00:00+02:00,b,1h\n',
         "time host event\n1772323200 a DOWN\n1772323290 a up\n1773446400 b down\n1773450000 b up\n",
         "# exported\ntime;node;duration\n0;a;90,0\n1.123.200;b;3.600\n",
+        "[Cluster A] outages\nStartTime,NodeId,DurationMinutes\n0,a,1.5\n1123200,b,60\n",
+        "Date,Start,End,Node\n2026-03-01,00:00,00:01:30,a\n2026-03-14,00:00,01:00,b\n",
+        "time,node,event,duration\n0,a,down,\n90,a,up,90\n1123200,b,down,\n1126800,b,up,3600\n",
         "sep=;\ntime_days;node;duration_s\n0;a;90\n13;b;3600\n",
         "0,remove,a\n90000,add,c\n1123200000,Remove,b\n1126800000,add,d\n",
     ],
@@ -90,6 +93,8 @@ def test_dates_that_could_be_read_two_ways_need_to_be_told(read):
         ("time,node\n#DIV/0!,a\n", "line 2: '#DIV/0!' is not a time"),
         ("time,node\n46082.33,a\n", "line 2: .* a spreadsheet's number for a date"),
         ("time;node\n1.500;a\n", "line 2: 1.500 could have a decimal mark or a thousands one"),
+        ("time,node,status\n1,a,failed\n2,b,resolved\n", "line 3: ends an outage of 'b'"),
+        ("time_min,node\n1772323200,a\n", "line 2: .* thousands of years"),
         ("a,b\n1,2\n", "has no header with a time and a node"),
         ("time,node\n", "has no faults"),
         (

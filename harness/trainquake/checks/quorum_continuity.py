@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from trainquake import words
 from trainquake.checks.finding import Finding, finding
 from trainquake.history.lineage import Commit
-from trainquake.history.stalls import Stall
+from trainquake.history.stalls import Stall, stalls
 from trainquake.history.timeline import Timeline
 from trainquake.scenario.faults.network import NetworkFault
 from trainquake.words import counted, seconds
@@ -28,6 +28,12 @@ def check(run: Timeline) -> Finding:
     problems += _left_behind(run)
     if problems:
         return finding("fail", problems[0], problems, **figures)
+    # Replicas that are only slowed are not healthy, but neither do they explain a job that stands still.
+    blocked = [recovery for recovery in run.recoveries if recovery.hit.fault.blocks]
+    for stall in stalls(run.records, run.surviving, blocked, run.end):
+        if stall.seconds > budget:
+            why = "while too many replicas were slowed by faults to say whether it should have"
+            return finding("inconclusive", f"{_stall(run, stall)}, {why}", (), **figures)
     if (last := run.hit_before(run.end)) and last.start > run.surviving[-1].t:
         return finding("inconclusive", f"the job ended before it had committed a step after {last.label}")
     summary = (

@@ -99,7 +99,10 @@ def _restart_clocks(own: list[Recovery], budget: float) -> None:
             if hit_again < recovery.until and hit_again <= recovery.hit.end + budget:
                 recovery.status, recovery.until = "superseded", earliest_later.until
                 recovery.step, recovery.phases, recovery.start = None, {}, None
-        if earliest_later is None or recovery.hit.start <= earliest_later.hit.start:
+        # A little latency is no reason for a killed replica to stay away.
+        if recovery.hit.fault.blocks and (
+            earliest_later is None or recovery.hit.start <= earliest_later.hit.start
+        ):
             earliest_later = recovery
 
 

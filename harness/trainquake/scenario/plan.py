@@ -141,7 +141,7 @@ def _entries(scenario: Scenario, profile: Profile, seed: int, time_scale: float)
 
 def _resolve_job(scenario: Scenario, profile: Profile, time_scale: float, entries: list[Entry]) -> Job:
     own, defaults = scenario.job, profile.job.given()
-    spans = [entry.outages[-1].start for entry in entries if entry.outages]
+    spans = [entry.outages[: entry.fault.count][-1].start for entry in entries if entry.outages]
     if spans and own.steps is None and own.duration is None:
         # The job lasts until a second after the last fault of its traces.
         own = Job(**{**own.given(), "duration": min(max(spans) + time_scale, LONGEST)})

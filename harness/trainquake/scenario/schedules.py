@@ -44,6 +44,10 @@ class Entry:
             outages = read_trace(path, fault.trace_unit, fault.trace_dates)
         except BadInput as error:
             raise error.inside(path) from None
+        takes_lengths = any(getattr(each, "duration", None) == "trace" for each, _ in fault.choices)
+        if takes_lengths and all(outage.end is None for outage in outages):
+            fix = 'name a column "end" or "duration", or give the fault a duration of its own'
+            raise BadInput(f"says of no outage when it ended; {fix}", str(path))
         nodes = sorted({outage.node for outage in outages})
         self.note = (
             f"{path.name}: {counted(len(outages), 'fault')} on {counted(len(nodes), 'node')}"

@@ -36,8 +36,11 @@ def _misaimed(fault: Fault, job: Job, max_down: int | None) -> Iterator[tuple[st
     ):
         if number is not None and size is not None and number >= size:
             yield key, f"there is no {noun} {number} of {size}; use 0 to {size - 1}, or raise job.{setting}"
-    if max_down is not None and len(aim.group(job.replicas)) > max_down:
-        yield "target", f"takes down more replicas than schedule.max_down, which is {max_down}"
+    if max_down is not None and max(len(aim.group(job.replicas)), fault.burst or 1) > max_down:
+        yield (
+            "burst" if fault.burst else "target",
+            f"takes down more replicas than schedule.max_down, which is {max_down}",
+        )
     victim = LIGHTHOUSE if aim.selector == "lighthouse" else min(aim.replicas, default=0)
     if isinstance(fault, NetworkFault) and not far and not fault.others(victim, job.replicas):
         yield "cut_from", "leaves nobody on the other side; aim at fewer replicas"

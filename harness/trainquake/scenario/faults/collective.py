@@ -35,6 +35,7 @@ class CollectiveHang(CollectiveFault, LastingFault):
 class CollectiveDelay(CollectiveFault, LastingFault):
     """For `duration`, each collective starts `delay` late."""
 
+    blocks = False
     kind: str = "collective-delay"
     delay: Interval = 0.05
 
@@ -67,5 +68,6 @@ class RcclHang(RcclFault, LastingFault):
 class RcclDelay(RcclFault, LastingFault):
     """For `duration`, each call starts `delay` late."""
 
+    blocks = False
     kind: str = "rccl-delay"
     delay: Interval = 0.05

@@ -50,6 +50,9 @@ class NetworkFault(Fault):
     def _two_sides(self) -> Self:
         if self.far_side == self.target == "lighthouse" or set(self.named_replicas) & set(self.aim.replicas):
             raise BadInput("overlaps the target; nothing can be cut from itself", "cut_from")
+        if self.named_replicas and not self.aim.replicas:
+            other_way = '; for the lighthouse, aim at those replicas with cut_from = "lighthouse"'
+            raise BadInput(f"names replicas, so the target has to name the other side{other_way}", "cut_from")
         return self
 
     def others(self, victim: int, replicas: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from trainquake.errors import BadInput
@@ -17,7 +18,7 @@ MAX_BYTES = 20_000_000
 def read_trace(path: Path, unit: float | None = None, dates: str | None = None) -> list[Outage]:
     """Every outage, in order. `unit` is the seconds in a bare number; `dates` settles 01/02/2026."""
     text = read_text(path, MAX_BYTES, legacy=True)
-    if text.lstrip().startswith(("[", "{")):
+    if re.match(r"\s*(\[\s*[{\]]|\{)", text):
         outages = infinitehbd.read(text, unit)
     else:
         outages = table.read(text, unit, dates)

@@ -23,6 +23,7 @@ _COLUMNS = {
     " replica worker",
     "end": "end endtime enddate ended endedat upat until recovered recoveredat repaired repairedat resolved"
     " resolvedat",
+    "end date": "enddate",
     "duration": "duration downtime outage length",
     "event": "event eventtype action status state",
 }
@@ -30,6 +31,7 @@ _DOWN = "remove removed preempt preempted down start faultstart fault fail faile
 _UP = "add added up end faultend recover recovered repair repaired resolved online"
 _EVENTS = dict.fromkeys(_DOWN.split(), False) | dict.fromkeys(_UP.split(), True)
 _SERIAL_DATE = re.compile(r"4\d{4}([.,]\d+)?")
+_CAMEL = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _NOTHING = ("", "-", "na", "n/a", "nan", "none", "null", "#n/a")
 
 
@@ -56,14 +58,25 @@ def read(text: str, unit: float | None, dates: str | None) -> list[Outage]:
         )
         return "" if value.lower() in _NOTHING else value
 
+    def dated(row: _Row, name: str, *dates: str) -> str:
+        """A time of day goes with the date in another column."""
+        date = next(filter(None, (cell(row, each) for each in dates)), "")
+        return (
+            f"{date} {cell(row, name)}"
+            if date and re.match(r"\d\d?:\d\d", cell(row, name))
+            else cell(row, name)
+        )
+
     def start(row: _Row) -> str:
-        on_its_own = "date" not in columns or not re.match(r"\d\d?:\d\d", cell(row, "start"))
-        return cell(row, "start") if on_its_own else f"{cell(row, 'date')} {cell(row, 'start')}"
+        return dated(row, "start", "date")
+
+    def finish(row: _Row) -> str:
+        return dated(row, "end", "end date", "date")
 
     def unit_of(name: str) -> float | None:
         return (unit or columns[name].unit) if columns is _BAMBOO else (columns[name].unit or unit)
 
-    cells = [each for row in rows for each in (start(row), cell(row, "end"), cell(row, "duration"))]
+    cells = [each for row in rows for each in (start(row), finish(row), cell(row, "duration"))]
     times = Times(cells, dates, separator)
     if rows and unit_of("start") is None and all(_SERIAL_DATE.fullmatch(start(row)) for row in rows):
         fix = 'format the column as dates, or if they are seconds set trace_unit = "s"'
@@ -71,6 +84,12 @@ def read(text: str, unit: float | None, dates: str | None) -> list[Outage]:
             f"{start(rows[0])} looks like a spreadsheet's number for a date; {fix}", f"line {rows[0].line}"
         )
     has_ends = any(cell(row, "end") or cell(row, "duration") for row in rows)
+    # Beside a duration the event is only a remark, unless it has both downs and ups.
+    if {_EVENTS.get(_squeezed(cell(row, "event"))) for row in rows} == {False, True}:
+        has_ends = False
+    fallen = {
+        cell(row, "node").casefold() for row in rows if _EVENTS.get(_squeezed(cell(row, "event"))) is False
+    }
     outages, changes, starts, kinds = [], [], [], set()
     for row in rows:
         try:
@@ -91,13 +110,11 @@ def read(text: str, unit: float | None, dates: str | None) -> list[Outage]:
                     raise ValueError(
                         f"has the event {brief(cell(row, 'event'))}; write down or up, or remove or add"
                     )
+                if kind.startswith(("re", "end", "faultend")) and _EVENTS[kind] and node not in fallen:
+                    raise ValueError(f"ends an outage of {brief(node)}, and no row begins one")
                 changes.append(Change(began, node, _EVENTS[kind]))
                 continue
-            end = (
-                times.moment(cell(row, "end"), unit_of("end") or unit_of("start"))
-                if cell(row, "end")
-                else None
-            )
+            end = times.moment(finish(row), unit_of("end") or unit_of("start")) if cell(row, "end") else None
             if end is None and cell(row, "duration"):
                 end = began + times.length(cell(row, "duration"), unit_of("duration") or unit_of("start"))
             if end is not None and end < began:
@@ -137,7 +154,11 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
         for cells in reader:
             cells = [cell.strip().strip("\ufeff\u200b") for cell in cells]
             # Not every # begins a comment: there is #DIV/0!, and a header may have one.
-            comment = cells and re.match(r"#(\s|#|[a-z]|$)|```", cells[0]) and len(_columns(cells)) < 2
+            comment = (
+                cells
+                and re.match(r"#[\s#]|```" if any(cells[1:]) else r"#|```", cells[0])
+                and len(_columns(cells)) < 2
+            )
             if any(cells) and not comment:
                 yield _Row(reader.line_num, cells)
     except csv.Error as error:
@@ -147,7 +168,11 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
 def _columns(header: list[str]) -> dict[str, _Column]:
     named: dict[str, _Column] = {}
     for place, title in enumerate(header):
-        words = [word for word in re.findall(r"[a-zµ]+", title.lower()) if word not in ("in", "utc")]
+        words = [
+            word
+            for word in re.findall(r"[a-zµ]+", _CAMEL.sub(" ", title).lower())
+            if word not in ("in", "utc")
+        ]
         has_unit = len(words) > 1 and words[-1] in UNITS
         named.setdefault(
             "".join(words[: len(words) - has_unit]), _Column(place, UNITS[words[-1]] if has_unit else None)

@@ -48,6 +48,10 @@ class Times:
         if unit is None and number >= _EPOCH:
             # Timestamps in seconds, milliseconds, microseconds or nanoseconds.
             unit = next((size for size in (1, 1e-3, 1e-6) if number * size < 1000 * _EPOCH), 1e-9)
+        if number * (unit or 1) > 1000 * _EPOCH:
+            raise ValueError(
+                f"{cell} is thousands of years in that unit; put each column's unit in its header"
+            )
         self.absolute |= number * (unit or 1) >= _EPOCH
         return number * (unit or 1)
 
