@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import pytest
 from hypothesis import settings
@@ -24,6 +25,7 @@ def _own_cache_and_workload(tmp_path_factory):
 def quake(tmp_path):
     """Runs `jobs/trainer.py` for real, warm. Loss parity, and so the baseline, is off unless asked for."""
     numbers = itertools.count()
+    path = os.pathsep.join(filter(None, (str(JOBS), os.environ.get("PYTHONPATH"))))
 
     def run(
         *faults,
@@ -36,7 +38,7 @@ def quake(tmp_path):
         time_scale=1,
         **job,
     ):
-        defaults = {"workload": "planted", "steps": 12, "timeouts": TIMEOUTS, "env": {"PYTHONPATH": JOBS}}
+        defaults = {"workload": "planted", "steps": 12, "timeouts": TIMEOUTS, "env": {"PYTHONPATH": path}}
         scenario = Scenario(
             job=Job(**{**defaults, "options": {**({"bug": bug} if bug else {}), **(options or {})}, **job}),
             faults=faults,

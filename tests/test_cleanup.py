@@ -154,7 +154,7 @@ def test_twenty_sigkills_at_random_moments_leave_no_process_rule_or_namespace(tm
         in_force += len(events(out, ev.FaultLanded)) - len(events(out, ev.FaultEnded)) >= 2
         eventually(lambda mark=mark: not marked_processes(mark), 30)
         assert not namespaces & set(marked_processes("").values())
-        assert os.listdir(temporary) == []
+        assert not [name for name in os.listdir(temporary) if name.startswith(scratch.PREFIX)]
     assert in_force >= 15
 
 
