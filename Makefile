@@ -4,7 +4,9 @@ BIN := $(VENV)/bin
 # More arguments for pytest, as in: make chaos ARGS="-n 2"
 ARGS ?=
 
-.PHONY: chaos suites test test-slow lint repeat bench
+LABS := test-docker test-slurm test-kubernetes test-ssh
+
+.PHONY: chaos suites test test-slow test-soak $(LABS) lint repeat bench
 
 ## Break a real torchft job, and judge its recovery.
 chaos: $(VENV)/installed
@@ -16,10 +18,18 @@ suites: $(VENV)/installed
 
 ## trainquake's own tests.
 test: $(VENV)/installed
-	$(BIN)/pytest tests/ -m "not slow" $(ARGS)
+	$(BIN)/pytest tests/ -m "not slow and not soak" $(ARGS)
 
 test-slow: $(VENV)/installed
 	$(BIN)/pytest tests/ -m slow $(ARGS)
+
+## Tests that take minutes each, and are left out of CI.
+test-soak: $(VENV)/installed
+	$(BIN)/pytest tests/ -m soak $(ARGS)
+
+## Start that backend's lab, which needs root, and run the contract and the backend's own tests in it.
+$(LABS): test-%: $(VENV)/installed
+	LAB_VENV=$(abspath $(VENV)) containers/lab/lab run $* pytest tests/backends -p no:cacheprovider -m "not soak" $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -37,5 +47,5 @@ bench: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trainquake needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,kubernetes,monarch,titan]"
 	touch $@

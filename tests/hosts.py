@@ -8,6 +8,7 @@ import sys
 from support import eventually
 from trainquake.backends import Host, fabric
 from trainquake.backends.channel import Channel
+from trainquake.backends.streams import ProcessStream
 
 #: Echoes UDP on port 7, and keeps TCP connections on port 7 open.
 SERVER = """
@@ -51,6 +52,10 @@ print(time.monotonic() - began)
 """
 
 
+def dialler(python):
+    return lambda arguments: ProcessStream([*python, *arguments])
+
+
 class Lab:
     """Host 0 is the victim. Hosts 1 and 2 stand for a peer and the lighthouse."""
 
@@ -59,7 +64,8 @@ class Lab:
         self.addresses = [f"198.18.0.{number}" for number in (1, 2, 3)]
         self.python = [[*self.network.add_host(address, 16), sys.executable] for address in self.addresses]
         self.heard = []
-        self.agent = Channel(Host("victim", self.addresses[0], self.python[0], True), self.heard.append)
+        host = Host("victim", dialler(self.python[0]), True, address=self.addresses[0], interface="eth0")
+        self.agent = Channel(host, self.heard.append)
         eventually(lambda: self.heard)
         self._hits = itertools.count()
         self.spawn(SERVER)
@@ -91,9 +97,9 @@ class Lab:
             "isolated": True,
         }
         place = {
-            "peers": [self.addresses[peer] for peer in peers],
+            "far_replicas": [self.addresses[peer] for peer in peers],
             "lighthouse": ["", 0],
-            "interface": "eth0",
+            "cuts_lighthouse": False,
         }
         self.agent.send({**request, **place, "kind": fault.kind, "settings": fault.settings()})
         eventually(lambda: {"op": "applied", "hit": hit} in self.heard)

@@ -11,6 +11,7 @@ import uuid
 
 import pytest
 
+from hosts import dialler
 from support import CLI, cli, events, eventually, marked_processes
 from trainquake import scratch
 from trainquake.backends import Host, channel
@@ -111,7 +112,9 @@ def test_an_agent_whose_lease_runs_out_ends_what_it_started(monkeypatch):
     monkeypatch.setattr(channel, "LEASE", 2.0)
     monkeypatch.setattr(channel.Channel, "_renew_lease", lambda self: None)
     heard = []
-    link = channel.Channel(Host("host", "127.0.0.1", [sys.executable], isolated=False), heard.append)
+    link = channel.Channel(
+        Host("host", dialler([sys.executable]), False, "", "127.0.0.1", "lo"), heard.append
+    )
     eventually(lambda: heard)
     request = {
         "op": "spawn",
@@ -129,7 +132,7 @@ def test_an_agent_whose_lease_runs_out_ends_what_it_started(monkeypatch):
     assert not os.path.exists(f"/proc/{heard[1]['pid']}")
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_twenty_sigkills_at_random_moments_leave_no_process_rule_or_namespace(tmp_path, temporary):
     """Rules live only in the run's namespaces, which have no names, and so go with their last process."""
     scenario = tmp_path / "scenario.toml"

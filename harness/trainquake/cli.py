@@ -19,8 +19,9 @@ import typer
 
 import trainquake
 from trainquake import scratch
+from trainquake.backends import ledger
 from trainquake.doctor import examine
-from trainquake.errors import BadInput
+from trainquake.errors import BackendError, BadInput, TrainquakeError
 from trainquake.render import terminal
 from trainquake.render.text import printable
 from trainquake.runner import folders
@@ -48,7 +49,7 @@ app = typer.Typer(
 ScenarioArgument = Annotated[str, typer.Argument(help="A TOML file, or the name of a ready scenario.")]
 FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 BackendOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Where to run. The default is local.")
+    str | None, typer.Option(metavar="NAME", help="local (the default), docker, slurm, kubernetes or ssh.")
 ]
 ClusterOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A profile: backend, defaults and budgets.")
@@ -110,8 +111,8 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Show what a run would do, and start nothing."""
-    resolved = _plan(scenario, backend, cluster, seed, time_scale, settings)
-    shown = Redactor(resolved.job.env).plan(resolved.model_dump(mode="json"))
+    resolved = _plan(scenario, backend, cluster, seed, time_scale, settings, reach=False)
+    shown = Redactor(resolved.variables).plan(resolved.model_dump(mode="json"))
     if as_json:
         print(json.dumps(shown, indent=1))
     else:
@@ -167,16 +168,21 @@ def doctor() -> None:
 def cleanup(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """Remove the processes and temporary files of your dead runs. Live runs and run folders stay."""
+    """Remove the containers, jobs, pods, processes and files that your dead runs left. Run folders stay."""
     folders_left, stuck = list(scratch.abandoned()), False
     for folder in folders_left:
         what = f"{folder} and {counted(len(scratch.strays(folder)), 'process', 'processes')}"
-        if dry_run:
-            print(f"would remove {what}")
-        elif scratch.remove(folder):
+        what += f", and whatever the {run} holds" if (run := ledger.holder(folder)) else ""
+        try:
+            if dry_run:
+                print(f"would remove {what}")
+                continue
+            ledger.sweep(folder)
+            if not scratch.remove(folder):
+                raise BackendError("a process does not die")
             print(f"removed {what}")
-        else:
-            print(f"error: a process of {folder} does not die; try again later", file=sys.stderr)
+        except TrainquakeError as error:
+            print(f"error: {folder}: {error}; try again later", file=sys.stderr)
             stuck = True
     if not folders_left:
         print("nothing was left behind")
@@ -190,6 +196,7 @@ def _plan(
     seed: int | None,
     time_scale: float,
     settings: list[str] | None,
+    reach: bool = True,
 ) -> Plan:
     scenario = with_settings(load_scenario(source), settings or [])
     repeat = ["trainquake", "run", source, "--seed", str(scenario.seed if seed is None else seed)]
@@ -201,7 +208,9 @@ def _plan(
         repeat += [flag, str(value)] if value is not None else []
     repeat += ["--time-scale", f"{time_scale:g}"] if time_scale != 1 else []
     profile = load_profile(cluster, backend)
-    resolved = prepare(scenario, profile, seed=seed, time_scale=time_scale, repeat=shlex.join(repeat))
+    resolved = prepare(
+        scenario, profile, seed=seed, time_scale=time_scale, repeat=shlex.join(repeat), reach=reach
+    )
     for warning in resolved.warnings:
         terminal.console(stderr=True).print(f"warning: {warning}", style="yellow")
     return resolved

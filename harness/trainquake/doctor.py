@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -10,14 +11,16 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from trainquake import scratch
-from trainquake.backends import abilities
+from trainquake.backends import abilities, backend_named
+from trainquake.errors import BadInput
+from trainquake.history.cautions import ABORTS_FROM
 from trainquake.scenario.faults import KINDS
-from trainquake.scenario.models import Profile
+from trainquake.scenario.models import Profile, Scenario
+from trainquake.scenario.places import BACKENDS
+from trainquake.scenario.plan import make_plan
 from trainquake.words import counted
 
 TESTED = {"torch": "2.13", "torchft": "0.2"}
-#: torchft aborts a collective that has timed out only from this version of RCCL or NCCL on.
-_ABORTS_FROM = [2, 25]
 
 # In a process of its own: the controller never imports torch, and a broken stack may crash.
 _LOOK = """
@@ -48,6 +51,15 @@ def examine() -> Iterator[Line]:
         yield Line("Backends", "warning", "local, as plain processes on this machine's network", reason)
     else:
         yield Line("Backends", "ok", "local, with a network namespace for each host")
+    yield from map(_backend, BACKENDS[1:-1])
+    yield Line(
+        "Backends",
+        *(
+            ("ok", "ssh, given a profile")
+            if shutil.which("ssh")
+            else ("missing", "ssh", "there is no ssh here")
+        ),
+    )
     by_obstacle = defaultdict(list)
     for kind, model in KINDS.items():
         by_obstacle[abilities.lacks(model.needs, profile)].append(kind)
@@ -58,6 +70,15 @@ def examine() -> Iterator[Line]:
         yield Line(
             "Leftovers", "warning", f"{counted(len(left), 'folder')} of dead runs", "run: trainquake cleanup"
         )
+
+
+def _backend(name: str) -> Line:
+    """Whether `--backend NAME` would run, with no profile."""
+    try:
+        backend_named(name).reach(make_plan(Scenario(), Profile(backend=name)))
+    except BadInput as error:
+        return Line("Backends", "missing", name, str(error))
+    return Line("Backends", "ok", name)
 
 
 def _stack() -> Iterator[Line]:
@@ -83,5 +104,7 @@ def _stack() -> Iterator[Line]:
         )
         return
     library = f"{'RCCL' if seen['device'] == 'rocm' else 'NCCL'} {'.'.join(map(str, seen['rccl']))}"
-    advice = "" if seen["rccl"] >= _ABORTS_FROM else "torchft cannot abort a hung collective before 2.25"
+    advice = (
+        "" if tuple(seen["rccl"]) >= ABORTS_FROM else "torchft cannot abort a hung collective before 2.25"
+    )
     yield Line("Stack", "warning" if advice else "ok", f"{counted(seen['gpus'], 'GPU')}, {library}", advice)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 import os
 import queue
 import shutil
 import signal
+import socket
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from collections.abc import Callable
 
 from trainquake import scratch
 from trainquake.agent import host, linux
+from trainquake.agent.network import Network, Unfit
 from trainquake.agent.probes import Probes
 from trainquake.agent.spawning import PACKAGE_ROOT, Child
 from trainquake.agent.uplink import Uplink
@@ -24,28 +26,36 @@ from trainquake.wire import Message, in_background
 
 
 class Agent:
-    def __init__(self, uplink: Uplink) -> None:
+    def __init__(self, uplink: Uplink, head: Message) -> None:
         self.uplink = uplink
+        self.ledger = scratch.hold(PACKAGE_ROOT)
         self.probes = Probes(os.path.join(PACKAGE_ROOT, "probes"), uplink)
+        self.network = Network(head["address"], head["interface"])
         self.children: list[Child] = []
-        self.injections: list[threading.Thread] = []
+        self.injections: dict[threading.Thread, Hit] = {}
         self.closing = threading.Event()
         self.port = host.free_port()
-        self.ledger = scratch.hold(PACKAGE_ROOT)
         self.prefixes = {"PYTHONPATH": PACKAGE_ROOT, "PATH": os.path.dirname(sys.executable)}
         self.handlers: dict[str, Callable[[Message], object]] = {
-            "ping": lambda message: uplink.send({**message, "op": "pong", "clock": time.monotonic()}),
             "spawn": self.spawn,
             "stop": self.stop,
             "preload": self.preload,
             "inject": self.inject,
+            "redirect": self.redirect,
             **dict.fromkeys(("arm", "disarm", "release", "resume"), self.probes.broadcast),
         }
-        uplink.send({"op": "hello", "port": self.port, "versions": host.versions(sys.path)})
+        facts = {"versions": host.versions(sys.path), "gpus": host.gpus(), "rdma": host.has_rdma()}
+        lacks = self.network.prepare(head["isolated"]) if head["network_faults"] else {}
+        place = {"address": self.network.address, "interface": self.network.interface, "port": self.port}
+        uplink.send({"op": "hello", "machine": socket.gethostname(), "lacks": lacks, **place, **facts})
 
     def spawn(self, request: Message) -> None:
         if request["new_port"]:
             self.port = host.free_port()
+        if request.get("port"):
+            # The hosts of one replica must agree on a port, so the controller is told the next one ahead.
+            self.port = request["port"]
+            self.uplink.send({"op": "port", "port": host.free_port()})
         env = {**os.environ, **request["env"], "TRAINQUAKE_AGENT": self.probes.path}
         env |= dict.fromkeys(request["port_variables"], str(self.port))
         for name, first in self.prefixes.items():
@@ -71,15 +81,20 @@ class Agent:
         incarnation, rank, injector = request["incarnation"], request["rank"], ON_HOST.get(request["kind"])
         shepherds = [child.shepherd for child in self.children_of(incarnation) if child.shepherd]
         probes = self.probes.of(incarnation, rank if injector else rank or 0)
-        hit = Hit(request, probes, shepherds, self.uplink.send, self.closing)
+        hit = Hit(request, probes, shepherds, self.uplink.send, self.closing, self.network)
 
         def hand_over(hit: Hit) -> None:
             hit.on_time()
             if not (probes and self.probes.hand_over(probes[0], request)):
                 raise Missed("the rank was gone", gone=True)
 
-        self.injections = [thread for thread in self.injections if thread.is_alive()]
-        self.injections.append(in_background(self._apply, injector or hand_over, hit))
+        self.injections = {thread: each for thread, each in self.injections.items() if thread.is_alive()}
+        self.injections[in_background(self._apply, injector or hand_over, hit)] = hit
+
+    def redirect(self, request: Message) -> None:
+        for hit in self.injections.values():
+            if hit.number == request["hit"]:
+                hit.redirect(request)
 
     def _apply(self, injector: Callable[[Hit], None], hit: Hit) -> None:
         try:
@@ -101,36 +116,44 @@ class Agent:
             thread.join(10)
         linux.end_descendants()
         self.probes.drain()
+        self.network.close()
 
 
-def _listen(inbox: queue.SimpleQueue[Message | None]) -> None:
-    for line in sys.stdin.buffer:
-        if line.endswith(b"\n"):
-            inbox.put(json.loads(line))
-    inbox.put(None)
+def main(head: Message, server: socket.socket | None) -> None:
+    uplink, lease = Uplink(head["lease"]), head["lease"]
+    signals: list[Message] = []
 
+    def signalled(number: int, _: object) -> None:
+        signals.append({"op": "signalled", "t": time.monotonic(), "signal": signal.Signals(number).name})
+        uplink.inbox.put(None)
 
-def main(lease: float) -> None:
-    inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, lambda *_: inbox.put(None))
+        signal.signal(number, signalled)
     linux.adopt_orphans()
     # A fault that is due must not wait long for another thread.
     sys.setswitchinterval(0.0005)
-    uplink = Uplink(open(1, "wb", closefd=False))  # noqa: SIM115
-    agent = Agent(uplink)
-    in_background(_listen, inbox)
+    uplink.serve_standard_streams(sys.stdin.buffer, server)
+    agent = None
     try:
-        while (message := inbox.get(timeout=lease)) is not None:
-            agent.handlers[message["op"]](message)
-    except queue.Empty:
-        uplink.event("gap", reason=f"an agent heard nothing from the controller for {lease:g} s")
+        agent = Agent(uplink, head)
+        while uplink.lease_left:
+            with contextlib.suppress(queue.Empty):
+                if (message := uplink.inbox.get(timeout=uplink.lease_left)) is None:
+                    break
+                agent.handlers[message["op"]](message)
+        else:
+            uplink.event("gap", reason=f"an agent heard nothing from the controller for {lease:g} s")
+    except Unfit as error:
+        uplink.send({"op": "unfit", "reason": str(error)})
     except Exception:
         uplink.event("gap", reason=f"an agent failed: {traceback.format_exc()}")
     finally:
-        agent.close()
+        for notice in signals[:1]:
+            uplink.send(notice)
+        if agent is not None:
+            agent.close()
         shutil.rmtree(PACKAGE_ROOT, ignore_errors=True)
-        uplink.send({"op": "goodbye"})
-        uplink.close()
+        # Whoever sent a signal will not wait long.
+        uplink.close(1.0 if signals else max(1.0, uplink.lease_left))
         # A normal exit would wait for the thread that reads standard input.
         os._exit(0)

@@ -8,7 +8,7 @@ import socket
 import struct
 from collections.abc import Iterator
 
-SOCK_DIAG, NETFILTER = 4, 12
+ROUTE, SOCK_DIAG, NETFILTER = 0, 4, 12
 REQUEST, ACK, DUMP, CREATE, APPEND = 0x1, 0x4, 0x300, 0x400, 0x800
 _ERROR, _DONE = 2, 3
 _NESTED = 0x8000

@@ -56,7 +56,7 @@ def _run(request: Message, log: int, become: Callable[[Message], object]) -> NoR
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.close(log)
-        os.chdir(request["cwd"])
+        _enter(request["cwd"])
         os.environ.clear()
         os.environ.update(request["env"])
         become(request)
@@ -69,6 +69,15 @@ def _run(request: Message, log: int, become: Callable[[Message], object]) -> NoR
     finally:
         sys.stderr.flush()
         os._exit(code)
+
+
+def _enter(folder: str) -> None:
+    try:
+        os.chdir(folder)
+    except OSError as error:
+        fix = "mount or copy it there, or name another as the profile's workdir"
+        print(f"cannot enter {folder} on this host ({error.strerror}); {fix}", file=sys.stderr)
+        sys.exit(127)
 
 
 def _execute(request: Message) -> None:

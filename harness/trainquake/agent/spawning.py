@@ -40,7 +40,7 @@ class Child:
         for descriptor in handed:
             os.close(descriptor)
         argv = [sys.executable, "-m", *request["argv"]] if request["module"] else request["argv"]
-        self._connection.send({"argv": argv, "env": env, "cwd": request["cwd"]})
+        self._connection.send({"argv": argv, "env": env, "cwd": request["cwd"] or PACKAGE_ROOT})
         self._relay = in_background(self._relay_output, output)
         self.watcher = in_background(self._watch)
 

@@ -2,33 +2,98 @@
 
 from __future__ import annotations
 
+import importlib
+import threading
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+from trainquake.backends.streams import Stream
+from trainquake.errors import BackendError
+from trainquake.words import seconds
+
+if TYPE_CHECKING:
+    from trainquake.backends.ledger import Ledger
+    from trainquake.scenario.models import Profile
+    from trainquake.scenario.plan import Plan
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Host:
     name: str
-    #: Where the other hosts reach it.
-    address: str
-    #: A command that runs Python on the host, with its standard streams connected. Python's arguments follow.
-    python: list[str]
+    #: Runs Python on the host with these arguments, and gives its standard streams.
+    dial: Callable[[list[str]], Stream]
     #: Whether it has a network of its own.
     isolated: bool
-    #: Its interface to the other hosts.
-    interface: str = "lo"
+    #: Where its agent waits for streams. Without this, one stream starts the agent, and is its only one.
+    socket: str = ""
+    #: Where the other hosts reach it, and by which interface. Its agent finds out what is left empty.
+    address: str = ""
+    interface: str = ""
+    #: A name that its replacement will answer to as well.
+    alias: str = ""
     #: Variables that its processes need.
     env: dict[str, str] = field(default_factory=dict)
     #: The socket of a pre-imported parent of the built-in workload.
     warm: str | None = None
+    #: What has become of it, or nothing while the backend thinks it fine.
+    fate: Callable[[], str] = lambda: ""
+
+
+class Waiting:
+    """A wait for hosts: bounded, shown to the user, and given up when the run ends."""
+
+    def __init__(self, limit: float, stopping: threading.Event, tell: Callable[[str], None]) -> None:
+        self._limit = limit
+        self._began = time.monotonic()
+        self._stopping = stopping
+        self._tell = tell
+        self._told = ""
+
+    def pause(self, reason: str) -> None:
+        waited = time.monotonic() - self._began
+        if waited > self._limit:
+            raise BackendError(f"no host within the profile's wait of {seconds(self._limit)}: {reason}")
+        if waited > 1 and reason != self._told:
+            self._told = reason
+            self._tell(reason)
+        # A scheduler is not to be asked ten times a second for an hour.
+        if self._stopping.wait(min(5.0, 0.05 + waited / 10)):
+            raise BackendError("the run has ended")
 
 
 class Backend(Protocol):
-    def acquire(self, replica: int) -> Host:
-        """A host for a replica or for the lighthouse. Raises BackendError if there is none."""
+    """`acquire` and `release` may block, and are called from several threads."""
 
-    def lose(self, host: Host) -> str:
-        """Take a host away without warning to the others, and say how. Its agent is then told to end."""
+    def __init__(self, plan: Plan, ledger: Ledger) -> None: ...
+
+    @staticmethod
+    def vet(plan: Plan) -> None:
+        """Raise BadInput for what cannot run here. This contacts nothing."""
+
+    @staticmethod
+    def reach(plan: Plan) -> None:
+        """Raise BadInput if the engine or cluster would refuse the run. This starts no host."""
+
+    @staticmethod
+    def sweep(profile: Profile, run: str, entries: list[list[str]]) -> int:
+        """Remove whatever that run still holds, and say how many things that was."""
+
+    def acquire(self, replica: int, waiting: Waiting) -> list[Host]:
+        """The hosts of a replica or of the lighthouse. Raises BackendError if there are none."""
+
+    def lose(self, hosts: list[Host]) -> str:
+        """Take hosts away without warning to the others, and say how. Their agents are then told to end."""
+
+    def release(self, hosts: list[Host]) -> None:
+        """Give back hosts whose agents have ended, and see that they are gone."""
 
     def close(self) -> None:
-        """Give back every host."""
+        """Let go of what `sweep` does not reach."""
+
+
+def backend_named(name: str) -> type[Backend]:
+    # Some take a second to import.
+    backend: type[Backend] = getattr(importlib.import_module(f"{__name__}.{name}"), f"{name.title()}Backend")
+    return backend

@@ -6,12 +6,15 @@ import ipaddress
 import os
 import shutil
 import sys
-from collections import Counter
 
-from trainquake.backends import Host, abilities, fabric, warm
+from trainquake.backends import Host, Waiting, abilities, fabric, warm
+from trainquake.backends.ledger import Ledger
+from trainquake.backends.placement import THIS_MACHINE, Placement, pool_of, vet_room
+from trainquake.backends.remote import Names
+from trainquake.backends.streams import ProcessStream
 from trainquake.errors import BadInput, Unsupported
+from trainquake.scenario.models import Profile
 from trainquake.scenario.plan import Plan
-from trainquake.wire import LIGHTHOUSE
 from trainquake.words import suggestion
 from trainquake.workloads import workload_named
 
@@ -21,14 +24,15 @@ _SUBNET = ipaddress.IPv4Network("198.18.0.0/16")
 
 
 class LocalBackend:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, ledger: Ledger) -> None:
         self._plan = plan
-        self._acquired: Counter[int] = Counter()
+        self._names = Names()
+        self._placement = Placement(plan, [THIS_MACHINE], pool_of(plan, here=True))
         job, profile = plan.job, plan.profile
         self._warm = None
         # A process that has touched a GPU cannot fork, and importing may touch it.
         if job.workload and profile.local.warm and profile.device == "cpu":
-            self._warm = warm.parent_for(workload_named(job.workload).module, job.env)
+            self._warm = warm.parent_for(workload_named(job.workload).module, plan.variables)
         self._network = None if profile.local.namespaces == "off" else fabric.open_network()
 
     @staticmethod
@@ -40,48 +44,53 @@ class LocalBackend:
                 f"makes {ranks:,} ranks, and one machine takes at most {MAX_RANKS}", "job.replicas"
             )
         if job.command is not None:
-            _find_programs(job.command, job.env.get("PATH"), plan.folder)
+            _find_programs(job.command, plan.variables.get("PATH"), plan.folder)
+        vet_room(plan, 1, pool_of(plan, here=True))
         if plan.profile.local.namespaces == "on" and (reason := abilities.no_namespaces(plan.profile)):
             raise Unsupported(f'is "on", but {reason}', "local.namespaces")
         for entry, fault in plan.kinds():
             if reason := abilities.obstacle(fault, plan.profile):
                 raise Unsupported(f"{fault.kind} {reason}", f"faults[{entry}]")
 
-    def acquire(self, replica: int) -> Host:
-        name = "lighthouse" if replica == LIGHTHOUSE else f"host-{replica}"
-        self._acquired[replica] += 1
-        name += f".{self._acquired[replica] - 1}" if self._acquired[replica] > 1 else ""
+    @staticmethod
+    def reach(plan: Plan) -> None:
+        pass
+
+    @staticmethod
+    def sweep(profile: Profile, run: str, entries: list[list[str]]) -> int:
+        # Its namespaces have no names, and go with the controller's helper.
+        return 0
+
+    def acquire(self, replica: int, waiting: Waiting) -> list[Host]:
+        (slot,) = self._placement.take(replica, waiting)
+        env = slot.env(self._plan.profile.device)
         address, interface, prefix = "127.0.0.1", "lo", []
         if self._network is not None:
-            # A replacement gets the lost host's address, so faults in force on other hosts apply to it too.
+            # A replacement gets the lost host's address, so a new lighthouse is found where the old one was.
             address, interface = str(_SUBNET[replica + 2]), fabric.INTERFACE
             prefix = self._network.add_host(address, _SUBNET.prefixlen)
-        env = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
-        if self._network is not None:
             # No proxy can be reached from here, and torchft would send its heals through one.
             env |= dict.fromkeys(("no_proxy", "NO_PROXY"), "*")
-        if self._plan.profile.device != "cpu" and replica != LIGHTHOUSE:
-            env["CUDA_VISIBLE_DEVICES"] = self._gpus(replica)
-            if self._plan.profile.device == "rocm":
-                env["HIP_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"]
-        return Host(
-            name, address, [*prefix, sys.executable], self._network is not None, interface, env, self._warm
-        )
 
-    def lose(self, host: Host) -> str:
+        def dial(arguments: list[str]) -> ProcessStream:
+            return ProcessStream([*prefix, sys.executable, *arguments])
+
+        name, isolated = self._names.next(replica), self._network is not None
+        return [Host(name, dial, isolated, address=address, interface=interface, env=env, warm=self._warm)]
+
+    def lose(self, hosts: list[Host]) -> str:
+        (host,) = hosts
         if self._network is None:
             return f"{host.name} was shut down"
         # First, so that its peers hear nothing of its processes' end.
         self._network.unplug(host.address)
         return f"{host.name} was unplugged"
 
-    def _gpus(self, replica: int) -> str:
-        ranks = self._plan.job.ranks_per_replica or 1
-        visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = visible.split(",") if visible else [str(index) for index in range(MAX_RANKS)]
-        return ",".join(gpus[replica * ranks : (replica + 1) * ranks])
+    def release(self, hosts: list[Host]) -> None:
+        pass
 
     def close(self) -> None:
+        self._placement.close()
         if self._network is not None:
             self._network.close()
 

@@ -23,7 +23,7 @@ def check(run: Timeline) -> Finding:
     problems += [
         f"{_stall(run, stall)}, over the limit of {seconds(budget)}{_livelock(run, stall)}"
         for stall in worst
-        if stall.seconds > budget
+        if stall.seconds > budget and not (stall.ended and run.was_held_up(stall.after.t, stall.until))
     ]
     problems += _left_behind(run)
     if problems:
@@ -32,7 +32,12 @@ def check(run: Timeline) -> Finding:
     blocked = [recovery for recovery in run.recoveries if recovery.hit.fault.blocks]
     for stall in stalls(run.records, run.surviving, blocked, run.end):
         if stall.seconds > budget:
-            why = "while too many replicas were slowed by faults to say whether it should have"
+            held_up = run.was_held_up(stall.after.t, stall.until)
+            why = (
+                f"but {held_up}"
+                if held_up
+                else "while too many replicas were slowed by faults to say whether it should have"
+            )
             return finding("inconclusive", f"{_stall(run, stall)}, {why}", (), **figures)
     if (last := run.hit_before(run.end)) and last.start > run.surviving[-1].t:
         return finding("inconclusive", f"the job ended before it had committed a step after {last.label}")

@@ -17,9 +17,14 @@ def check(run: Timeline) -> Finding:
     evidence = [_describe(run, recovery) for recovery in run.recoveries]
     times = [recovery.seconds for recovery in run.recoveries if recovery.seconds is not None]
     figures = {"slowest": max(times, default=None), "recoveries": len(times)}
-    for verdict, statuses in (("fail", ("late", "never")), ("inconclusive", ("undecided",))):
-        if problems := [_describe(run, each) for each in run.recoveries if each.status in statuses]:
-            return finding(verdict, first_of(problems), evidence, **figures)  # type: ignore[arg-type]
+    missed = [each for each in run.recoveries if each.status in ("late", "never")]
+    if problems := [
+        _describe(run, each) for each in missed if not run.was_held_up(each.hit.start, each.until)
+    ]:
+        return finding("fail", first_of(problems), evidence, **figures)
+    doubts = [f"{_describe(run, each)}, but {run.was_held_up(each.hit.start, each.until)}" for each in missed]
+    if doubts := doubts + [_describe(run, each) for each in run.recoveries if each.status == "undecided"]:
+        return finding("inconclusive", first_of(doubts), evidence, **figures)
     if not times:
         return finding(
             "skipped", "none was owed: no fault ended with a victim alive or restartable", evidence
@@ -38,7 +43,8 @@ def _describe(run: Timeline, recovery: Recovery) -> str:
         split = ", ".join(f"{name} {length:.2f}" for name, length in recovery.phases.items())
         start = f"{recovery.start} restart: " if recovery.start else ""
         over = f", over the limit of {budget}" if recovery.status == "late" else ""
-        return f"recovery from {fault} took {seconds(recovery.seconds)}{over} ({start}{split})"
+        queue = f", besides {seconds(recovery.queued)} waiting for a host" * (recovery.queued > 0.05)
+        return f"recovery from {fault} took {seconds(recovery.seconds)}{over} ({start}{split}){queue}"
     if recovery.status == "never":
         return f"no recovery from {fault} within {budget}: {_where_it_stopped(run, recovery)}"
     if recovery.status == "undecided":

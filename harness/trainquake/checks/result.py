@@ -9,6 +9,7 @@ import msgspec
 from trainquake.checks import CHECKS, run_check
 from trainquake.checks.faults_landed import unproven
 from trainquake.checks.finding import Finding
+from trainquake.history.cautions import cautions
 from trainquake.history.events import FORMAT
 from trainquake.history.recoveries import Recovery
 from trainquake.history.timeline import Timeline
@@ -24,6 +25,8 @@ class RecoveryResult(msgspec.Struct):
     seconds: float | None
     phases: dict[str, float]
     restart: str | None
+    #: The wait for a new host, which `seconds` leaves out.
+    queued: float = 0.0
 
 
 class FaultResult(msgspec.Struct, kw_only=True):
@@ -81,7 +84,7 @@ def judge(run: Timeline) -> Result:
         seconds=run.end,
         seed=run.plan.seed,
         time_scale=run.plan.time_scale,
-        warnings=list(dict.fromkeys(run.plan.warnings + run.records.warnings)),
+        warnings=list(dict.fromkeys([*run.plan.warnings, *run.records.warnings, *cautions(run.records)])),
         log_tail=run.records.ending.tail if run.records.ending else [],
         repeat=run.plan.repeat,
     )
@@ -113,5 +116,7 @@ def _fault(recovery: Recovery) -> FaultResult:
         step=hit.fired.step,
         at=hit.start,
         proof="; ".join(event.proof for event in (hit.landed, hit.ended) if event and event.proof),
-        recovery=RecoveryResult(recovery.status, recovery.seconds, recovery.phases, recovery.start),
+        recovery=RecoveryResult(
+            recovery.status, recovery.seconds, recovery.phases, recovery.start, recovery.queued
+        ),
     )

@@ -42,6 +42,37 @@ class HostReady(Event):
     isolated: bool
     clock_offset: float
     versions: dict[str, str]
+    replica: int | None = None
+    #: The name that it gives itself.
+    machine: str = ""
+    gpus: list[str] = []
+    #: Whether it has an RDMA device.
+    rdma: bool = False
+
+
+class HostWanted(Event):
+    """The backend has been asked for a replica's hosts."""
+
+    replica: int
+
+
+class HostPending(Event):
+    """Why they are not there yet."""
+
+    replica: int
+    reason: str
+
+
+class HostGranted(Event):
+    replica: int
+
+
+class Reattached(Event):
+    """A channel dropped, and came back with nothing lost."""
+
+    replica: int
+    host: str
+    since: float
 
 
 class ClockStarted(Event):
@@ -161,6 +192,9 @@ class Ready(RankEvent):
     sync: str
     device: str
     step: int
+    gpu: str = ""
+    #: Of ROCm and RCCL, or of CUDA and NCCL, as loaded.
+    versions: dict[str, str] = {}
 
 
 class Quorum(RankEvent):
@@ -236,6 +270,10 @@ class RankEnded(RankEvent):
 AnyEvent = (
     RunStarted
     | HostReady
+    | HostWanted
+    | HostPending
+    | HostGranted
+    | Reattached
     | ClockStarted
     | FaultDue
     | FaultFired

@@ -148,6 +148,9 @@ class Records:
         self.plan = plan
         self.started: ev.RunStarted | None = None
         self.hosts: list[ev.HostReady] = []
+        #: For each replica, from when until when it was waiting for the backend to give it a host.
+        self.host_waits: dict[int, list[tuple[float, float]]] = defaultdict(list)
+        self.reattached: list[ev.Reattached] = []
         self.incarnations: dict[int, dict[int, Incarnation]] = defaultdict(dict)
         self.ranks: list[Rank] = []
         #: Rank 0 of each replica, through all its lives. It stands for the replica.
@@ -170,6 +173,10 @@ class Records:
 
     def current(self, replica: int) -> Incarnation:
         return self.incarnation(replica, max(self.incarnations[replica], default=0))
+
+    def queued(self, replica: int, start: float, end: float) -> float:
+        """How much of that time the replica was waiting for a host."""
+        return sum(max(0.0, min(end, until) - max(start, since)) for since, until in self.host_waits[replica])
 
     def add(self, event: ev.Event) -> None:
         self.latest = max(self.latest, event.t)
@@ -238,6 +245,13 @@ class Records:
                 self.started = event
             case ev.HostReady():
                 self.hosts.append(event)
+            case ev.HostWanted():
+                self.host_waits[event.replica].append((event.t, math.inf))
+            case ev.HostGranted():
+                waits = self.host_waits[event.replica]
+                waits[-1] = waits[-1][0], event.t
+            case ev.Reattached():
+                self.reattached.append(event)
             case ev.ClockStarted():
                 self.clock = event.t
             case ev.FaultDue():

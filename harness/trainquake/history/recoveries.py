@@ -26,10 +26,12 @@ class Recovery:
     phases: dict[str, float] = field(default_factory=dict)
     #: How the victim was restarted, if it was.
     start: Literal["warm", "cold"] | None = None
+    #: The wait for a new host. It is the cluster's doing, so it is no part of the recovery time.
+    queued: float = 0.0
 
     @property
     def seconds(self) -> float | None:
-        return self.until - self.hit.end if self.step is not None else None
+        return self.until - self.hit.end - self.queued if self.step is not None else None
 
 
 def first_round_back(records: Records, hit: Hit, counts: Callable[[Round], bool]) -> Round | None:
@@ -96,7 +98,7 @@ def _restart_clocks(own: list[Recovery], budget: float) -> None:
     for recovery in reversed(own):
         if earliest_later is not None and recovery.status != "not owed":
             hit_again = earliest_later.hit.start
-            if hit_again < recovery.until and hit_again <= recovery.hit.end + budget:
+            if hit_again < recovery.until and hit_again <= recovery.hit.end + recovery.queued + budget:
                 recovery.status, recovery.until = "superseded", earliest_later.until
                 recovery.step, recovery.phases, recovery.start = None, {}, None
         # A little latency is no reason for a killed replica to stay away.
@@ -110,12 +112,13 @@ def _recovery(records: Records, lineage: Lineage, hit: Hit, end: float) -> Recov
     def survived(attempt: Round) -> bool:
         return attempt.key in lineage.by_key and lineage.by_key[attempt.key].survived
 
-    deadline = hit.end + records.plan.expect.max_recovery
     back = first_round_back(records, hit, survived)
+    queued = records.queued(hit.replica, hit.end, lineage.by_key[back.key].t if back else end)
+    deadline = hit.end + queued + records.plan.expect.max_recovery
     if back is None:
         if not is_owed(records, hit):
             return Recovery(hit, "not owed")
-        return Recovery(hit, "never" if end >= deadline else "undecided")
+        return Recovery(hit, "never" if end >= deadline else "undecided", queued=queued)
     until = lineage.by_key[back.key].t
     incarnation = records.incarnation(back.rank.replica, back.rank.joined.incarnation)
     if hit.replica == LIGHTHOUSE:
@@ -129,6 +132,7 @@ def _recovery(records: Records, lineage: Lineage, hit: Hit, end: float) -> Recov
         back.step,
         _phases(records, hit, back, incarnation if restarted else None, until),
         None if not restarted else "warm" if any(each.warm for each in incarnation.spawned) else "cold",
+        queued,
     )
 
 
@@ -148,5 +152,5 @@ def _phases(
     phases, reached = {}, hit.end
     for name, mark in marks.items():
         mark = min(max(mark, reached), until)
-        phases[name], reached = mark - reached, mark
+        phases[name], reached = mark - reached - records.queued(hit.replica, reached, mark), mark
     return phases

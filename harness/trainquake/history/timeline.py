@@ -69,6 +69,13 @@ class Timeline:
         hit = self.hit_before(t)
         return f", {seconds(t - hit.start)} after {hit.label}" if hit else ""
 
+    def was_held_up(self, start: float, end: float) -> str:
+        """A rank that waits at a phase, and a restart, both wait for a channel that is down."""
+        for drop in self.records.reattached:
+            if drop.since < end and drop.t > start:
+                return f"the channel to {drop.host} was down for {seconds(drop.t - drop.since)} meanwhile"
+        return ""
+
     def _broke_down(self) -> bool:
         """Whether the job died or hung for good. That is a whole story too, which quorum-continuity fails."""
         expect, ending = self.plan.expect, self.records.ending

@@ -12,6 +12,7 @@ from trainquake.agent.linux import Process, descendants
 from trainquake.wire import Message
 
 if TYPE_CHECKING:
+    from trainquake.agent.network import Network
     from trainquake.agent.probes import Probe
 
 
@@ -63,20 +64,29 @@ class Hit(Report):
         shepherds: list[int],
         send: Callable[[Message], None],
         closing: threading.Event,
+        network: Network,
     ) -> None:
         super().__init__(request, send)
         self.ranks = [probe.process for probe in probes]
         self.closing = closing
-        #: For a network fault: the addresses on the far side, and how this host is connected.
-        self.peers: list[str] = request["peers"]
-        self.lighthouse = tuple(request["lighthouse"])
-        self.interface: str = request["interface"]
+        #: For a network fault: how this host is connected, and who is on the far side.
+        self.interface, self.scope = network.interface, network.scope
         self.isolated: bool = request["isolated"]
+        self.when_redirected: Callable[[], None] = lambda: None
+        self.redirect(request)
         self._due: float = request["due"]
         self._probes = probes
         self._shepherds = shepherds
         self._whole = request["rank"] is None
         self._applied = False
+
+    def redirect(self, request: Message) -> None:
+        """Take the far side's addresses. They change when a host there is replaced."""
+        self.lighthouse: tuple[str, int] = tuple(request["lighthouse"])
+        self.cuts_lighthouse: bool = request["cuts_lighthouse"]
+        self.far_replicas: list[str] = request["far_replicas"]
+        self.peers = self.far_replicas + [self.lighthouse[0]] * self.cuts_lighthouse
+        self.when_redirected()
 
     def whole_replica(self) -> list[Process]:
         return descendants(self._shepherds)

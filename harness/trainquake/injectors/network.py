@@ -12,8 +12,9 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from trainquake.agent import netlink
 from trainquake.injectors import nftables
 from trainquake.injectors.hit import Hit, Missed
 from trainquake.injectors.packet_queue import Departure, PacketQueue
@@ -21,9 +22,11 @@ from trainquake.injectors.packet_queue import Departure, PacketQueue
 #: A capped link drops what would wait longer than this, as a switch with a full buffer does.
 _LONGEST_BACKLOG = 0.25
 _SIOCGIFFLAGS, _SIOCSIFFLAGS, _IFF_UP = 0x8913, 0x8914, 1
-_NO_TRAFFIC = "none of the job's packets met it"
+_NEW_ROUTE, _GET_ROUTE, _OUTPUT_INTERFACE = 24, 26, 4
+NO_TRAFFIC = "none of the job's packets met it"
 
 _downs: collections.Counter[str] = collections.Counter()
+_routes: dict[str, list[bytes]] = {}
 _downs_lock = threading.Lock()
 
 
@@ -56,7 +59,7 @@ def _drop(hit: Hit, share: float, flap: float | None) -> None:
             table.apply(nftables.drop(share))
         dropped = table.dropped()
         if not landed and not dropped:
-            raise Missed(_NO_TRAFFIC, gone=hit.closing.is_set())
+            raise Missed(NO_TRAFFIC, gone=hit.closing.is_set())
         if not landed:
             hit.landed(f"packets dropped so far: {dropped}", at=began)
         hit.ended(f"in all: {dropped}" + (f", over {cuts} cuts" if flap else ""))
@@ -95,14 +98,13 @@ def bandwidth(hit: Hit) -> None:
 def _shape(
     hit: Hit, departure: Departure, proof: Callable[[PacketQueue, float], str], split_large_packets: bool
 ) -> None:
-    number = hit.number % 65536
-    with _table(hit) as table, PacketQueue(number, departure, split_large_packets) as queue:
+    with _table(hit) as table, PacketQueue(departure, split_large_packets) as queue:
         hit.on_time()
-        table.apply(nftables.enqueue(number))
+        table.apply(nftables.enqueue(queue.number))
         began = time.monotonic()
         hit.applied()
         if not hit.wait(hit.duration, lambda: queue.packets):
-            raise Missed(_NO_TRAFFIC, gone=hit.closing.is_set())
+            raise Missed(NO_TRAFFIC, gone=hit.closing.is_set())
         trip = _round_trip(hit.peers[0], min(2.0, max(0.01, began + hit.duration - time.monotonic())))
         measured = (
             f"a round trip took {trip * 1000:.1f} ms" if trip else proof(queue, time.monotonic() - began)
@@ -114,6 +116,8 @@ def _shape(
 
 
 def link_down(hit: Hit) -> None:
+    if not hit.isolated:
+        raise Missed("the host's interface is not the run's own")
     hit.on_time()
     with _down(hit.interface):
         began = time.monotonic()
@@ -134,12 +138,32 @@ def _down(interface: str) -> Iterator[None]:
     try:
         with _downs_lock:
             _downs[interface] += 1
+            if _downs[interface] == 1:
+                _routes[interface] = _routes_through(interface)
             _set_link(interface, up=False)
         yield
     finally:
         with _downs_lock:
             _downs[interface] -= 1
-            _set_link(interface, up=not _downs[interface])
+            if not _downs[interface]:
+                _set_link(interface, up=True)
+                _restore(_routes.pop(interface, []))
+
+
+def _routes_through(interface: str) -> list[bytes]:
+    """The kernel forgets these when the link goes down, and a pod reaches other nodes by them."""
+    index = struct.pack("=I", socket.if_nametoindex(interface))
+    with contextlib.closing(netlink.Netlink(netlink.ROUTE)) as link:
+        routes = link.ask((_GET_ROUTE, netlink.DUMP, bytes([socket.AF_INET]) + bytes(11)))
+    return [route for route in routes if dict(netlink.attributes(route[12:])).get(_OUTPUT_INTERFACE) == index]
+
+
+def _restore(routes: list[bytes]) -> None:
+    with contextlib.closing(netlink.Netlink(netlink.ROUTE)) as link:
+        # Narrowest scope first, so that each gateway can be reached by the time it is named.
+        for route in sorted(routes, key=lambda route: -route[6]):
+            with contextlib.suppress(FileExistsError):
+                link.ask((_NEW_ROUTE, netlink.ACK | netlink.CREATE, route[:8] + bytes(4) + route[12:]))
 
 
 def _set_link(interface: str, up: bool) -> None:
@@ -151,9 +175,17 @@ def _set_link(interface: str, up: bool) -> None:
 
 def _table(hit: Hit) -> nftables.Table:
     direction = hit.settings["direction"]
-    return nftables.Table(
-        f"trainquake-{hit.number}", nftables.HOOKS if direction == "both" else [direction], hit.peers
-    )
+    table = nftables.Table(nftables.HOOKS if direction == "both" else [direction], _far_side(hit), hit.scope)
+    hit.when_redirected = lambda: table.redirect(_far_side(hit))
+    return table
+
+
+def _far_side(hit: Hit) -> list[nftables.Peer]:
+    if hit.isolated:
+        return [nftables.Peer(address) for address in hit.peers]
+    # The lighthouse may share its machine with a replica on either side.
+    lighthouse = nftables.Peer(*hit.lighthouse, spared=not hit.cuts_lighthouse)
+    return [lighthouse, *map(nftables.Peer, hit.far_replicas)]
 
 
 def _round_trip(address: str, patience: float) -> float | None:
@@ -164,18 +196,18 @@ def _round_trip(address: str, patience: float) -> float | None:
         return time.monotonic() - began if sock.connect_ex((address, 9)) == errno.ECONNREFUSED else None
 
 
-def lacking() -> dict[str, str]:
-    """What this kernel cannot do for these faults, and what would allow it. Call it in a spare namespace."""
+def lacking(scope: Iterable[bytes] = ()) -> dict[str, str]:
+    """What this kernel cannot do for these faults, and what would allow it. Its rules match no packet."""
     found = {}
     for need, action, modules in (
         ("filter", nftables.drop(0.5), "nf_tables nft_numgen"),
         ("queue", nftables.enqueue(0), "nf_tables nft_compat xt_NFQUEUE nfnetlink_queue"),
     ):
         try:
-            with nftables.Table("trainquake", ["inbound"], ["198.18.0.2"]) as table:
+            with nftables.Table(["inbound"], [nftables.Peer("255.255.255.254")], scope) as table:
                 table.apply(action)
                 if need == "queue":
-                    with PacketQueue(0, lambda now, *_: now, False):
+                    with PacketQueue(lambda now, *_: now, False):
                         pass
         except OSError as error:
             found[need] = (

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import struct
+import sys
+import threading
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from trainquake.agent import netlink
 from trainquake.agent.netlink import attribute, attributes
@@ -15,10 +19,18 @@ _SUBSYSTEM = 10
 _BATCH_BEGIN, _BATCH_END = 16, 17
 _NEW_TABLE, _DELETE_TABLE, _NEW_CHAIN, _NEW_RULE, _GET_RULE, _DELETE_RULE = 0, 2, 3, 6, 7, 8
 _OWNED_BY_THE_SOCKET = 2
-#: Each direction's hook, and where the other host's address is in its IPv4 header.
-HOOKS = {"inbound": (1, 12), "outbound": (3, 16)}
+#: Each direction's hook, and where the other host's address and port are in the IPv4 and TCP headers.
+HOOKS = {"inbound": (1, 12, 0), "outbound": (3, 16, 2)}
 _RULES_IN_A_BATCH = 100
 _MILLION = 1_000_000
+
+
+class Peer(NamedTuple):
+    address: str
+    #: Only this port of it, which tells a lighthouse from a replica on the same machine.
+    port: int | None = None
+    #: Its packets pass, whatever a later peer's rule says.
+    spared: bool = False
 
 
 def _expression(name: str, *fields: bytes | str | int | list[bytes]) -> bytes:
@@ -35,8 +47,20 @@ def drop(share: float = 1.0) -> list[bytes]:
         _expression("byteorder", 1, 1, 1, 4, 4),
         _expression("cmp", 1, 2, [attribute(1, max(1, round(share * _MILLION)))]),
     ]
-    verdict = _expression("immediate", 0, [attribute(2, [attribute(1, 0)])])
-    return [*(dice if share < 1 else []), _expression("counter"), verdict]
+    return [*(dice if share < 1 else []), _expression("counter"), _verdict(accept=False)]
+
+
+def _verdict(accept: bool) -> bytes:
+    return _expression("immediate", 0, [attribute(2, [attribute(1, int(accept))])])
+
+
+def _equals(value: bytes) -> bytes:
+    return _expression("cmp", 1, 0, [attribute(1, value)])
+
+
+def in_cgroup(inode: int, level: int) -> list[bytes]:
+    """Only packets of sockets that were made in that cgroup, which is that far below the top."""
+    return [_expression("socket", 3, 1, level), _equals(inode.to_bytes(8, sys.byteorder))]
 
 
 def enqueue(queue: int) -> list[bytes]:
@@ -45,11 +69,15 @@ def enqueue(queue: int) -> list[bytes]:
 
 
 class Table:
-    def __init__(self, name: str, directions: Iterable[str], peers: Iterable[str]) -> None:
-        self._name = attribute(1, name)
+    def __init__(self, directions: Iterable[str], peers: Iterable[Peer], scope: Iterable[bytes] = ()) -> None:
+        # Other runs may have tables on this machine.
+        self._name = attribute(1, f"trainquake-{os.urandom(4).hex()}")
         self._directions = list(directions)
         self._peers = list(peers)
+        self._scope = list(scope)
+        self._action: list[bytes] | None = None
         self._counted = 0
+        self._lock = threading.RLock()
         self._link = netlink.Netlink(netlink.NETFILTER)
 
     def __enter__(self) -> Table:
@@ -70,37 +98,55 @@ class Table:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.closing(self._link):
+        with self._lock, contextlib.closing(self._link):
+            self._action = None
             self._change((_DELETE_TABLE, b""))
 
     def apply(self, action: list[bytes]) -> None:
         """Do that to every packet exchanged with the peers."""
-        rules = []
-        for direction in self._directions:
-            for peer in self._peers:
-                load = _expression("payload", 1, 1, HOOKS[direction][1], 4)
-                equals = _expression("cmp", 1, 0, [attribute(1, socket.inet_aton(peer))])
-                rules.append((_NEW_RULE, attribute(2, direction) + attribute(4, [load, equals, *action])))
-        for start in range(0, len(rules), _RULES_IN_A_BATCH):
-            self._change(*rules[start : start + _RULES_IN_A_BATCH])
+        with self._lock:
+            self._action = action
+            self._in_batches(self._rules(action))
+
+    def redirect(self, peers: Iterable[Peer]) -> None:
+        with self._lock:
+            self._peers = list(peers)
+            if self._action is not None:
+                self._counted = self.dropped()
+                self._in_batches([(_DELETE_RULE, b""), *self._rules(self._action)])
 
     def lift(self) -> None:
-        self._counted = self.dropped()
-        self._change((_DELETE_RULE, b""))
+        with self._lock:
+            self._counted, self._action = self.dropped(), None
+            self._change((_DELETE_RULE, b""))
 
     def dropped(self) -> int:
-        total = self._counted
-        request = (
-            _SUBSYSTEM << 8 | _GET_RULE,
-            netlink.DUMP,
-            netlink.netfilter_header(socket.AF_INET) + self._name,
-        )
-        for rule in self._link.ask(request):
+        header = netlink.netfilter_header(socket.AF_INET)
+        with self._lock:
+            total = self._counted
+            rules = self._link.ask((_SUBSYSTEM << 8 | _GET_RULE, netlink.DUMP, header + self._name))
+        for rule in rules:
             for _, element in attributes(dict(attributes(rule[4:]))[4]):
                 expression = dict(attributes(element))
                 if expression[1] == b"counter\0":
                     total += int.from_bytes(dict(attributes(expression[2]))[2], "big")
         return total
+
+    def _rules(self, action: list[bytes]) -> list[tuple[int, bytes]]:
+        rules = []
+        for direction in self._directions:
+            _, address_at, port_at = HOOKS[direction]
+            for peer in self._peers:
+                match = [_expression("payload", 1, 1, address_at, 4), _equals(socket.inet_aton(peer.address))]
+                if peer.port is not None:
+                    match += [_expression("payload", 1, 2, port_at, 2), _equals(peer.port.to_bytes(2, "big"))]
+                then = [_verdict(accept=True)] if peer.spared else [*self._scope, *action]
+                rules.append((_NEW_RULE, attribute(2, direction) + attribute(4, [*match, *then])))
+        return rules
+
+    def _in_batches(self, changes: list[tuple[int, bytes]]) -> None:
+        for start in range(0, len(changes), _RULES_IN_A_BATCH):
+            self._change(*changes[start : start + _RULES_IN_A_BATCH])
 
     def _change(self, *changes: tuple[int, bytes]) -> None:
         edge, header = netlink.netfilter_header(0, _SUBSYSTEM), netlink.netfilter_header(socket.AF_INET)

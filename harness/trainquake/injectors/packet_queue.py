@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import select
 import socket
 import struct
@@ -28,12 +29,12 @@ Departure = Callable[[float, float, int], "float | None"]
 
 
 class PacketQueue:
-    def __init__(self, number: int, departure: Departure, split_large_packets: bool) -> None:
+    def __init__(self, departure: Departure, split_large_packets: bool) -> None:
         self.packets = 0
         self.bytes = 0
         self.waited = 0.0
         self.failure: Exception | None = None
-        self._header = netlink.netfilter_header(0, number)
+        self.number = 0
         self._departure = departure
         self._flags = 0 if split_large_packets else _KEEP_GSO
         #: For each direction, in order: when each packet leaves, when it came, its id and its size.
@@ -46,12 +47,18 @@ class PacketQueue:
         self._link.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8 << 20)
         bind, copy_the_length = struct.pack("!BxH", 1, 0), struct.pack("!IB", 4, 2)
         settings: tuple[bytes | int, ...] = (bind, copy_the_length, 1 << 16, _KEEP_GSO, self._flags)
-        body = self._header + b"".join(attribute(*each) for each in enumerate(settings, 1))
-        try:
-            self._link.ask((_CONFIGURE, netlink.ACK, body))
-        except OSError:
-            self._link.close()
-            raise
+        # On a shared host, some numbers are other people's.
+        for tries_left in reversed(range(8)):
+            self.number = int.from_bytes(os.urandom(2), "big") | 0x8000
+            self._header = netlink.netfilter_header(0, self.number)
+            body = self._header + b"".join(attribute(*each) for each in enumerate(settings, 1))
+            try:
+                self._link.ask((_CONFIGURE, netlink.ACK, body))
+                break
+            except OSError:
+                if not tries_left:
+                    self._link.close()
+                    raise
         self._thread = in_background(self._serve)
         return self
 

@@ -29,6 +29,11 @@ def install() -> None:
     global _observer
     if _observer is not None or "TRAINQUAKE_INCARNATION" not in os.environ:
         return
+    if address := os.environ.get("TRAINQUAKE_ADDRESS"):
+        import socket
+
+        # torchft advertises the host's name, which peers may be unable to look up, as a pod's is.
+        socket.gethostname = lambda: address
     from trainquake.probe import imports, torchft_api
     from trainquake.probe.observer import Observer
 

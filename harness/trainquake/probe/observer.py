@@ -107,7 +107,7 @@ class Observer:
         """Without this barrier the quickest replicas would train alone, and no two runs would match."""
         from trainquake.probe.training import accelerator
 
-        self.link.event("ready", sync=self.sync, device=accelerator(), step=self._step - 1)
+        self.link.event("ready", sync=self.sync, step=self._step - 1, **accelerator())
         if not self._released.is_set():
             announce()
             self.link.send({"op": "waiting"})

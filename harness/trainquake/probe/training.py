@@ -95,7 +95,11 @@ def watch_backward(seen: Callable[[Any], None]) -> None:
     torch.autograd.backward = watched
 
 
-def accelerator() -> str:
+def accelerator() -> Message:
+    """The device that this rank uses, and the libraries that it has loaded for it."""
     if not torch.cuda.is_initialized():
-        return "cpu"
-    return "rocm" if torch.version.hip else "cuda"
+        return {"device": "cpu"}
+    device, library = ("rocm", "rccl") if torch.version.hip else ("cuda", "nccl")
+    versions = {device: str(torch.version.hip or torch.version.cuda)}
+    versions[library] = ".".join(map(str, torch.cuda.nccl.version()[:3]))
+    return {"device": device, "gpu": torch.cuda.get_device_name(), "versions": versions}

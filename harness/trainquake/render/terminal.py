@@ -92,6 +92,12 @@ def _story(event: ev.Event, watch: Watch) -> str:
     match event:
         case ev.ClockStarted() if watch.plan.faults:
             return "all replicas are training"
+        case ev.HostPending():
+            return f"{name} waits for a host: {event.reason}"
+        case ev.HostGranted() if (waited := event.t - watch.records.host_waits[event.replica][-1][0]) > 1:
+            return f"{name} has a host, after {seconds(waited)}"
+        case ev.Reattached():
+            return f"the channel to {event.host} is back, after {seconds(event.t - event.since)}"
         case ev.FaultLanded():
             hit = watch.records.hits[event.hit]
             return f"{hit.label} landed at step {hit.fired.step}"

@@ -16,7 +16,7 @@ from typing import Literal
 
 import msgspec
 
-from trainquake.backends.channel import host_side_files
+from trainquake.backends.boot import host_side_files
 from trainquake.checks.loss_parity import too_little_loss
 from trainquake.errors import BadInput
 from trainquake.history import store
@@ -148,7 +148,7 @@ def _key(plan: Plan, run: Timeline, seed: int) -> str | None:
         ),
         "folder": plan.folder if plan.job.command else None,
         "seed": seed,
-        "place": [plan.profile.backend, plan.profile.device, platform.machine()],
+        "place": [plan.profile.backend, plan.profile.device, platform.machine(), plan.variables],
         "versions": run.records.hosts[-1].versions,
         "inputs": sorted(set(run.records.fingerprints.values())),
         "env": inherited,

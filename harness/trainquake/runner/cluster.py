@@ -1,38 +1,36 @@
-"""The run's hosts: a channel to each one's agent, and what to start on it."""
+"""The run's hosts: getting them, the channel to each one's agent, and giving them back."""
 
 from __future__ import annotations
 
-import json
-import math
 import queue
-import re
+import threading
 import time
 from collections import defaultdict
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
-from trainquake.backends import Backend
+from trainquake.backends import Backend, Host, Waiting
 from trainquake.backends.channel import Channel
 from trainquake.backends.interposer import interposer
-from trainquake.backends.warm import IMPORT_ENV
-from trainquake.history.records import Hit
-from trainquake.scenario.faults.network import NetworkFault
-from trainquake.scenario.plan import Plan
-from trainquake.wire import LIGHTHOUSE, Message
-from trainquake.workloads import workload_named
-
-_PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT", "TRAINQUAKE_PORT")
-_TORCHFT_TIMEOUTS = {"collective": "TORCHFT_TIMEOUT_SEC", "quorum": "TORCHFT_QUORUM_TIMEOUT_SEC"}
+from trainquake.backends.remote import has_network_faults
+from trainquake.errors import BackendError
+from trainquake.history import events as ev
+from trainquake.runner.journal import Journal
+from trainquake.wire import LIGHTHOUSE, Message, in_background
 
 
 class Cluster:
-    def __init__(self, plan: Plan, folder: Path) -> None:
-        #: Each message from an agent, with the replica whose host it is on.
-        self.inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
-        self.channels: dict[int, Channel] = {}
-        self.lighthouse_port = 0
-        self._plan = plan
-        self._folder = folder
-        self._ready: set[int] = set()
+    def __init__(self, journal: Journal) -> None:
+        #: Each message, with its replica and, if an agent sent it, which of the replica's hosts that is.
+        self.inbox: queue.SimpleQueue[tuple[int, int, Message]] = queue.SimpleQueue()
+        self.channels: dict[int, list[Channel]] = {}
+        #: A free port of each replica's first host. The lighthouse keeps its first.
+        self.ports: dict[int, int] = {}
+        self._journal = journal
+        self._plan = journal.records.plan
+        self._greeted: dict[int, set[int]] = {}
+        self._open: dict[int, set[int]] = {}
+        self._stopping = threading.Event()
+        self._errands: list[threading.Thread] = []
         #: What a replacement host has to be told again.
         self._standing: dict[int, dict[tuple[str, int | None], Message]] = defaultdict(dict)
 
@@ -43,157 +41,136 @@ class Cluster:
         for replica in range(LIGHTHOUSE, self._plan.job.replicas):
             self.connect(replica)
 
-    def connect(self, replica: int) -> None:
-        """Get a host for the replica, and start its agent."""
-        host = self._backend.acquire(replica)
-        self.channels[replica] = Channel(host, lambda message: self.inbox.put((replica, message)))
+    def connect(self, replica: int, since: float | None = None) -> None:
+        """Ask for the replica's hosts. `granted` follows, or else `refused`."""
 
-    def greeted(self, replica: int, port: int) -> None:
-        self._ready.add(replica)
-        if replica == LIGHTHOUSE:
-            self.lighthouse_port = self.lighthouse_port or port
+        def tell(reason: str) -> None:
+            self.inbox.put((replica, 0, {"op": "pending", "reason": reason}))
+
+        self._journal.note(ev.HostWanted, t=self._journal.now() if since is None else since, replica=replica)
+        waiting = Waiting(self._plan.profile.place.wait, self._stopping, tell)
+        self._errand(replica, lambda: {"op": "granted", "hosts": self._backend.acquire(replica, waiting)})
+
+    def granted(self, replica: int, hosts: list[Host]) -> None:
+        def start(node: int, host: Host) -> Channel:
+            # The local backend has asked its kernel already.
+            network_faults = bool(host.socket) and has_network_faults(self._plan)
+            return Channel(host, lambda message: self.inbox.put((replica, node, message)), network_faults)
+
+        if not self._stopping.is_set():
+            self._journal.note(ev.HostGranted, replica=replica)
+            self.channels[replica] = [start(node, host) for node, host in enumerate(hosts)]
+            self._greeted[replica], self._open[replica] = set(), set(range(len(hosts)))
+
+    def greeted(self, replica: int, node: int, hello: Message) -> None:
+        channel = self.channels[replica][node]
+        host = channel.host
+        host.address, host.interface = hello["address"], hello["interface"]
+        facts = {key: hello[key] for key in ("address", "machine", "versions", "gpus", "rdma")}
+        self._journal.note(
+            ev.HostReady,
+            name=host.name,
+            replica=replica,
+            isolated=host.isolated,
+            clock_offset=channel.offset,
+            **facts,
+        )
+        if node == 0 and (replica != LIGHTHOUSE or replica not in self.ports):
+            self.ports[replica] = hello["port"]
+        self._greeted[replica].add(node)
         for message in self._standing[replica].values():
-            self.channels[replica].send(message)
+            channel.send(message)
+        if not self._stopping.is_set():
+            self._require_fit(replica, host, hello["lacks"])
 
     def has_host(self, replica: int) -> bool:
-        return replica in self._ready
+        return replica in self._greeted and len(self._greeted[replica]) == len(self.channels[replica])
+
+    def hosts(self, replica: int) -> list[Host]:
+        return [channel.host for channel in self.channels[replica]]
+
+    @property
+    def all_attached(self) -> bool:
+        return all(
+            channel.attached or channel.doomed or not self.has_host(replica)
+            for replica, channel in self._every()
+        )
 
     def lose(self, replica: int) -> str:
-        self._ready.remove(replica)
-        how = self._backend.lose(self.channels[replica].host)
-        self.channels[replica].close()
+        del self._greeted[replica]
+        for channel in self.channels[replica]:
+            channel.doomed = True
+        how = self._backend.lose(self.hosts(replica))
+        for channel in self.channels[replica]:
+            channel.close()
         return how
 
-    def send(self, replica: int, message: Message) -> None:
+    def closed(self, replica: int, node: int) -> bool:
+        """Whether that was the last of the replica's channels."""
+        self._open[replica].discard(node)
+        return not self._open[replica]
+
+    def release(self, replica: int) -> None:
+        """Give back lost hosts. `released` follows."""
+        hosts = self.hosts(replica)
+
+        def release() -> Message:
+            self._backend.release(hosts)
+            return {"op": "released"}
+
+        self._errand(replica, release)
+
+    def send(self, replica: int, message: Message, node: int | None = None) -> None:
         if message["op"] in ("arm", "release", "preload"):
             self._standing[replica][message["op"], message.get("id")] = message
         elif message["op"] == "disarm":
             self._standing[replica].pop(("arm", message["id"]), None)
-        if replica in self._ready:
-            self.channels[replica].send(message)
-
-    def inject(self, hit: Hit, wait: float) -> None:
-        fault, fired, channel = hit.fault, hit.fired, self.channels[hit.replica]
-        due, host = time.monotonic() + wait + channel.offset, channel.host
-        others = fault.others(hit.replica, self._plan.job.replicas) if isinstance(fault, NetworkFault) else []
-        request = {
-            "op": "inject",
-            "hit": fired.hit,
-            "incarnation": fired.incarnation,
-            "rank": fired.rank,
-            "due": due,
-            "kind": fault.kind,
-            "settings": fault.settings(),
-            "seed": self._plan.occurrences[fired.occurrence].draw,
-            "peers": [self.channels[other].host.address for other in others],
-            "lighthouse": [self.channels[LIGHTHOUSE].host.address, self.lighthouse_port],
-            "interface": host.interface,
-            "isolated": host.isolated,
-        }
-        self.send(hit.replica, request)
+        for each in self._greeted.get(replica, ()):
+            if node in (None, each):
+                self.channels[replica][each].send(message)
 
     def send_to_replicas(self, message: Message) -> None:
         for replica in range(self._plan.job.replicas):
             self.send(replica, message)
 
     def close(self) -> None:
-        for channel in self.channels.values():
+        self._stopping.set()
+        for _, channel in self._every():
             channel.close()
         deadline = time.monotonic() + 30
-        for channel in self.channels.values():
+        for _, channel in self._every():
             channel.wait(max(0.0, deadline - time.monotonic()))
+        # Whatever they are still making has to exist before it can be swept away.
+        for errand in self._errands:
+            errand.join(150)
 
-    def stop(self, replica: int, incarnation: int) -> None:
-        self.send(replica, {"op": "stop", "incarnation": incarnation})
+    def _every(self) -> Iterator[tuple[int, Channel]]:
+        return ((replica, channel) for replica, channels in self.channels.items() for channel in channels)
 
-    def spawn(self, replica: int, incarnation: int) -> int:
-        job = self._plan.job
-        if replica == LIGHTHOUSE:
-            requests = [self._lighthouse()]
-        elif job.command is not None:
-            requests = [self._command(job.command, replica, incarnation)]
-        else:
-            requests = [self._rank(replica, incarnation, rank) for rank in range(job.ranks_per_replica or 1)]
-        for index, request in enumerate(requests):
-            rank = request.get("rank")
-            name = "lighthouse" if replica == LIGHTHOUSE else f"replica-{replica}"
-            defaults = {
-                "op": "spawn",
-                "replica": replica,
-                "incarnation": incarnation,
-                "rank": None,
-                "cwd": self._plan.folder,
-                "log": f"{name}.{incarnation}{'' if rank is None else f'.rank-{rank}'}.log",
-                "module": True,
-                "warm": None,
-                "listens": None,
-                "new_port": index == 0,
-                "port_variables": _PORT_VARIABLES,
-            }
-            self.send(replica, defaults | request)
-        return len(requests)
+    def _errand(self, replica: int, work: Callable[[], Message]) -> None:
+        def run() -> None:
+            try:
+                self.inbox.put((replica, 0, work()))
+            except Exception as error:
+                reason = str(error) if isinstance(error, BackendError) else repr(error)
+                self.inbox.put((replica, 0, {"op": "refused", "reason": reason}))
 
-    def _lighthouse(self) -> Message:
-        plan, address = self._plan, self.channels[LIGHTHOUSE].host.address
-        settings = {
-            "bind": f"{'127.0.0.1' if address == '127.0.0.1' else '0.0.0.0'}:{self.lighthouse_port}",
-            "min_replicas": plan.min_replicas,
-            "join_timeout_ms": math.ceil(plan.timeout("join") * 1000),
-            "heartbeat_timeout_ms": math.ceil(plan.timeout("heartbeat") * 1000),
-            "quorum_tick_ms": 20,
-        }
-        argv = ["trainquake.workloads.lighthouse", json.dumps(settings)]
-        return {"argv": argv, "env": {}, "listens": self.lighthouse_port, "new_port": False}
+        self._errands = [*filter(threading.Thread.is_alive, self._errands), in_background(run)]
 
-    def _rank(self, replica: int, incarnation: int, rank: int) -> Message:
-        plan, job = self._plan, self._plan.job
-        assert job.workload is not None
-        settings = {
-            **job.options,
-            **job.model_dump(include={"replicas", "min_replicas", "sync", "sync_every"}),
-            **job.timeouts.model_dump(include={"collective", "quorum"}),
-            "seed": plan.seed,
-            "device": plan.profile.device,
-        }
-        place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(job.ranks_per_replica)}
-        return {
-            "rank": rank,
-            "argv": [workload_named(job.workload).module, json.dumps(settings)],
-            "env": IMPORT_ENV | self._environment(replica, incarnation, place),
-            "warm": self.channels[replica].host.warm,
-        }
-
-    def _command(self, command: list[str], replica: int, incarnation: int) -> Message:
-        plan = self._plan
-        env = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-        for name, variable in _TORCHFT_TIMEOUTS.items():
-            if (timeout := getattr(plan.job.timeouts, name)) is not None:
-                env[variable] = str(math.ceil(timeout))
-        # Not str.format: arguments may hold other braces, as JSON does.
-        values = {
-            "replica": replica,
-            "replicas": plan.job.replicas,
-            "seed": plan.seed,
-            "run_dir": self._folder,
-        }
-        pattern = re.compile(r"\{(" + "|".join(values) + r")\}")
-        argv = [pattern.sub(lambda match: str(values[match[1]]), word) for word in command]
-        return {"argv": argv, "module": False, "env": self._environment(replica, incarnation, env)}
-
-    def _environment(self, replica: int, incarnation: int, own: dict[str, str]) -> dict[str, str]:
-        host, lighthouse = self.channels[replica].host, self.channels[LIGHTHOUSE].host
-        return {
-            **host.env,
-            # torchrun reads PET_* as its defaults. Its own, loopback, cannot be reached from another host.
-            **dict.fromkeys(("MASTER_ADDR", "PET_MASTER_ADDR", "PET_LOCAL_ADDR"), host.address),
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONFAULTHANDLER": "1",
-            **own,
-            **self._plan.job.env,
-            "TORCHFT_LIGHTHOUSE": f"http://{lighthouse.address}:{self.lighthouse_port}",
-            "REPLICA_GROUP_ID": str(replica),
-            "NUM_REPLICA_GROUPS": str(self._plan.job.replicas),
-            "TRAINQUAKE_INCARNATION": f"{replica}/{incarnation}",
-            "TRAINQUAKE_RUN": str(self._folder),
-            "TRAINQUAKE_SEED": str(self._plan.seed),
-        }
+    def _require_fit(self, replica: int, host: Host, lacks: dict[str, str]) -> None:
+        for _, fault in self._plan.kinds():
+            if fault.needs in lacks:
+                raise BackendError(f"{host.name} cannot apply {fault.kind}: {lacks[fault.needs]}")
+            if fault.needs not in ("filter", "queue") or replica == LIGHTHOUSE:
+                continue
+            for other, channel in self._every():
+                if (
+                    other not in (replica, LIGHTHOUSE)
+                    and not channel.doomed
+                    and channel.host.address == host.address
+                ):
+                    raise BackendError(
+                        f"{host.name} and {channel.host.name} share an address,"
+                        f" so {fault.kind} cannot tell them"
+                        " apart; give each replica a machine of its own, as SLURM's --exclusive does"
+                    )

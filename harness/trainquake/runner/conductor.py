@@ -10,22 +10,33 @@ from pathlib import Path
 from typing import Protocol
 
 import trainquake
-from trainquake.backends.channel import LEASE
-from trainquake.backends.local import LocalBackend
+from trainquake.backends import backend_named
+from trainquake.backends.ledger import Ledger
 from trainquake.errors import BackendError
 from trainquake.history import events as ev
 from trainquake.history import store
 from trainquake.orchestrators.restart import Restart
 from trainquake.runner.cluster import Cluster
+from trainquake.runner.delivery import Delivery
 from trainquake.runner.ending import End, Endings
 from trainquake.runner.firing import Firing
 from trainquake.runner.host_loss import HostLosses
 from trainquake.runner.journal import Journal
+from trainquake.runner.spawner import Spawner
 from trainquake.runner.watch import Watch
 from trainquake.scenario.plan import Plan
-from trainquake.wire import Message
+from trainquake.wire import LIGHTHOUSE, Message
 
 _TICK = 0.02
+_URGENT = ("exited", "listening", "hello", "granted", "released")
+#: Whatever takes a host away may have reached its ranks this long before its agent.
+_FORERUN = 1.0
+
+
+class _HostGone(BackendError):
+    def __init__(self, reason: str, since: float) -> None:
+        super().__init__(reason)
+        self.since = since
 
 
 class Progress(Protocol):
@@ -39,17 +50,20 @@ class Conductor:
         self._plan = plan
         self._journal = journal = Journal(plan, folder)
         store.write_json(folder / store.PLAN, journal.redactor.plan(plan.model_dump(mode="json")))
-        self._cluster = Cluster(plan, folder)
+        self._cluster = cluster = Cluster(journal)
+        self._delivery = Delivery(journal.records, cluster)
         self._watch = watch = Watch(journal)
-        self._host_losses = HostLosses(journal, self._cluster)
-        self._firing = Firing(watch, self._cluster, self._host_losses)
-        self._orchestrator = Restart(journal.records, self._cluster)
+        self._host_losses = HostLosses(journal, cluster)
+        self._firing = Firing(watch, cluster, self._delivery, self._host_losses)
+        self._orchestrator = Restart(journal.records, Spawner(plan, folder, cluster))
         self._endings = Endings(watch, self._firing, self._orchestrator)
         journal.listeners += [watch.observe, self._firing.observe, self._orchestrator.observe]
         if progress is not None:
             journal.listeners.append(lambda event: progress.observe(event, watch))
         self._waiting: set[int] = set()
         self._released = False
+        #: By replica and host: when and by which signal its agent was told to end, by somebody else.
+        self._signalled: dict[tuple[int, int], Message] = {}
 
     def conduct(self) -> None:
         """However this ends, the job has been stopped and the history closed."""
@@ -60,14 +74,17 @@ class Conductor:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(journal.close)
             try:
-                backend = cleanup.enter_context(contextlib.closing(LocalBackend(self._plan)))
+                ledger = Ledger(self._plan.profile, journal.folder)
+                cleanup.callback(self._sweep, ledger)
+                backend = backend_named(self._plan.profile.backend)(self._plan, ledger)
+                cleanup.callback(backend.close)
                 cleanup.callback(self._stop_everything)
                 self._cluster.open(backend)
                 self._await_agents()
                 self._firing.start()
                 self._end(self._loop())
             except BackendError as error:
-                self._end(End("error", f"the backend failed: {error}"))
+                self._end(End("error", f"the backend failed: {error}", since=getattr(error, "since", None)))
             except Exception as error:
                 self._end(End("error", f"the controller failed: {error!r}"))
                 raise
@@ -76,9 +93,10 @@ class Conductor:
                 raise
 
     def _await_agents(self) -> None:
-        while len(self._journal.records.hosts) < len(self._cluster.channels):
+        while not all(map(self._cluster.has_host, range(LIGHTHOUSE, self._plan.job.replicas))):
             self._receive(_TICK)
-            self._check_channels()
+            self._journal.flush()
+        self._watch.began = self._watch.disturbed = self._journal.now()
 
     def _loop(self) -> End:
         while True:
@@ -86,10 +104,10 @@ class Conductor:
             self._watch.tick(now)
             self._host_losses.tick(now)
             self._orchestrator.tick(now)
-            if end := self._endings.decide(now):
+            # Nothing is decided while some host's news is missing.
+            if self._cluster.all_attached and (end := self._endings.decide(now)):
                 return end
             self._firing.tick(now)
-            self._check_channels()
             self._journal.flush()
             self._receive(min(_TICK, self._firing.next_due - self._journal.now()))
 
@@ -98,45 +116,59 @@ class Conductor:
         deadline = time.monotonic() + seconds
         with contextlib.suppress(queue.Empty):
             while True:
-                replica, message = self._cluster.inbox.get(timeout=max(0.0, deadline - time.monotonic()))
-                self._handle(replica, message)
-                urgent = message.get("type") in ("exited", "listening") or message.get("op") == "hello"
+                replica, node, message = self._cluster.inbox.get(
+                    timeout=max(0.0, deadline - time.monotonic())
+                )
+                self._take(replica, node, message)
+                urgent = (message.get("type") or message["op"]) in _URGENT
                 # A backlog is read first, so that nothing is decided on old news. But not for ever.
                 late = time.monotonic() - deadline
                 if ((urgent or late > 0) and self._cluster.inbox.empty()) or late > _TICK:
                     return
 
-    def _handle(self, replica: int, message: Message) -> None:
-        match message.get("op"):
-            case None:
-                self._journal.take(message)
+    def _take(self, replica: int, node: int, message: Message) -> None:
+        for each in self._delivery.merge(node, message):
+            if "op" in each:
+                self._handle(replica, node, each)
+            else:
+                self._journal.take(each)
+
+    def _handle(self, replica: int, node: int, message: Message) -> None:
+        journal, cluster, running = self._journal, self._cluster, self._journal.records.ending is None
+        match message["op"]:
             case "log":
-                self._journal.log(message["name"], message["text"])
-            case "hello":
-                self._greet(replica, message)
+                journal.log(message["name"], message["text"])
+            case "pending":
+                journal.note(ev.HostPending, replica=replica, reason=journal.redactor.text(message["reason"]))
+            case "granted":
+                cluster.granted(replica, message["hosts"])
+            case "refused" if running:
+                raise BackendError(message["reason"])
+            case "unfit" if running:
+                raise BackendError(f"{cluster.hosts(replica)[node].name} cannot be used: {message['reason']}")
+            case "hello" if not cluster.channels[replica][node].doomed:
+                cluster.greeted(replica, node, message)
+                self._delivery.redirect()
+            case "port" if node == 0:
+                cluster.ports[replica] = message["port"]
+            case "reattached":
+                name, since = cluster.hosts(replica)[node].name, journal.time_of(message["since"])
+                journal.note(ev.Reattached, replica=replica, host=name, since=since)
+                self._watch.disturbed = journal.now()
+            case "signalled" if replica not in self._host_losses:
+                self._signalled[replica, node] = message
             case "closed":
-                self._closed(replica, message)
+                self._closed(replica, node, message)
+            case "released":
+                self._host_losses.released(replica)
             case "waiting":
                 self._waiting.add(replica)
                 self._release()
-            case "reached" if self._journal.records.ending is None:
-                self._watch.tick(self._journal.now())
+            case "reached" if running:
+                self._watch.tick(journal.now())
                 self._firing.reached(message)
             case "applied":
                 self._firing.applied(message["hit"])
-
-    def _greet(self, replica: int, hello: Message) -> None:
-        channel = self._cluster.channels[replica]
-        host = channel.host
-        self._journal.note(
-            ev.HostReady,
-            name=host.name,
-            address=host.address,
-            isolated=host.isolated,
-            clock_offset=channel.offset,
-            versions=hello["versions"],
-        )
-        self._cluster.greeted(replica, hello["port"])
 
     def _release(self) -> None:
         replicas = range(self._plan.job.replicas)
@@ -144,21 +176,26 @@ class Conductor:
             self._released = True
             self._cluster.send_to_replicas({"op": "release"})
 
-    def _closed(self, replica: int, message: Message) -> None:
-        if hit := self._host_losses.closed(replica):
-            self._firing.applied(hit.fired.hit)
+    def _closed(self, replica: int, node: int, message: Message) -> None:
+        last, running = self._cluster.closed(replica, node), self._journal.records.ending is None
+        if replica in self._host_losses:
+            if last and running and (hit := self._host_losses.closed(replica)):
+                self._firing.applied(hit.fired.hit)
             return
-        name, errors = self._cluster.channels[replica].host.name, "; ".join(message["errors"][-3:])
-        reason = self._journal.redactor.text(f"the agent on {name} was lost{': ' if errors else ''}{errors}")
-        if self._journal.records.ending is None:
-            raise BackendError(reason)
-        if not message["clean"]:
-            self._journal.note(ev.Gap, reason=reason)
-
-    def _check_channels(self) -> None:
-        for channel in self._cluster.channels.values():
-            if not channel.closing and time.monotonic() - channel.last_heard > LEASE:
-                raise BackendError(f"the agent on {channel.host.name} has been silent for {LEASE:g} s")
+        channel, signalled = self._cluster.channels[replica][node], self._signalled.get((replica, node))
+        if not running and message["clean"] and not signalled:
+            return
+        why = channel.host.fate() or (
+            f"it got {signalled['signal']}" if signalled else "; ".join(message["errors"][-3:])
+        )
+        reason = self._journal.redactor.text(
+            f"the agent on {channel.host.name} was lost{': ' if why else ''}{why}"
+        )
+        if running:
+            # Its ranks' deaths, and how the others fared without them, say nothing about the job.
+            since = self._journal.time_of(signalled["t"] if signalled else channel.last_heard)
+            raise _HostGone(reason, max(0.0, since - _FORERUN))
+        self._journal.note(ev.Gap, reason=reason)
 
     def _end(self, end: End) -> None:
         journal = self._journal
@@ -167,10 +204,20 @@ class Conductor:
             failed = {each.rank for each in end.witness.exits[:1]} if end.witness else set()
             log = next((each.log for each in spawned if not failed or each.rank in failed), None)
             tail = journal.tail(log) if log else []
-            journal.note(ev.Ending, reason=end.reason, detail=journal.redactor.text(end.detail), tail=tail)
+            detail, when = (
+                journal.redactor.text(end.detail),
+                journal.now() if end.since is None else end.since,
+            )
+            journal.note(ev.Ending, t=when, reason=end.reason, detail=detail, tail=tail)
             journal.flush()
 
     def _stop_everything(self) -> None:
         self._cluster.close()
         while not self._cluster.inbox.empty():
-            self._handle(*self._cluster.inbox.get())
+            self._take(*self._cluster.inbox.get())
+
+    def _sweep(self, ledger: Ledger) -> None:
+        try:
+            ledger.close()
+        except BackendError as error:
+            self._journal.note(ev.Warned, text=self._journal.redactor.text(str(error)))

@@ -20,6 +20,8 @@ class End(NamedTuple):
     detail: str = ""
     #: The incarnation whose log best explains it.
     witness: Incarnation | None = None
+    #: From when on the history is no evidence, if that is not now.
+    since: float | None = None
 
 
 class Endings:
@@ -33,7 +35,7 @@ class Endings:
         self._ran_its_length = False
 
     def decide(self, now: float) -> End | None:
-        if now > self._plan.timeout("run"):
+        if now - self._watch.began > self._plan.timeout("run"):
             return End("timeout", f"the run passed job.timeouts.run ({seconds(self._plan.timeout('run'))})")
         if self._watch.advanced is None:
             return self._failed_to_start(now)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from trainquake.history.events import Event, FaultDue, FaultFired, FaultMissed
 from trainquake.runner.cluster import Cluster
+from trainquake.runner.delivery import Delivery
 from trainquake.runner.host_loss import HostLosses
 from trainquake.runner.watch import Watch
 from trainquake.scenario.targets import ROLES
@@ -28,7 +29,8 @@ class _Held:
 
 
 class Firing:
-    def __init__(self, watch: Watch, cluster: Cluster, host_losses: HostLosses) -> None:
+    def __init__(self, watch: Watch, cluster: Cluster, delivery: Delivery, host_losses: HostLosses) -> None:
+        self._delivery = delivery
         self._watch = watch
         self._cluster = cluster
         self._host_losses = host_losses
@@ -135,7 +137,11 @@ class Firing:
 
     def _victims(self, index: int, at_phase: int | None) -> list[int]:
         """Whom to hit now, given the replica that waits at the fault's phase. Nobody means not yet."""
-        victims = list(filter(self._watch.is_up, self._candidates(index, at_phase)))
+        victims = [
+            each
+            for each in self._candidates(index, at_phase)
+            if self._watch.is_up(each) and self._cluster.has_host(each)
+        ]
         down = self._watch.troubled()
         if (cap := self._plan.schedule.max_down) is not None and len(
             (down | {*victims}) - {LIGHTHOUSE}
@@ -168,9 +174,9 @@ class Firing:
             }
             journal.note(FaultFired, t=when, hit=hit, occurrence=index, step=step, **aim)
             if fault.kind == "host-loss":
-                self._host_losses.begin(self._records.hits[hit])
+                self._host_losses.begin(victim, self._records.hits[hit])
             else:
-                self._cluster.inject(self._records.hits[hit], when - journal.now())
+                self._delivery.inject(self._records.hits[hit], when - journal.now())
         if group := fault.aim.group(self._plan.job.replicas):
             self._remaining.setdefault(index, group).difference_update(victims)
             if self._remaining[index]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from trainquake.history.events import FaultEnded, FaultLanded
+from trainquake.history.events import Exited, FaultEnded, FaultLanded, FaultMissed, RankEnded
 from trainquake.history.records import Hit
 from trainquake.runner.cluster import Cluster
 from trainquake.runner.journal import Journal
@@ -12,9 +12,11 @@ from trainquake.runner.journal import Journal
 
 @dataclass
 class _Loss:
-    hit: Hit
+    #: None if the orchestrator has given the host up.
+    hit: Hit | None
     since: float
     how: str
+    released: bool = False
 
 
 class HostLosses:
@@ -23,23 +25,58 @@ class HostLosses:
         self._cluster = cluster
         self._losses: dict[int, _Loss] = {}
 
-    def begin(self, hit: Hit) -> None:
-        how = self._cluster.lose(hit.replica)
-        self._losses[hit.replica] = _Loss(hit, self._journal.now(), how)
+    def __contains__(self, replica: int) -> bool:
+        return replica in self._losses
+
+    def begin(self, replica: int, hit: Hit | None = None) -> None:
+        since = self._journal.now()
+        self._losses[replica] = _Loss(hit, since, self._cluster.lose(replica))
 
     def closed(self, replica: int) -> Hit | None:
-        """A channel has closed. If we caused that, it is the proof, and this returns the hit."""
-        if (loss := self._losses.get(replica)) is None:
-            return None
-        ended = len(self._journal.records.incarnation(replica, loss.hit.fired.incarnation).exits)
-        proof = f"{loss.how}; its agent is gone, and processes that ended with it: {ended}"
-        self._journal.note(FaultLanded, t=loss.since, hit=loss.hit.fired.hit, proof=proof)
-        return loss.hit
+        """The last of the lost hosts' channels has closed."""
+        self._close_the_books(replica)
+        self._cluster.release(replica)
+        return self._losses[replica].hit
+
+    def released(self, replica: int) -> None:
+        loss = self._losses[replica]
+        loss.released = True
+        if loss.hit is not None:
+            ended = len(self._journal.records.incarnation(replica, loss.hit.fired.incarnation).exits)
+            proof = f"{loss.how}; its agent is gone, and processes that ended with it: {ended}"
+            self._journal.note(FaultLanded, t=loss.since, hit=loss.hit.fired.hit, proof=proof)
 
     def tick(self, now: float) -> None:
         for replica, loss in list(self._losses.items()):
-            if loss.hit.landed and now >= (end := loss.since + loss.hit.fault.lasts):
+            if loss.released and now >= (end := loss.since + (loss.hit.fault.lasts if loss.hit else 0)):
                 del self._losses[replica]
-                self._cluster.connect(replica)
-                proof = f"{self._cluster.channels[replica].host.name} took its place"
-                self._journal.note(FaultEnded, t=end, hit=loss.hit.fired.hit, proof=proof)
+                if loss.hit is not None:
+                    self._journal.note(
+                        FaultEnded, t=end, hit=loss.hit.fired.hit, proof="another was asked for"
+                    )
+                self._cluster.connect(replica, since=end)
+
+    def _close_the_books(self, replica: int) -> None:
+        """An agent that went with its host could not report what ended there."""
+        journal, loss = self._journal, self._losses[replica]
+        incarnation = journal.records.current(replica)
+        who = {
+            "t": max(loss.since, journal.records.latest),
+            "replica": replica,
+            "incarnation": incarnation.number,
+        }
+        for number, rank in incarnation.ranks.items():
+            if rank.ended is None:
+                journal.note(RankEnded, **who, rank=number, clean=False)
+        unreported = [each.rank for each in incarnation.spawned]
+        for end in incarnation.exits:
+            if end.rank in unreported:
+                unreported.remove(end.rank)
+        for which in unreported:
+            journal.note(Exited, **who, rank=which, code=-9, requested=True)
+        for hit in journal.records.hits.values():
+            if hit.replica == replica and hit is not loss.hit and not (hit.ended or hit.missed):
+                if hit.landed:
+                    journal.note(FaultEnded, t=loss.since, hit=hit.fired.hit, proof="its host was lost")
+                else:
+                    journal.note(FaultMissed, hit=hit.fired.hit, reason="its host was lost", gone=True)

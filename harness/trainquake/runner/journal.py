@@ -28,13 +28,16 @@ class Journal:
         self.folder = folder
         self.records = Records(plan)
         self.listeners: list[Callable[[Event], None]] = []
-        self.redactor = Redactor(plan.job.env)
+        self.redactor = Redactor(plan.variables)
         self._origin = time.monotonic()
         self._history = store.HistoryWriter(folder)
         (folder / store.LOGS).mkdir(exist_ok=True)
 
     def now(self) -> float:
-        return round(time.monotonic() - self._origin, 6)
+        return self.time_of(time.monotonic())
+
+    def time_of(self, moment: float) -> float:
+        return round(moment - self._origin, 6)
 
     def note(self, kind: Callable[..., Event], /, **fields: Any) -> None:
         self._add(kind(**{"t": self.now(), **fields}))

@@ -7,7 +7,7 @@ import os
 import shlex
 from pathlib import Path
 
-from trainquake.backends.local import LocalBackend
+from trainquake.backends import backend_named
 from trainquake.errors import BadInput
 from trainquake.history import store
 from trainquake.history.timeline import Timeline
@@ -48,15 +48,27 @@ def run(
 
 
 def prepare(
-    scenario: Scenario, profile: Profile | None, *, seed: int | None, time_scale: float, repeat: str
+    scenario: Scenario,
+    profile: Profile | None,
+    *,
+    seed: int | None,
+    time_scale: float,
+    repeat: str,
+    reach: bool = True,
 ) -> Plan:
-    """Make the plan, and refuse it if it cannot run here. No host is started."""
+    """Make the plan, and refuse it if it cannot run here.
+
+    No host is started, and only with `reach` is the cluster asked.
+    """
     plan = make_plan(scenario, profile, seed=seed, time_scale=time_scale, repeat=repeat)
+    backend = backend_named(plan.profile.backend)
     try:
-        LocalBackend.vet(plan)
+        backend.vet(plan)
         stored_baseline(plan)
     except BadInput as error:
         raise (error.inside(scenario.source) if scenario.source else error) from None
+    if reach:
+        backend.reach(plan)
     return plan
 
 

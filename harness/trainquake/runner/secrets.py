@@ -58,14 +58,24 @@ class Redactor:
 
     def plan(self, plan: dict[str, Any]) -> dict[str, Any]:
         """Only users' own text: a password such as "replica" must not break the plan's keywords."""
-        job = plan["job"]
-        env = {
-            name: HIDDEN if _is_secret(name, value) else self.text(value)
-            for name, value in job["env"].items()
+        job, profile = plan["job"], plan["profile"]
+        env, place = self._variables(job["env"]), dict(profile[profile["backend"]])
+        place["env"] = self._variables(place["env"])
+        place |= {
+            key: self.data(place[key]) for key in ("flags", "container_flags", "annotations") if key in place
         }
         repeat = plan["repeat"]
         for name, value in job["env"].items():
             repeat = repeat.replace(f"{name}={value}", f"{name}={env[name]}")
         own = {"env": env, "command": self.data(job["command"]), "options": self.data(job["options"])}
         texts = {key: self.text(plan[key]) for key in ("name", "description")}
-        return {**plan, **texts, "repeat": self.text(repeat), "job": {**job, **own}}
+        return {
+            **plan,
+            **texts,
+            "repeat": self.text(repeat),
+            "job": {**job, **own},
+            "profile": {**profile, profile["backend"]: place},
+        }
+
+    def _variables(self, env: dict[str, str]) -> dict[str, str]:
+        return {name: HIDDEN if _is_secret(name, value) else self.text(value) for name, value in env.items()}

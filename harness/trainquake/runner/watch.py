@@ -28,6 +28,8 @@ class Watch:
         self.advanced: float | None = None
         self.advances = 0
         self.first_commit = math.inf
+        #: When the last of the first hosts was there. Timeouts count from here, and not from the queue.
+        self.began = 0.0
         #: When something last happened that may hold the job up for good reason.
         self.disturbed = 0.0
         #: Replicas that have had to heal.
@@ -118,7 +120,10 @@ class Watch:
             lasts = hit.fault.lasts if hit.fault.on_host and math.isfinite(hit.fault.lasts) else 0.0
             waited = now - hit.fired.t > budget + hit.fault.settings().get("grace", 0.0) + lasts
             return waited and (self.step > self._open[hit] + 1 or now - (self.advanced or 0) > budget)
-        return not is_owed(self.records, hit) or now > hit.end + budget
+        return (
+            not is_owed(self.records, hit)
+            or now > hit.end + self.records.queued(hit.replica, hit.end, now) + budget
+        )
 
     def _disturb(self, now: float) -> None:
         self.disturbed = max(self.disturbed, now)

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, field_validator, mo
 from trainquake.errors import BadInput
 from trainquake.scenario.base import Model
 from trainquake.scenario.faults import AnyFault
+from trainquake.scenario.places import BACKENDS, Docker, Kubernetes, Local, Place, Slurm, Ssh
 from trainquake.scenario.values import (
     Count,
     Duration,
@@ -167,22 +168,11 @@ class Scenario(Model):
         return {**super().given(), "faults": [fault.given() for fault in self.faults]}
 
 
-class Local(Model):
-    #: "auto" uses namespaces where the machine allows them.
-    namespaces: Annotated[str, one_of(("auto", "on", "off"), "setting")] = "auto"
-    warm: bool = True
-
-    @field_validator("namespaces", mode="before")
-    @classmethod
-    def _switch(cls, value: object) -> object:
-        return {True: "on", False: "off"}[value] if isinstance(value, bool) else value
-
-
 class Profile(Model):
     """Where a job runs, with defaults and budgets that suit the place."""
 
     format: Format = FORMAT
-    backend: Annotated[str, one_of(("local",), "backend")] = "local"
+    backend: Annotated[str, one_of(BACKENDS, "backend")] = "local"
     device: Annotated[str, one_of(("cpu", "rocm", "cuda"), "device")] = "cpu"
     baseline_runs: Annotated[Count, Field(le=10)] = 3
     #: What the suites divide long schedules by, unless `--chaos-time-scale` says otherwise.
@@ -190,3 +180,23 @@ class Profile(Model):
     job: Job = Field(default_factory=Job)
     expect: Expect = Field(default_factory=Expect)
     local: Local = Field(default_factory=Local)
+    docker: Docker = Field(default_factory=Docker)
+    slurm: Slurm = Field(default_factory=Slurm)
+    kubernetes: Kubernetes = Field(default_factory=Kubernetes)
+    ssh: Ssh = Field(default_factory=Ssh)
+
+    @model_validator(mode="after")
+    def _names_its_backend(self) -> Self:
+        # Otherwise a forgotten line would test this machine, and pass.
+        tables = [name for name in BACKENDS[1:] if name in self.model_fields_set]
+        if tables and "backend" not in self.model_fields_set:
+            raise BadInput(
+                f'is missing; for [{tables[0]}] to count, write backend = "{tables[0]}" at the top', "backend"
+            )
+        return self
+
+    @property
+    def place(self) -> Place:
+        """The table of the backend in use."""
+        place: Place = getattr(self, self.backend)
+        return place

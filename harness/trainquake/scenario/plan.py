@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from trainquake.scenario import vetting
 from trainquake.scenario.base import Model, merged
 from trainquake.scenario.faults import AnyFault, Fault
 from trainquake.scenario.models import FORMAT, Expect, Format, Job, Profile, Scenario, Schedule
+from trainquake.scenario.places import BACKENDS
 from trainquake.scenario.schedules import Entry
 from trainquake.scenario.values import LONGEST
 from trainquake.workloads import DEFAULT_WORKLOAD, workload_named
@@ -84,6 +86,28 @@ class Plan(Model):
         """Every fault that an entry could inject, with the entry's number."""
         return ((entry, fault) for entry, each in enumerate(self.faults) for fault, _ in each.choices)
 
+    @property
+    def hosts_per_replica(self) -> int:
+        return getattr(self.profile.place, "nodes_per_replica", 1)
+
+    @property
+    def gpus_per_host(self) -> int:
+        if self.profile.device == "cpu":
+            return 0
+        return self.profile.place.gpus_per_host or max(
+            1, (self.job.ranks_per_replica or 1) // self.hosts_per_replica
+        )
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What the user has set for the job, in the profile and in the scenario."""
+        passed = {
+            name: os.environ[name]
+            for name in getattr(self.profile.place, "pass_env", ())
+            if name in os.environ
+        }
+        return passed | self.profile.place.env | self.job.env
+
     def timeout(self, name: str) -> float:
         return float(getattr(self.job.timeouts, name))
 
@@ -115,8 +139,8 @@ def make_plan(
         seed=seed,
         time_scale=time_scale,
         folder=str(scenario.folder),
-        # Its defaults are in `job` and `expect` by now.
-        profile=profile.model_copy(update={"job": Job(), "expect": Expect()}),
+        # Its defaults are in `job` and `expect` by now, and the other backends' tables play no part.
+        profile=Profile(**profile.model_dump(exclude={"job", "expect", *set(BACKENDS) - {profile.backend}})),
         job=job,
         expect=expect,
         faults=scenario.faults,

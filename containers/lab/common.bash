@@ -1,0 +1,62 @@
+# shellcheck shell=bash disable=SC2034
+# What each lab's own script starts from. It runs inside the lab.
+cd "$LAB_HOME" || exit
+
+python=$LAB_VENV/bin/python
+checkout=$(cd "$LAB_SOURCE/../.." && pwd)
+# The lab's image is all but empty, so a container gets its programs by mounts.
+base=$("$python" -c 'import sys; print(sys.base_prefix)')
+mounts=$(printf '%s\n' /usr "$base" "$LAB_VENV" "$checkout" | sort -u | sed 's/.*/"&:&:ro"/' | paste -sd,)
+
+serve() {
+    setsid "$@" </dev/null >"log/$(basename "$1").log" 2>&1 &
+}
+
+await() {
+    for _ in $(seq 600); do
+        if "$@" >/dev/null 2>&1; then return; fi
+        sleep 0.2
+    done
+    echo "lab: waited in vain for: $*" >&2
+    return 1
+}
+
+# Machines lab-1 to lab-4 on a bridge, each with a network and a name of its own.
+make_machines() {
+    ip link add lab-switch type bridge
+    ip address add 198.19.0.1/24 dev lab-switch
+    ip link set lab-switch up
+    echo "198.19.0.1 $(hostname)" >>/etc/hosts
+    for number in 1 2 3 4; do
+        local machine=lab-$number address=198.19.0.1$number
+        echo "$address $machine" >>/etc/hosts
+        ip netns add "$machine"
+        ip link add "$machine" type veth peer name eth0 netns "$machine"
+        ip link set "$machine" master lab-switch up
+        ip -n "$machine" address add "$address/24" dev eth0
+        ip -n "$machine" link set eth0 up
+        ip -n "$machine" link set lo up
+    done
+}
+
+# Runs a server on a machine. The clock of lab-2 is 30 s ahead of the others', which no result may show.
+on_machine() {
+    local machine=$1 clock=()
+    shift
+    [ "$machine" != lab-2 ] || clock=(--time --monotonic 30 --boottime 30 --fork)
+    # shellcheck disable=SC2016
+    nsenter --net="/run/netns/$machine" unshare --uts "${clock[@]}" sh -c 'hostname "$0" && exec "$@"' "$machine" "$@"
+}
+
+start_docker() {
+    echo '{}' >docker.json
+    serve dockerd --config-file docker.json --data-root "$PWD/docker" --storage-driver overlay2
+    "$python" "$LAB_SOURCE/image.py" image.tar
+    await docker version
+    docker load --quiet --input image.tar >/dev/null
+}
+
+# The profile: the laptop's job with timeouts for cold starts, and then the backend's table from standard input.
+write_profile() {
+    { echo "backend = \"$LAB\""; cat "$LAB_SOURCE/profile.toml" -; } >"$LAB_PROFILE"
+}

@@ -1,0 +1,106 @@
+"""How an agent gets onto a host that has Python and nothing of ours."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import marshal
+from pathlib import Path
+
+#: What the boot script prints once a relay can connect.
+LISTENING = b"trainquake-listening"
+#: What a relay says when nothing is there to connect to.
+NO_AGENT = "no agent is running there"
+
+# With arguments, it first waits on an abstract socket for a relay's streams. Then it unpacks what they bring.
+_BOOT = """
+import json, marshal, os, re, signal, socket, struct, sys, tempfile
+if sys.version_info < (3, 10):
+    sys.exit("trainquake needs Python 3.10 or later on its hosts, and this is " + sys.version.split()[0])
+server = None
+if sys.argv[1:]:
+    name, patience, mode = sys.argv[1:]
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    server = socket.socket(socket.AF_UNIX)
+    server.bind(chr(0) + name)
+    server.listen(8)
+    server.settimeout(float(patience))
+    print("trainquake-listening", flush=True)
+    if mode == "detach":
+        if os.fork():
+            os._exit(0)
+        os.setsid()
+        os.dup2(os.open(os.devnull, os.O_RDWR), 2)
+        os.dup2(2, 0)
+        os.dup2(2, 1)
+    while True:
+        relay = server.accept()[0]
+        if struct.unpack("3i", relay.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] == os.getuid():
+            break
+    for number, descriptor in enumerate(socket.recv_fds(relay, 1, 2)[1]):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+stdin = sys.stdin = open(0, closefd=False)
+head = json.loads(stdin.buffer.readline()) or sys.exit()
+files = marshal.loads(stdin.buffer.read(head["size"]))
+plain = re.fullmatch("[a-zA-Z0-9_/.-]{1,60}", tempfile.gettempdir())
+root = tempfile.mkdtemp(prefix="trainquake-", dir=None if plain else "/tmp")
+for name, data in files.items():
+    os.makedirs(os.path.dirname(os.path.join(root, name)), exist_ok=True)
+    with open(os.path.join(root, name), "wb") as file:
+        file.write(data)
+sys.path.insert(0, root)
+from trainquake.agent.main import main
+main(head, server)
+"""
+# It hands its streams to the agent, so no byte passes through it. After a SIGTERM the agent still needs them.
+_RELAY = f"""
+import signal, socket, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+deadline = time.monotonic() + float(sys.argv[2])
+while True:
+    agent = socket.socket(socket.AF_UNIX)
+    if agent.connect_ex(chr(0) + sys.argv[1]) == 0:
+        break
+    if time.monotonic() > deadline:
+        sys.exit("{NO_AGENT}")
+    time.sleep(0.02)
+socket.send_fds(agent, [b"."], [0, 1])
+agent.recv(1)
+"""
+_HOST_SIDE = ("*.py", "agent/*.py", "probe/*.py", "injectors/*.py", "workloads/**/*.py", "actors/*.py")
+#: How long an agent waits for its first stream.
+_PATIENCE = 300
+
+
+def direct() -> list[str]:
+    """Python's arguments for an agent that speaks over the streams it is started with."""
+    return ["-I", "-c", _BOOT]
+
+
+def waiting_at(socket: str, detach: bool = False) -> list[str]:
+    """For one that waits for relays, and so outlives any one stream."""
+    return [*direct(), socket, str(_PATIENCE), "detach" if detach else "stay"]
+
+
+def relay_to(socket: str, patience: float = 0) -> list[str]:
+    return ["-IS", "-c", _RELAY, socket, str(patience)]
+
+
+@functools.cache
+def host_side_files() -> dict[str, bytes]:
+    package = Path(__file__).parents[1]
+    paths = sorted(path for pattern in _HOST_SIDE for path in package.glob(pattern))
+    files = {str(path.relative_to(package.parent)): path.read_bytes() for path in paths}
+    return {**files, "sitecustomize.py": files["trainquake/probe/startup.py"]}
+
+
+@functools.cache
+def bundle() -> bytes:
+    files = dict(host_side_files())
+    # Bytecode spares each host of the same Python the compiling. Flag 1 is PEP 552's unchecked hash.
+    for name, source in host_side_files().items():
+        header = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + importlib.util.source_hash(source)
+        code = compile(source, name, "exec", dont_inherit=True)
+        files[importlib.util.cache_from_source(name)] = header + marshal.dumps(code)
+    return marshal.dumps({name: data for name, data in files.items() if not name.startswith("/")}, 4)

@@ -1,0 +1,223 @@
+"""A container for each host, on a network of the run's own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import docker
+import docker.errors
+import docker.utils.socket
+from docker.types import DeviceRequest
+from docker.types import Mount as BindMount
+
+from trainquake.backends import Host, Waiting, boot
+from trainquake.backends.ledger import Ledger
+from trainquake.backends.placement import THIS_MACHINE, Placement, pool_of, vet_room
+from trainquake.backends.remote import HOST_LABEL, RUN_LABEL, Names, full_name, has_network_faults, vet_remote
+from trainquake.backends.streams import keep_lines, last_lines
+from trainquake.errors import BackendError, BadInput
+from trainquake.scenario.models import Profile
+from trainquake.scenario.places import DEFAULT_IMAGE, Mount
+from trainquake.scenario.plan import Plan
+from trainquake.wire import LIGHTHOUSE
+
+ROCM_DEVICES = ("/dev/kfd", "/dev/dri")
+_STANDARD_ERROR = 2
+
+
+class DockerBackend:
+    def __init__(self, plan: Plan, ledger: Ledger) -> None:
+        self._plan = plan
+        self._place = plan.profile.docker
+        self._ledger = ledger
+        self._python = self._place.python or ["python3"]
+        self._names = Names()
+        self._placement = Placement(plan, [THIS_MACHINE], pool_of(plan, here=True))
+        self._client = _connect()
+        ledger.open()
+        with _refusals("the network"):
+            labels = {RUN_LABEL: ledger.run}
+            self._network = self._client.networks.create(
+                ledger.run, labels=labels, internal=self._place.internal
+            )
+
+    @staticmethod
+    def vet(plan: Plan) -> None:
+        vet_remote(plan, isolated=True, lighthouse_keeps_its_address=True)
+        vet_room(plan, 1, pool_of(plan, here=True))
+
+    @staticmethod
+    def reach(plan: Plan) -> None:
+        image = plan.profile.docker.image
+        try:
+            with contextlib.closing(_connect()) as client, _refusals(f"the image {image!r}"):
+                try:
+                    client.images.get(image)
+                except docker.errors.ImageNotFound:
+                    build = f"build it: docker build -t {image} -f containers/cpu.Dockerfile containers"
+                    fix = build if image == DEFAULT_IMAGE else "pull or build it first"
+                    raise BadInput(
+                        f"the Docker engine has no image {image!r}; {fix}", "docker.image"
+                    ) from None
+        except BackendError as error:
+            raise BadInput(str(error)) from None
+
+    @staticmethod
+    def sweep(profile: Profile, run: str, entries: list[list[str]]) -> int:
+        ours = {"label": f"{RUN_LABEL}={run}"}
+        with contextlib.closing(_connect()) as client, _refusals("to clean up"):
+            containers, networks = (
+                client.api.containers(all=True, filters=ours),
+                client.api.networks(filters=ours),
+            )
+            for container in containers:
+                with contextlib.suppress(docker.errors.NotFound):
+                    client.api.remove_container(container["Id"], force=True, v=True)
+            for network in networks:
+                with contextlib.suppress(docker.errors.NotFound):
+                    client.api.remove_network(network["Id"])
+        return len(containers) + len(networks)
+
+    def acquire(self, replica: int, waiting: Waiting) -> list[Host]:
+        (slot,) = self._placement.take(replica, waiting)
+        name, run, api = self._names.next(replica), self._ledger.run, self._client.api
+        container, alias = full_name(run, name), "lighthouse" if replica == LIGHTHOUSE else ""
+        with _refusals(name):
+            self._client.containers.create(
+                self._place.image,
+                name=container,
+                # The agent is the container's first process, so the end of its lease ends the container.
+                entrypoint=[*self._python, *boot.waiting_at(container)],
+                labels={RUN_LABEL: run, HOST_LABEL: name},
+                network=run,
+                networking_config={run: api.create_endpoint_config(aliases=[alias] if alias else None)},
+                **options_for(self._plan, self._ledger.run_folder, with_gpus=bool(slot.gpus)),
+            )
+            api.start(container)
+            address = api.inspect_container(container)["NetworkSettings"]["Networks"][run]["IPAddress"]
+        dial, fate = functools.partial(self._dial, container), functools.partial(self._fate, container)
+        env = slot.env(self._plan.profile.device)
+        return [Host(name, dial, True, container, address, alias=alias, env=env, fate=fate)]
+
+    def lose(self, hosts: list[Host]) -> str:
+        # First, so that its peers hear nothing of its processes' end.
+        with _refusals(f"to disconnect {hosts[0].name}"):
+            self._network.disconnect(hosts[0].socket, force=True)
+        return f"the container {hosts[0].socket} was disconnected and removed"
+
+    def release(self, hosts: list[Host]) -> None:
+        with _refusals(f"to remove {hosts[0].name}"), contextlib.suppress(docker.errors.NotFound):
+            self._client.api.remove_container(hosts[0].socket, force=True, v=True)
+
+    def close(self) -> None:
+        self._placement.close()
+        self._client.close()
+
+    def _dial(self, container: str, arguments: list[str]) -> _Exec:
+        with _refusals("a channel"):
+            command = self._client.api.exec_create(container, [*self._python, *arguments], stdin=True)
+            return _Exec(self._client.api.exec_start(command, socket=True))
+
+    def _fate(self, container: str) -> str:
+        try:
+            state = self._client.api.inspect_container(container)["State"]
+            if state["Running"]:
+                return ""
+            said = self._client.api.logs(container, stdout=False, tail=2).decode(errors="replace").split("\n")
+        except docker.errors.NotFound:
+            return "its container was removed, and not by trainquake"
+        except OSError:
+            return ""
+        how = "ran out of memory" if state["OOMKilled"] else f"ended with status {state['ExitCode']}"
+        return ": ".join(filter(None, (f"its container {how}", *said)))
+
+
+def options_for(plan: Plan, run_folder: Path, with_gpus: bool) -> dict[str, Any]:
+    place, command = plan.profile.docker, plan.job.command
+    needed = [Mount(source=plan.folder)] if command and place.workdir is None else []
+    needed += [Mount(source=str(run_folder))] if any("{run_dir}" in word for word in command or ()) else []
+    needed += [Mount(source=text, read_only=True)] if (text := plan.job.options.get("text")) else []
+    # The user's own come last, and so win.
+    mounts = {mount.at: mount for mount in (*needed, *place.mounts)}
+    options: dict[str, Any] = {
+        "mounts": [BindMount(at, each.source, "bind", each.read_only) for at, each in mounts.items()],
+        "shm_size": place.shm_size,
+        "mem_limit": place.memory,
+        "user": place.user,
+        "group_add": list(place.groups),
+        "cap_add": ["NET_ADMIN"] if place.network_faults and has_network_faults(plan) else [],
+    }
+    devices = list(place.devices) if with_gpus or plan.profile.device == "cpu" else []
+    if with_gpus and plan.profile.device == "rocm":
+        devices += ROCM_DEVICES
+        # By number, since an image may have no group named render.
+        nodes = [Path("/dev/kfd"), *Path("/dev/dri").glob("renderD*")]
+        options["group_add"] += sorted({str(node.stat().st_gid) for node in nodes if node.exists()}) or [
+            "video"
+        ]
+    elif with_gpus:
+        options["device_requests"] = [DeviceRequest(count=-1, capabilities=[["gpu"]])]
+    if any("infiniband" in device for device in devices):
+        # RDMA pins its buffers.
+        options["cap_add"].append("IPC_LOCK")
+    options["devices"] = [
+        {"PathOnHost": each, "PathInContainer": each, "CgroupPermissions": "rwm"} for each in devices
+    ]
+    return options
+
+
+def _connect() -> Any:
+    try:
+        return docker.from_env(timeout=120, max_pool_size=64)
+    except docker.errors.DockerException as error:
+        where = os.environ.get("DOCKER_HOST", "/var/run/docker.sock")
+        if "Permission" in str(error):
+            raise BackendError(f"you may not use the Docker engine at {where}; join its group") from None
+        raise BackendError(f"no Docker engine answers at {where}; start one, or set DOCKER_HOST") from None
+
+
+@contextlib.contextmanager
+def _refusals(what: str) -> Iterator[None]:
+    try:
+        yield
+    except docker.errors.APIError as error:
+        raise BackendError(f"Docker refused {what}: {error.explanation}") from None
+    except (OSError, docker.errors.DockerException) as error:
+        raise BackendError(f"the Docker engine did not answer: {type(error).__name__}") from None
+
+
+class _Exec:
+    """Docker sends both outputs down one connection, in frames."""
+
+    def __init__(self, connection: Any) -> None:
+        self.errors = last_lines()
+        self._connection = connection
+        self._socket = getattr(connection, "_sock", connection)
+        self._socket.settimeout(None)
+
+    def read(self) -> bytes:
+        with contextlib.suppress(OSError, ValueError, docker.utils.socket.SocketError):
+            while True:
+                which, size = struct.unpack(">BxxxL", docker.utils.socket.read_exactly(self._connection, 8))
+                data: bytes = docker.utils.socket.read_exactly(self._connection, size)
+                if which == _STANDARD_ERROR:
+                    keep_lines(self.errors, data)
+                elif data:
+                    return data
+        # The SDK keeps the response alive beside its socket, and must be the one to close it.
+        getattr(self._connection, "_response", self._connection).close()
+        return b""
+
+    def write(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,110 @@
+"""What a run holds that no agent can release, and the reaper that releases it if the controller dies."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from trainquake import scratch
+from trainquake.agent.linux import Process
+from trainquake.backends import backend_named
+from trainquake.backends.helper import end_helper, start_helper
+from trainquake.errors import BackendError, TrainquakeError
+from trainquake.scenario.models import Profile
+
+#: A line for the run, then one for each thing that its id alone would not find.
+HOLDINGS = "holdings.jsonl"
+
+
+class Ledger:
+    def __init__(self, profile: Profile, run_folder: Path) -> None:
+        #: Everything that a backend makes is named or labelled with this.
+        self.run = f"trainquake-{os.urandom(5).hex()}"
+        self.run_folder = run_folder
+        self._profile = profile
+        self._folder: Path | None = None
+        self._lock = threading.Lock()
+
+    def open(self) -> None:
+        """Call this before anything is made."""
+        self._folder = Path(tempfile.mkdtemp(prefix=scratch.PREFIX, dir=scratch.parent()))
+        self._hold = scratch.hold(str(self._folder))
+        place = self._profile.place.model_dump(mode="json", exclude={"env"})
+        profile = {"backend": self._profile.backend, self._profile.backend: place}
+        self._append({"run": self.run, "profile": profile})
+        self._reaper = start_helper(
+            __name__, str(self._folder), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+
+    def enter(self, *entry: str) -> None:
+        self._append(entry)
+
+    def adopt(self, pid: int) -> None:
+        """A process of the controller's own, such as an salloc that is still waiting."""
+        scratch.enter(self._hold, Process.of(pid))
+
+    def close(self) -> None:
+        if self._folder is None:
+            return
+        try:
+            sweep(self._folder)
+        except TrainquakeError as error:
+            raise BackendError(f"{self.run} may not be all gone ({error}); run: trainquake cleanup") from None
+        finally:
+            # Not before: if the controller dies during the sweep, the reaper has to finish it.
+            end_helper(self._reaper)
+            os.close(self._hold)
+        scratch.remove(self._folder)
+
+    def _append(self, entry: object) -> None:
+        assert self._folder is not None
+        with self._lock, (self._folder / HOLDINGS).open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+
+
+def holder(folder: Path) -> str:
+    """The backend and the id of the run whose ledger this is, or nothing if the folder has none."""
+    lines = _read(folder)
+    return f"{lines[0]['profile']['backend']} run {lines[0]['run']}" if lines else ""
+
+
+def sweep(folder: Path) -> int:
+    if not (lines := _read(folder)):
+        return 0
+    head, *entries = lines
+    profile = Profile(**head["profile"])
+    return backend_named(profile.backend).sweep(profile, head["run"], entries)
+
+
+def _read(folder: Path) -> list[Any]:
+    with contextlib.suppress(FileNotFoundError):
+        # A line that was cut short is of a thing that was never made.
+        return [json.loads(line) for line in (folder / HOLDINGS).read_text().split("\n")[:-1]]
+    return []
+
+
+def main() -> None:
+    """The reaper. Its standard input ends when the controller does."""
+    folder = Path(sys.argv[1])
+    sys.stdin.buffer.read()
+    deadline, clean_sweeps = time.monotonic() + 600, 0
+    # A request that was under way when the controller died may be granted a little later.
+    while clean_sweeps < 2 and time.monotonic() < deadline:
+        try:
+            clean_sweeps = 0 if sweep(folder) else clean_sweeps + 1
+        except TrainquakeError:
+            clean_sweeps = 0
+            time.sleep(5)
+        for process in scratch.strays(folder):
+            process.signal(15)
+        time.sleep(1)
+    if clean_sweeps == 2:
+        scratch.remove(folder)

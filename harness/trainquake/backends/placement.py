@@ -1,0 +1,151 @@
+"""Deals out machines and their GPUs. Claims are file locks, so two runs of one user never share a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+from urllib.parse import quote
+
+from trainquake import scratch
+from trainquake.agent import host
+from trainquake.backends import Waiting
+from trainquake.errors import BadInput
+from trainquake.scenario.places import Divided
+from trainquake.scenario.plan import Plan
+from trainquake.wire import LIGHTHOUSE
+from trainquake.words import counted
+
+THIS_MACHINE = "localhost"
+
+
+@dataclass
+class Slot:
+    machine: str
+    #: Each GPU, with the lock that claims it.
+    gpus: dict[str, IO[bytes]] = field(default_factory=dict)
+
+    def env(self, device: str) -> dict[str, str]:
+        names = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")[: 1 + (device == "rocm")]
+        return dict.fromkeys(names, ",".join(self.gpus)) if self.gpus else {}
+
+    def free(self) -> None:
+        for lock in self.gpus.values():
+            lock.close()
+
+
+def pool_of(plan: Plan, here: bool) -> list[str]:
+    """The GPUs of each machine. Where that is not known, as many as the job needs of it."""
+    place = plan.profile.place
+    assert isinstance(place, Divided)
+    if place.gpus is not None:
+        return list(map(str, place.gpus))
+    if not here:
+        return list(map(str, range(plan.gpus_per_host)))
+    if visible := os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return visible.split(",")
+    return list(map(str, range(len(host.gpus()) or plan.gpus_per_host * plan.job.replicas)))
+
+
+def vet_room(plan: Plan, machines: int, pool: list[str]) -> None:
+    table, hosts = plan.profile.backend, plan.job.replicas * plan.hosts_per_replica
+    if machines < plan.hosts_per_replica:
+        raise BadInput(
+            f"is {plan.hosts_per_replica}, with only {counted(machines, 'machine')}",
+            f"{table}.nodes_per_replica",
+        )
+    if plan.gpus_per_host and hosts > machines * (len(pool) // plan.gpus_per_host):
+        need = f"{counted(hosts, 'host')} with {counted(plan.gpus_per_host, 'GPU')} each"
+        have = f"{counted(machines, 'machine')} with {len(pool)}"
+        raise BadInput(
+            f"the job needs {need}, and there is room for only {have}; set it, or shrink the job",
+            f"{table}.gpus",
+        )
+
+
+class Placement:
+    def __init__(self, plan: Plan, machines: list[str], pool: list[str]) -> None:
+        self._plan = plan
+        self._machines = machines
+        self._pool = pool
+        self._slots: dict[int, list[Slot]] = {}
+        self._given: set[int] = set()
+        self._losses: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def take(self, replica: int, waiting: Waiting) -> list[Slot]:
+        """Asked again, it gives a spare machine if there is one, and otherwise the same."""
+        if replica == LIGHTHOUSE:
+            # Always the same, since replicas cannot be told a new address.
+            return [Slot(self._machines[0])]
+        while True:
+            with self._lock, self._alone():
+                if self._slots or self._reserve():
+                    if replica in self._given:
+                        self._move(replica)
+                    self._given.add(replica)
+                    return self._slots[replica]
+            waiting.pause("other runs hold the GPUs")
+
+    def close(self) -> None:
+        for slots in self._slots.values():
+            for slot in slots:
+                slot.free()
+        self._slots.clear()
+
+    def _reserve(self) -> bool:
+        """All or nothing: two runs with half each would wait for each other."""
+        for replica in range(self._plan.job.replicas):
+            if not self._place(replica):
+                self.close()
+                return False
+        return True
+
+    def _move(self, replica: int) -> None:
+        for slot in self._slots.pop(replica):
+            self._losses[slot.machine] += 1
+            slot.free()
+        placed = self._place(replica)
+        assert placed, "what was just freed is still free"
+
+    def _place(self, replica: int) -> bool:
+        load = Counter(slot.machine for slots in self._slots.values() for slot in slots)
+        slots = self._slots[replica] = []
+        for machine in sorted(self._machines, key=lambda machine: (load[machine], self._losses[machine])):
+            if len(slots) < self._plan.hosts_per_replica and (slot := self._claim(machine)):
+                slots.append(slot)
+        return len(slots) == self._plan.hosts_per_replica
+
+    def _claim(self, machine: str) -> Slot | None:
+        slot = Slot(machine)
+        for gpu in self._pool:
+            if len(slot.gpus) < self._plan.gpus_per_host:
+                lock = _lock_file(f"{machine.rpartition('@')[2]} {gpu}")
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    slot.gpus[gpu] = lock
+                except BlockingIOError:
+                    lock.close()
+        if len(slot.gpus) == self._plan.gpus_per_host:
+            return slot
+        slot.free()
+        return None
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        with _lock_file("dealing") if self._plan.gpus_per_host else contextlib.nullcontext() as lock:
+            if lock is not None:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+
+def _lock_file(name: str) -> IO[bytes]:
+    folder = Path(scratch.parent(), f"trainquake.gpus.{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return (folder / quote(name, safe="")).open("ab")

@@ -1,0 +1,101 @@
+"""The pod that Kubernetes is asked for, and what its status means."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from trainquake.backends import boot
+from trainquake.backends.remote import HOST_LABEL, RUN_LABEL, deadline_of, full_name, has_network_faults
+from trainquake.scenario.plan import Plan
+
+Document = dict[str, Any]
+
+_GPU_RESOURCES = {"rocm": "amd.com/gpu", "cuda": "nvidia.com/gpu"}
+#: Kubernetes would try again for ever.
+_HOPELESS = ("ErrImage", "ImagePullBackOff", "InvalidImageName", "CreateContainer", "RunContainerError")
+
+
+def manifest(plan: Plan, run: str, host: str, for_lighthouse: bool) -> Document:
+    place, name = plan.profile.kubernetes, full_name(run, host)
+    resources = {} if for_lighthouse else dict(place.resources)
+    if plan.gpus_per_host and not for_lighthouse:
+        resources[place.gpu_resource or _GPU_RESOURCES[plan.profile.device]] = str(plan.gpus_per_host)
+    volumes = [{"name": "trainquake-shm", "emptyDir": {"medium": "Memory", "sizeLimit": str(place.shm_size)}}]
+    mounts: list[Document] = [{"name": "trainquake-shm", "mountPath": "/dev/shm"}]
+    for number, mount in enumerate(place.mounts):
+        volumes.append({"name": f"trainquake-{number}", "hostPath": {"path": mount.source}})
+        mounts.append({"name": f"trainquake-{number}", "mountPath": mount.at, "readOnly": mount.read_only})
+    added = ["NET_ADMIN"] if place.network_faults and has_network_faults(plan) else []
+    container = {
+        "name": "host",
+        "image": place.image,
+        "imagePullPolicy": place.pull_policy,
+        # The agent is the first process, so the end of its lease ends the pod. $$ is how Kubernetes spells $.
+        "command": [word.replace("$", "$$") for word in (*python_of(plan), *boot.waiting_at(name))],
+        "resources": {"requests": resources, "limits": resources},
+        "volumeMounts": [*mounts, *place.volume_mounts],
+        "securityContext": {"capabilities": {"add": added}} if added else None,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    spec = {
+        "containers": [_without_blanks(container)],
+        "restartPolicy": "Never",
+        "activeDeadlineSeconds": math.ceil(deadline_of(plan)),
+        "terminationGracePeriodSeconds": 10,
+        "automountServiceAccountToken": bool(place.service_account),
+        "serviceAccountName": place.service_account,
+        "priorityClassName": place.priority_class,
+        "imagePullSecrets": [{"name": secret} for secret in place.pull_secrets],
+        "nodeSelector": place.node_selector,
+        "tolerations": place.tolerations,
+        "volumes": [*volumes, *place.volumes],
+    }
+    labels = {**place.labels, RUN_LABEL: run, HOST_LABEL: host}
+    metadata = {"name": name, "labels": labels, "annotations": place.annotations}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": _without_blanks(spec)}
+
+
+def python_of(plan: Plan) -> list[str]:
+    return plan.profile.kubernetes.python or ["python3"]
+
+
+def _without_blanks(document: Document) -> Document:
+    return {key: value for key, value in document.items() if value not in (None, [], {})}
+
+
+def _container_state(pod: Document, state: str) -> Document:
+    statuses = pod["status"].get("containerStatuses", [])
+    return next((each["state"].get(state, {}) for each in statuses if each["name"] == "host"), {})
+
+
+def _told(notice: Document) -> str:
+    return ": ".join(" ".join(notice[key].split()) for key in ("reason", "message") if notice.get(key))
+
+
+def is_running(pod: Document) -> bool:
+    return bool(_container_state(pod, "running") and pod["status"].get("podIP"))
+
+
+def why_pending(pod: Document) -> str:
+    unmet = (
+        each
+        for each in pod["status"].get("conditions", [])
+        if each["type"] == "PodScheduled" and each["status"] != "True"
+    )
+    return _told(next(unmet, {}) or _container_state(pod, "waiting")) or "it is starting"
+
+
+def what_went_wrong(pod: Document) -> str:
+    """Why it will never run, or runs no more. Nothing if all is well so far."""
+    for condition in pod["status"].get("conditions", []):
+        if condition["type"] == "DisruptionTarget" and condition["status"] == "True":
+            return f"was taken away, and not by trainquake ({_told(condition)})"
+    if pod["metadata"].get("deletionTimestamp"):
+        return "was deleted, and not by trainquake"
+    if pod["status"].get("reason"):
+        return f"failed ({_told(pod['status'])})"
+    if ended := _container_state(pod, "terminated"):
+        return f"ended with status {ended['exitCode']} ({_told(ended)})"
+    waiting = _container_state(pod, "waiting")
+    return f"cannot start ({_told(waiting)})" if waiting.get("reason", "").startswith(_HOPELESS) else ""

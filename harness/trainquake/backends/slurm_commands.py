@@ -1,0 +1,137 @@
+"""The command lines that SLURM and its container wrappers are given."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+import os
+import subprocess
+import sys
+
+from trainquake.backends.remote import RUN_LABEL, deadline_of
+from trainquake.errors import BackendError
+from trainquake.scenario.places import Slurm
+from trainquake.scenario.plan import Plan
+
+
+def environment() -> dict[str, str]:
+    """Without what an enclosing job has set, which salloc, srun and squeue would take for their defaults."""
+    ours = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in ours or not name.startswith(("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_"))
+    }
+
+
+def ask(*argv: str) -> str:
+    try:
+        done = subprocess.run(
+            argv,
+            input="",
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment(),
+            timeout=120,
+            start_new_session=True,
+        )
+    except FileNotFoundError:
+        raise BackendError(f"there is no {argv[0]} here; run trainquake on a login node") from None
+    except subprocess.TimeoutExpired:
+        raise BackendError(f"{argv[0]} did not answer in two minutes") from None
+    if done.returncode:
+        raise BackendError(complaint(done.stderr.splitlines()) or f"{argv[0]} failed")
+    return done.stdout
+
+
+def complaint(lines: list[str]) -> str:
+    said = [line.split("error: ")[-1].strip() for line in lines if line.strip()]
+    return "; ".join(dict.fromkeys(said[-2:]))
+
+
+def request(plan: Plan, for_lighthouse: bool) -> list[str]:
+    """The flags of one allocation."""
+    place = plan.profile.slurm
+    values: dict[str, object] = {
+        "partition": place.lighthouse_partition or place.partition if for_lighthouse else place.partition,
+        "account": place.account,
+        "qos": place.qos,
+        "time": math.ceil((place.time_limit or deadline_of(plan)) / 60),
+        "nodes": 1 if for_lighthouse else place.nodes_per_replica,
+        "ntasks-per-node": 1,
+    }
+    if not for_lighthouse:
+        values["cpus-per-task"] = place.cpus or max(
+            1, (plan.job.ranks_per_replica or 1) // place.nodes_per_replica
+        )
+        values["mem"] = place.memory and f"{place.memory >> 20}M"
+        values["gres" if place.gres else "gpus-per-node"] = place.gres or plan.gpus_per_host
+    # A whole node would be wasted on the lighthouse.
+    extra = [flag for flag in place.flags if not (for_lighthouse and flag.startswith("--exclusive"))]
+    return [*(f"--{name}={value}" for name, value in values.items() if value), *extra]
+
+
+def step(job: str, node: str, name: str) -> list[str]:
+    """Runs one task on one node of a job, with all that the job has there."""
+    place = [f"--jobid={job}", f"--nodelist={node}", "--nodes=1", "--ntasks=1", "--overlap", "--whole"]
+    return ["srun", *place, f"--job-name={name}", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--quiet"]
+
+
+def python_in_wrapper(place: Slurm, device: str, run: str, name: str, starts: bool) -> list[str]:
+    """What follows srun's flags. With `starts` it makes the host's container, and otherwise it joins it."""
+    python = place.python or ["python3" if place.container else sys.executable]
+    image, flags = place.image or "", place.container_flags
+    if place.container == "pyxis":
+        mounts = ",".join(f"{each.source}:{each.at}{':ro' * each.read_only}" for each in place.mounts)
+        making = [f"--container-image={image}", *[f"--container-mounts={mounts}"] * bool(mounts), *flags]
+        return [f"--container-name={name}", *making * starts, *python]
+    mounts_given = [
+        word
+        for each in place.mounts
+        for word in (
+            "--mount",
+            _fields(
+                "type=bind", f"source={each.source}", f"destination={each.at}", *["readonly"] * each.read_only
+            ),
+        )
+    ]
+    if place.container == "apptainer":
+        # Its containers share the node's network, where a second one finds the agent's socket.
+        gpus = {"rocm": ["--rocm"], "cuda": ["--nv"]}.get(device, [])
+        return ["apptainer", "--quiet", "exec", "--no-eval", *gpus, *mounts_given, *flags, image, *python]
+    if place.container == "docker":
+        if not starts:
+            return ["docker", "exec", "--interactive", name, *python]
+        gpus = {
+            "rocm": ["--device=/dev/kfd", "--device=/dev/dri", "--group-add=video"],
+            "cuda": ["--gpus=all"],
+        }.get(device, [])
+        making = [
+            "--rm",
+            "--pull=missing",
+            "--network=host",
+            "--ipc=host",
+            f"--name={name}",
+            f"--label={RUN_LABEL}={run}",
+        ]
+        return [
+            "docker",
+            "run",
+            *making,
+            *gpus,
+            *mounts_given,
+            *flags,
+            f"--entrypoint={python[0]}",
+            image,
+            *python[1:],
+        ]
+    return python
+
+
+def _fields(*fields: str) -> str:
+    """Docker and Apptainer both read --mount as a line of CSV."""
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(fields)
+    return line.getvalue()

@@ -1,0 +1,145 @@
+"""Hosts on a list of machines, reached with the user's own ssh."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+from trainquake.backends import Host, Waiting, boot
+from trainquake.backends.ledger import Ledger
+from trainquake.backends.placement import Placement, pool_of, vet_room
+from trainquake.backends.remote import Names, await_listening, dismiss, full_name, vet_remote
+from trainquake.backends.streams import ProcessStream
+from trainquake.errors import BadInput, Unsupported
+from trainquake.scenario.models import Profile
+from trainquake.scenario.places import Ssh
+from trainquake.scenario.plan import Plan
+from trainquake.words import counted
+
+#: ssh takes the first value of an option, so the user's own go before these.
+_OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ControlPath=none", "LogLevel=ERROR")
+
+
+class SshBackend:
+    def __init__(self, plan: Plan, ledger: Ledger) -> None:
+        self._plan = plan
+        self._place = plan.profile.ssh
+        self._ledger = ledger
+        self._names = Names()
+        self._placement = Placement(plan, _machines(self._place), pool_of(plan, here=False))
+        ledger.open()
+
+    @staticmethod
+    def vet(plan: Plan) -> None:
+        machines, hosts = len(_machines(plan.profile.ssh)), plan.job.replicas * plan.hosts_per_replica
+        vet_remote(plan, isolated=False, lighthouse_keeps_its_address=True)
+        vet_room(plan, machines, pool_of(plan, here=False))
+        for entry, fault in plan.kinds():
+            if fault.needs in ("filter", "queue") and machines < hosts:
+                few = f"ssh.machines has {machines} for {counted(hosts, 'host')}"
+                raise Unsupported(
+                    f"{fault.kind} cannot tell replicas on one machine apart, and {few}", f"faults[{entry}]"
+                )
+
+    @staticmethod
+    def reach(plan: Plan) -> None:
+        place = plan.profile.ssh
+
+        def problem(machine: str) -> str:
+            try:
+                done = subprocess.run(
+                    _command(place, machine, ["-IS", "-c", ""]), input=b"", capture_output=True, timeout=60
+                )
+            except FileNotFoundError:
+                raise BadInput("there is no ssh here; install OpenSSH's client") from None
+            except subprocess.TimeoutExpired:
+                return f"{machine} did not answer in a minute"
+            said = (
+                done.stderr.decode(errors="replace").strip().splitlines() or [f"status {done.returncode}"]
+            )[-1]
+            if done.returncode == 255:
+                return f"cannot log in to {machine}: {said}"
+            return f"cannot run Python on {machine} ({said}); set ssh.python" if done.returncode else ""
+
+        with ThreadPoolExecutor(16) as pool:
+            problems = list(filter(None, pool.map(problem, _machines(place))))
+        if problems:
+            more = f" (and {len(problems) - 1} more)" * (len(problems) > 1)
+            raise BadInput(problems[0] + more, "ssh.machines")
+
+    @staticmethod
+    def sweep(profile: Profile, run: str, entries: list[list[str]]) -> int:
+        def sweep_one(entry: list[str]) -> bool:
+            return dismiss(_dial(profile.ssh, entry[0], boot.relay_to(entry[1])))
+
+        gone = {socket for machine, socket in entries if not machine}
+        with ThreadPoolExecutor(8) as pool:
+            return sum(pool.map(sweep_one, [entry for entry in entries if entry[1] not in gone]))
+
+    def acquire(self, replica: int, waiting: Waiting) -> list[Host]:
+        name, hosts = self._names.next(replica), []
+        for slot in self._placement.take(replica, waiting):
+            socket = full_name(self._ledger.run, name)
+            dial = functools.partial(_dial, self._place, slot.machine)
+            self._ledger.enter(slot.machine, socket)
+            await_listening(dial(boot.waiting_at(socket, detach=True)), waiting, slot.machine)
+            env = slot.env(self._plan.profile.device)
+            hosts.append(
+                Host(
+                    f"{name}@{slot.machine}",
+                    dial,
+                    False,
+                    socket,
+                    interface=self._place.interface or "",
+                    env=env,
+                )
+            )
+        return hosts
+
+    def lose(self, hosts: list[Host]) -> str:
+        # The machine is not ours to switch off.
+        return f"everything of the run's was ended on {', '.join(host.name for host in hosts)}"
+
+    def release(self, hosts: list[Host]) -> None:
+        for host in hosts:
+            stream = host.dial(boot.relay_to(host.socket))
+            assert isinstance(stream, ProcessStream)
+            dismiss(stream)
+        self._ledger.enter("", hosts[0].socket)
+
+    def close(self) -> None:
+        self._placement.close()
+
+
+def _machines(place: Ssh) -> list[str]:
+    if place.machines_from is not None and not place.machines:
+        if not (listed := os.environ.get(place.machines_from, "").replace(",", " ").split()):
+            raise BadInput(f"names {place.machines_from}, which is not set here", "ssh.machines_from")
+        return Ssh(machines=listed).machines
+    if not place.machines:
+        raise BadInput(
+            'is missing; give a profile with machines = ["node1", "node2"] under [ssh]', "ssh.machines"
+        )
+    return place.machines
+
+
+def _command(place: Ssh, machine: str, arguments: list[str]) -> list[str]:
+    flags = {"-l": place.user, "-p": place.port, "-i": place.identity and os.path.expanduser(place.identity)}
+    words = ["ssh", "-T", *(word for flag, value in flags.items() if value for word in (flag, str(value)))]
+    words += [word for option in (*place.options, *_OPTIONS) for word in ("-o", option)]
+    python = place.python or ["python3"]
+    # A shell reads the command there. A leading ~/ is left for it to expand.
+    home = "~/" * python[0].startswith("~/")
+    return [
+        *words,
+        "--",
+        machine,
+        "exec " + home + shlex.join([python[0].removeprefix(home), *python[1:], *arguments]),
+    ]
+
+
+def _dial(place: Ssh, machine: str, arguments: list[str]) -> ProcessStream:
+    return ProcessStream(_command(place, machine, arguments))

@@ -1,0 +1,48 @@
+"""What every backend has to do."""
+
+import pytest
+from sites import LAB, profile
+
+import trainquake
+from support import events, verdicts
+from trainquake import CollectiveAbort, Freeze, HostLoss, Job, Kill, Partition, Scenario
+from trainquake.history import events as ev
+
+
+@pytest.mark.slow
+def test_a_real_job_recovers_from_five_faults(site, tmp_path):
+    here = profile()
+    lasts = 1.5 * here.job.timeouts.heartbeat
+    faults = [
+        Kill(target="replica:1", at_step=5, phase="before-allreduce"),
+        Freeze(at_step=10, duration=lasts),
+        CollectiveAbort(at_step=15),
+        Partition(at_step=20, duration=lasts),
+        HostLoss(at_step=25),
+    ]
+    # Large steps, so that few go by during a cold start.
+    job = Job(replicas=3, min_replicas=2, steps=30, options={"batch": 64})
+    scenario = Scenario(job=job, faults=faults, schedule={"max_down": 1})
+    run = trainquake.run(scenario, out=tmp_path / "run", profile=here)
+
+    run.assert_passed()
+    assert "skipped" not in verdicts(run).values()
+    assert sorted(fault.kind for fault in run.faults) == sorted(fault.kind for fault in faults)
+    for fault in run.faults:
+        assert fault.recovery.status == "recovered"
+        assert (fault.recovery.restart is not None) == (fault.kind in ("kill", "host-loss"))
+        assert 0 < fault.recovery.seconds == pytest.approx(sum(fault.recovery.phases.values()))
+    hosts = events(run, ev.HostReady)
+    assert len(hosts) == 5
+    assert all({"python", "torch", "torchft"} <= host.versions.keys() for host in hosts)
+    if LAB in ("ssh", "slurm"):
+        assert_clocks_agree(run, hosts)
+
+
+def assert_clocks_agree(run, hosts):
+    """One machine's clock is 30 s ahead. Its votes must still fall beside its peers'."""
+    (skewed, *_) = (host for host in hosts if host.machine == "lab-2" and host.replica >= 0)
+    assert skewed.clock_offset == pytest.approx(30, abs=0.5)
+    votes = [vote for vote in events(run, ev.Vote) if vote.step == 3 and vote.committed]
+    assert len(votes) == 3
+    assert max(vote.t for vote in votes) - min(vote.t for vote in votes) < 10

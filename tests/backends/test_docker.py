@@ -1,0 +1,79 @@
+import json
+
+import pytest
+from sites import IDLE, all_up, profile, say
+
+import trainquake
+from support import cli, events
+from trainquake import Expect, HostLoss, Job, Scenario
+from trainquake.history import events as ev
+
+
+def test_no_engine_and_no_image_are_one_line_each(monkeypatch, tmp_path):
+    no_image = cli("run", "kill-one-replica", "--backend", "docker", "--out", tmp_path / "run")
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/nothing")
+    no_engine = cli("run", "kill-one-replica", "--backend", "docker", "--out", tmp_path / "run")
+    for done, said in ((no_image, "has no image 'trainquake-cpu'"), (no_engine, "no Docker engine answers")):
+        assert done.returncode == 2
+        assert said in done.stderr and done.stderr.count("\n") == 1
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_python_that_is_not_in_the_image_is_named(site, tmp_path):
+    run = trainquake.run("kill-one-replica", out=tmp_path / "run", profile=profile(python="/no/python"))
+    assert run.verdict == "inconclusive"
+    assert "/no/python" in run.summary
+
+
+def test_everything_is_labelled_and_no_port_or_right_is_given_out(site, controller):
+    process, out = controller(IDLE)
+    all_up(out)
+    *containers, network = json.loads(say("docker", "inspect", *site.held()))
+    run = network["Labels"]["trainquake.run"]
+    assert len(containers) == 3
+    for container in containers:
+        assert container["Config"]["Labels"]["trainquake.run"] == run
+        assert list(container["NetworkSettings"]["Networks"]) == [network["Name"]]
+        given = container["HostConfig"]
+        assert not (given["PortBindings"] or given["CapAdd"] or given["Privileged"])
+    process.terminate()
+    assert process.wait(60) == 3
+
+
+@pytest.fixture
+def stand_in_devices():
+    """The lab has its own mounts, so this is not the machine's /dev."""
+    script = """
+        mkdir -p /run/dev/dri /run/dev/shm; cd /run/dev
+        cp -a /dev/null /dev/zero /dev/urandom /dev/random /dev/fd .
+        mknod kfd c 1 3; mknod dri/renderD128 c 1 3; chgrp 110 kfd dri/*
+        mount --rbind /run/dev /dev
+    """
+    say("sh", "-ec", script)
+    yield
+    say("sh", "-ec", "umount --lazy /dev; rm -r /run/dev")
+
+
+def test_rocm_devices_and_shares_of_the_gpus_reach_each_replica(site, tmp_path, stand_in_devices):
+    """The devices are stand-ins, so this shows what the engine is asked for and no more."""
+    look = (
+        "echo $HIP_VISIBLE_DEVICES $(ls /dev/kfd /dev/dri/*) $(id -G) $(df --output=size"
+        " /dev/shm | tail -1); sleep 3"
+    )
+    job = Job(replicas=4, ranks_per_replica=2, command=["sh", "-c", look])
+    on_rocm = profile({"device": "rocm"}, gpus=8, shm_size="2G")
+    run = trainquake.run(Scenario(job=job), out=tmp_path / "run", profile=on_rocm)
+    seen = [(run.folder / f"logs/replica-{replica}.0.log").read_text().strip() for replica in range(4)]
+    assert seen == [f"{n},{n + 1} /dev/dri/renderD128 /dev/kfd 0 110 {2 << 20}" for n in (0, 2, 4, 6)]
+    assert run.verdict == "inconclusive"
+
+
+def test_a_lost_lighthouse_is_found_again_under_its_name(site, tmp_path):
+    """Whether the job then survives is torchft's affair: see silent-lighthouse in docs/known-defects.md."""
+    faults = [HostLoss(target="lighthouse", at_step=5, phase="after-commit")]
+    job = Job(replicas=2, min_replicas=2, timeouts={"quorum": "15s"})
+    scenario = Scenario(job=job, faults=faults, expect=Expect(skip=["loss-parity"]))
+    run = trainquake.run(scenario, out=tmp_path / "run", profile=profile())
+    run.assert_faults_landed()
+    assert [host.name for host in events(run, ev.HostReady)][-1] == "lighthouse.1"
+    assert "Received quorum request" in (run.folder / "logs/lighthouse.1.log").read_text()

@@ -1,0 +1,167 @@
+import os
+import re
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from sites import IMAGE, profile, say
+
+import trainquake
+from support import CLI, events, eventually
+from trainquake import BadInput, Expect, HostLoss, Job, Kill, Partition, Scenario
+from trainquake.history import events as ev
+
+NO_BASELINE = Expect(skip=["loss-parity"])
+QUICK = Scenario(job=Job(replicas=1, command=["true"]))
+
+
+@pytest.fixture(autouse=True)
+def _idle_nodes():
+    eventually(lambda: not say("squeue", "--noheader"))
+
+
+@pytest.mark.parametrize(
+    ("table", "said"),
+    [
+        ({"partition": "mian"}, "(?i)invalid partition"),
+        ({"gres": "gpu:mi300x:8"}, "not available"),
+        ({"flags": ["--no-such"]}, "no-such"),
+    ],
+)
+def test_a_request_that_slurm_refuses_is_one_line(tmp_path, table, said):
+    with pytest.raises(BadInput, match=said) as refused:
+        trainquake.run(QUICK, out=tmp_path / "run", profile=profile(**table))
+    assert "\n" not in str(refused.value)
+
+
+def test_the_profile_reaches_the_job(site, tmp_path):
+    look = "echo $ROCR_VISIBLE_DEVICES; scontrol show job $SLURM_JOB_ID"
+    table = {"account": "a b$c", "time_limit": "90s", "memory": "1G", "flags": ["--comment=it's $HERE"]}
+    job = Job(replicas=1, ranks_per_replica=2, command=["sh", "-c", look])
+    run = trainquake.run(
+        Scenario(job=job), out=tmp_path / "run", profile=profile({"device": "rocm"}, **table)
+    )
+    shown = (run.folder / "logs/replica-0.0.log").read_text()
+    assert shown.startswith("0,1\n")
+    for fact in (
+        "Account=a b$c",
+        "TimeLimit=00:02:00",
+        "MinMemoryNode=1G",
+        "Comment=it's $HERE",
+        "CPUs/Task=3",
+    ):
+        assert fact in shown
+
+
+def occupy(seconds):
+    return say(
+        "sbatch", "--parsable", "--nodes=4", "--exclusive", "--output=/dev/null", f"--wrap=sleep {seconds}"
+    ).strip()
+
+
+def test_a_wait_in_the_queue_is_shown_and_bounded(site, tmp_path):
+    job = occupy(999)
+    eventually(lambda: say("squeue", "--noheader", "--states=RUNNING"))
+    run = trainquake.run(QUICK, out=tmp_path / "run", profile=profile(wait="4s"))
+    assert run.verdict == "inconclusive"
+    assert re.search(r"no host within the profile's wait of 4 s: job \d+ is queued", run.summary)
+    assert events(run, ev.HostPending)
+    say("scancel", job)
+
+
+def test_the_wait_for_a_new_allocation_is_no_part_of_the_recovery(site, tmp_path):
+    """Each request is held back for longer than the whole recovery may take."""
+    scenario = Scenario(
+        job=Job(replicas=2, min_replicas=2),
+        faults=[HostLoss(target="replica:1", at_step=5)],
+        expect=NO_BASELINE,
+    )
+    done = threading.Event()
+
+    def hold_the_replacement():
+        eventually(lambda: events(tmp_path / "run", ev.Spawned))
+        say("scontrol", "update", "partitionname=main", "state=down")
+        eventually(
+            lambda: events(tmp_path / "run", ev.HostPending) and events(tmp_path / "run", ev.FaultEnded)
+        )
+        done.wait(8)
+        say("scontrol", "update", "partitionname=main", "state=up")
+
+    holder = threading.Thread(target=hold_the_replacement)
+    holder.start()
+    run = trainquake.run(scenario, out=tmp_path / "run", profile=profile())
+    holder.join()
+    run.assert_passed()
+    (fault,) = run.faults
+    back = min(vote.t for vote in events(run, ev.Vote) if vote.incarnation == 1 and vote.committed)
+    assert fault.recovery.queued > 8
+    assert fault.recovery.seconds == pytest.approx(back - fault.at - fault.recovery.queued, abs=2)
+
+
+def test_replicas_of_two_nodes(site, tmp_path):
+    faults = [
+        Kill(target="replica:1/rank:1", at_step=4),
+        Partition(target="replica:0", at_step=10, duration="1s"),
+    ]
+    job = Job(replicas=2, min_replicas=2, ranks_per_replica=2)
+    scenario = Scenario(job=job, faults=faults, expect=NO_BASELINE, schedule={"max_down": 1})
+    run = trainquake.run(scenario, out=tmp_path / "run", profile=profile(nodes_per_replica=2))
+    run.assert_passed()
+    run.assert_peer_heal()
+    assert len({host.machine for host in events(run, ev.HostReady) if host.replica >= 0}) == 4
+    assert len(events(run, ev.FaultLanded)) == len(events(run, ev.FaultEnded)) == 2
+
+
+def test_an_ordinary_user_shares_the_allocation_they_are_in(site, tmp_path):
+    """Root's folders may be closed to others. The lab has its own mounts, so they are opened only there."""
+    home = Path("/run/user-home")
+    home.mkdir()
+    os.chown(home, 65534, 65534)
+    (home / "scenario.toml").write_text(
+        "job = { replicas = 2, min_replicas = 2, steps = 10, options = { layers = 1 } }\n"
+        'faults = [{ kind = "host-loss", target = "replica:1", at_step = 4 }]\n'
+        'expect = { skip = ["loss-parity"], max_recovery = "2m" }'
+    )
+    closed = [folder for folder in Path(sys.base_prefix).parents if not folder.stat().st_mode & 0o001]
+    for number, folder in enumerate(closed):
+        (top := Path(f"/run/open-{number}")).mkdir(mode=0o755)
+        say("mount", "-t", "overlay", "overlay", "-o", f"lowerdir={top}:{folder}", str(folder))
+    as_nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "env", f"HOME={home}"]
+    # Afterwards the allocation is still there, and has no step of ours.
+    inside = '"$@" && ! squeue --noheader --steps | grep . && srun true'
+    run = [*CLI, "run", "scenario.toml", "--backend", "slurm", "--out", "out"]
+    done = subprocess.run(
+        [*as_nobody, "salloc", "--nodes=3", "sh", "-c", inside, "-", *run],
+        cwd=home,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    machines = [host.machine for host in events(home / "out", ev.HostReady) if host.replica >= 0]
+    assert len(set(machines)) == 3
+
+
+@pytest.mark.parametrize("wrapper", ["apptainer", "docker"])
+def test_a_container_wrapper(site, tmp_path, odd_folder, wrapper):
+    (odd_folder / "a,b").mkdir()
+    mounts = [
+        {"source": str(odd_folder / "a,b"), "target": "/mnt/it's, here"},
+        "/usr:/usr:ro",
+        sys.base_prefix,
+        sys.prefix,
+    ]
+    image = IMAGE if wrapper == "docker" else os.environ["LAB_HOME"] + "/image"
+    table = {
+        "container": wrapper,
+        "image": image,
+        "python": sys.executable,
+        "mounts": mounts,
+        "workdir": "/mnt/it's, here",
+    }
+    job = Job(replicas=1, command=["sh", "-c", "ls /busybox > seen"])
+    run = trainquake.run(Scenario(job=job), out=tmp_path / "run", profile=profile(**table))
+    assert "without using torchft" in run.summary
+    assert (odd_folder / "a,b/seen").read_text() == "/busybox\n"
+    eventually(lambda: not say("docker", "ps", "--all", "--quiet"), 30)

@@ -1,0 +1,69 @@
+import re
+import sys
+
+import pytest
+from sites import profile, say
+
+import trainquake
+from support import events, eventually
+from trainquake import BadInput, Expect, LinkDown, Scenario, Unsupported
+from trainquake.history import events as ev
+
+NO_BASELINE = Expect(skip=["loss-parity"])
+
+
+@pytest.mark.parametrize(
+    ("table", "said"),
+    [
+        ({"machines": ["lab-1", "lab-2", "lab-9"]}, "cannot log in to lab-9: .*resolve"),
+        ({"user": "no-such-user"}, "cannot log in to lab-1: .*Permission denied"),
+        ({"python": "/no/python"}, "cannot run Python on lab-1"),
+    ],
+)
+def test_a_machine_that_cannot_be_used_is_one_line(tmp_path, table, said):
+    with pytest.raises(BadInput, match=said) as refused:
+        trainquake.run("kill-one-replica", out=tmp_path / "run", profile=profile(**table))
+    assert "\n" not in str(refused.value)
+
+
+def test_the_interface_of_a_shared_machine_is_never_touched(tmp_path):
+    scenario = Scenario(faults=[LinkDown(at_step=1)])
+    with pytest.raises(Unsupported, match="share their machine's"):
+        trainquake.run(scenario, out=tmp_path / "run", profile=profile())
+
+
+def test_an_agent_without_the_right_says_so_before_the_job_starts(site, tmp_path):
+    python = ["setpriv", "--bounding-set=-net_admin", sys.executable]
+    run = trainquake.run("partition-one-replica", out=tmp_path / "run", profile=profile(python=python))
+    assert run.verdict == "inconclusive"
+    assert "lacks CAP_NET_ADMIN" in run.summary
+    assert not events(run, ev.Spawned)
+
+
+def test_a_cut_spares_a_bystander_and_follows_a_replaced_peer(site, controller):
+    """Replica 2 stays cut from all, while replica 1 moves to the spare machine."""
+    process, out = controller("""
+        job = { replicas = 3, min_replicas = 1, duration = "1h" }
+        faults = [
+            { kind = "partition", target = "replica:2", at_step = 3, duration = "forever" },
+            { kind = "host-loss", target = "replica:1", at_step = 10 },
+        ]
+    """)
+    eventually(lambda: [each for each in events(out, ev.Spawned) if each.incarnation == 1], 120)
+    assert events(out, ev.HostReady)[-1].machine == "lab-4"
+
+    def answer(machine, address, port):
+        knock = (
+            f"import socket; s = socket.socket(); s.settimeout(2); print(s.connect_ex(('{address}', {port})))"
+        )
+        return int(say("ip", "netns", "exec", machine, sys.executable, "-Sc", knock))
+
+    listening = say("ip", "netns", "exec", "lab-3", "ss", "--listening", "--tcp", "--numeric", "--no-header")
+    (jobs, *_) = {int(port) for port in re.findall(r":(\d+) ", listening)} - {22}
+    assert answer("lab-1", "lab-3", 22) == answer("lab-4", "lab-3", 22) == answer("lab-3", "lab-1", 22) == 0
+    assert answer("lab-1", "lab-3", jobs) == answer("lab-4", "lab-3", jobs) != 0
+    # The machine that has left the run is a bystander now.
+    assert answer("lab-2", "lab-3", jobs) == 0
+    process.terminate()
+    assert process.wait(60) == 3
+    assert "trainquake" not in say("ip", "netns", "exec", "lab-3", "nft", "list", "tables")

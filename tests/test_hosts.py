@@ -1,0 +1,219 @@
+"""Profiles, GPU claims and what is recorded of each host.
+
+The backends themselves are tested in their labs.
+"""
+
+import contextlib
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import trainquake
+from histories import Model
+from support import ROOT, eventually
+from trainquake import (
+    BadInput,
+    HostLoss,
+    Job,
+    Partition,
+    Profile,
+    Scenario,
+    Unsupported,
+    load_profile,
+    scratch,
+)
+from trainquake.agent import host
+from trainquake.backends import Waiting, backend_named, slurm_commands
+from trainquake.backends.placement import Placement
+from trainquake.checks.result import judge
+from trainquake.errors import BackendError
+from trainquake.history import events as ev
+from trainquake.history.timeline import Timeline
+from trainquake.runner.secrets import Redactor
+from trainquake.scenario.plan import make_plan
+from trainquake.spool import Spool
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "containers/profiles").glob("*.toml")), ids=lambda path: path.stem
+)
+def test_each_example_profile_takes_a_scenario(path, monkeypatch):
+    monkeypatch.setenv("SKYPILOT_NODE_IPS", "10.0.0.1\n10.0.0.2")
+    plan = make_plan(trainquake.load_scenario("kill-one-replica"), load_profile(path))
+    backend_named(plan.profile.backend).vet(plan)
+    assert plan.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("profile", "said"),
+    [
+        ({"docker": {"image": "mine"}}, 'backend = "docker"'),
+        ({"backend": "docker", "docker": {"mounts": "data:/data"}}, "absolute path"),
+        ({"backend": "docker", "docker": {"shm_size": 16}}, '"16G"'),
+        ({"backend": "docker", "device": "rocm", "docker": {"gpus": 2}}, "room for only 1 machine with 2"),
+        ({"backend": "slurm", "slurm": {"image": "a.sif"}}, "needs a wrapper"),
+        ({"backend": "slurm", "slurm": {"nodes_per_replica": 2}}, "does not divide"),
+        ({"backend": "slurm", "slurm": {"pass_env": "NOT_SET_ANYWHERE"}}, "not set here"),
+        ({"backend": "ssh"}, "ssh.machines: is missing"),
+        ({"backend": "ssh", "ssh": {"machines": ["-oProxyCommand=x"]}}, "is not a machine"),
+    ],
+)
+def test_a_bad_profile_is_refused_with_its_fix(profile, said, tmp_path):
+    with pytest.raises(BadInput, match=said):
+        trainquake.run(Scenario(), out=tmp_path / "run", profile=Profile(**profile))
+
+
+def test_a_fault_that_the_backend_cannot_apply_is_refused_beforehand(tmp_path):
+    for backend, fault in (
+        ("slurm", Partition(at_step=1)),
+        ("kubernetes", HostLoss(target="lighthouse", at_step=1)),
+    ):
+        with pytest.raises(Unsupported, match=fault.kind):
+            trainquake.run(Scenario(faults=[fault]), out=tmp_path / "run", profile=Profile(backend=backend))
+
+
+def test_a_profile_s_secrets_are_not_stored():
+    profile = Profile(
+        backend="slurm", slurm={"env": {"HF_TOKEN": "hf_abcdefgh"}, "flags": ["--comment=hf_abcdefgh"]}
+    )
+    plan = make_plan(Scenario(), profile)
+    assert "abcdefgh" not in str(Redactor(plan.variables).plan(plan.model_dump(mode="json")))
+
+
+def test_pyxis_makes_its_container_once_and_then_joins_it():
+    """No lab has Pyxis. These are the flags of its README."""
+    place = Profile(
+        backend="slurm", slurm={"container": "pyxis", "image": "a b.sqsh", "mounts": ["/a:/b:ro", "/c"]}
+    ).slurm
+    making = ["--container-image=a b.sqsh", "--container-mounts=/a:/b:ro,/c:/c"]
+    assert slurm_commands.python_in_wrapper(place, "rocm", "run", "n", True) == [
+        "--container-name=n",
+        *making,
+        "python3",
+    ]
+    assert slurm_commands.python_in_wrapper(place, "rocm", "run", "n", False) == [
+        "--container-name=n",
+        "python3",
+    ]
+
+
+def waiting(seconds=60):
+    return Waiting(seconds, threading.Event(), lambda reason: None)
+
+
+def placement(replicas, machines=("a",), gpus=8):
+    plan = make_plan(Scenario(job=Job(replicas=replicas, ranks_per_replica=2)), Profile(device="rocm"))
+    return contextlib.closing(Placement(plan, list(machines), list(map(str, range(gpus)))))
+
+
+@pytest.fixture
+def own_claims(tmp_path, monkeypatch):
+    monkeypatch.setattr(scratch, "parent", lambda: str(tmp_path))
+
+
+def test_runs_never_share_a_gpu_and_wait_for_all_they_need(own_claims):
+    with placement(3) as first, placement(1) as second, placement(2) as third:
+        taken = [gpu for replica in range(3) for gpu in first.take(replica, waiting())[0].gpus]
+        with pytest.raises(BackendError, match="other runs hold the GPUs"):
+            third.take(0, waiting(0.1))
+        # The one that waited has kept none of the two that were free.
+        taken += second.take(0, waiting())[0].gpus
+        assert sorted(taken) == list("01234567")
+        first.close()
+        assert list(third.take(1, waiting())[0].gpus) == ["2", "3"]
+
+
+def test_a_lost_host_moves_to_a_spare_machine(own_claims):
+    with placement(2, machines="abc") as placed:
+        assert [placed.take(replica, waiting())[0].machine for replica in (0, 1, 0, 1)] == list("abca")
+
+
+@pytest.mark.slow
+def test_xdist_workers_take_turns_at_the_gpus(pytester, monkeypatch):
+    """There are GPUs for one run at a time. A job that finds its GPU's folder taken says so."""
+    pytester.makefile(".toml", profile='device = "rocm"\n[local]\ngpus = [40]')
+    pytester.makepyfile("""
+        import pytest
+        from trainquake import Job
+
+        @pytest.mark.parametrize("number", range(2))
+        def test_job(chaos, number):
+            use = "mkdir gpu-$HIP_VISIBLE_DEVICES && sleep 4 && rmdir gpu-40 && echo alone >> seen"
+            chaos.run(Job(replicas=1, command=["sh", "-c", use]))
+    """)
+    pytester.runpytest_subprocess("-n2", "--chaos-cluster=profile.toml")
+    assert (pytester.path / "seen").read_text() == "alone\nalone\n"
+
+
+def test_gpus_and_rocm_are_read_from_the_driver_s_files(tmp_path):
+    """A made-up tree, in the kernel's format. No AMD machine has been looked at."""
+    files = {
+        "sys/class/kfd/kfd/topology/nodes/0/properties": "cpu_cores_count 48\nsimd_count 0\n",
+        "sys/class/kfd/kfd/topology/nodes/2/properties": (
+            "simd_count 1216\ngfx_target_version 90402\ndrm_render_minor 128\n"
+        ),
+        "sys/class/kfd/kfd/topology/nodes/10/properties": "simd_count 416\ngfx_target_version 90010\n",
+        "sys/class/drm/renderD128/device/product_name": "AMD Instinct MI300X\n",
+        "opt/rocm/.info/version": "7.2.4\n",
+        "dev/infiniband/uverbs0": "",
+    }
+    assert (host.gpus(tmp_path), host.has_rdma(tmp_path)) == ([], False)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert host.gpus(tmp_path) == ["AMD Instinct MI300X (gfx942)", "AMD GPU (gfx90a)"]
+    assert host.versions([], tmp_path)["rocm"] == "7.2.4"
+    assert host.has_rdma(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("rccl", "env", "warned"),
+    [("2.22.3", {}, ["RCCL 2.22.3", "RDMA"]), ("2.27.7", {"NCCL_IB_DISABLE": "1"}, [])],
+)
+def test_an_old_rccl_and_rdma_are_warned_of(rccl, env, warned):
+    model = Model().train(3)
+    model.add(ev.HostReady, name="h", address="", isolated=True, clock_offset=0, versions={}, rdma=True)
+    model.add(ev.Ready, 0, sync="ddp", device="rocm", step=0, versions={"rccl": rccl})
+    plan = make_plan(Scenario(job=Job(env=env), faults=[Partition(at_step=1)]), Profile(device="rocm"))
+    warnings = judge(Timeline(plan, model.end().events)).warnings
+    assert len(warnings) == len(warned)
+    assert all(word in warning for word, warning in zip(warned, warnings, strict=True))
+
+
+def test_a_wait_for_a_host_is_not_counted_but_a_slow_restart_after_it_is():
+    for restart, verdict in ((1, "pass"), (40, "fail")):
+        model = Model().train(10).kill(2)
+        model.events.append(ev.HostWanted(t=model.t, replica=2))
+        model.train(600).events.append(ev.HostGranted(t=model.t, replica=2))
+        result = model.train(10 * restart).start(2).train(5).end().result()
+        assert {check.name: check.verdict for check in result.checks}["recovery-time"] == verdict
+        assert result.faults[0].recovery.queued == pytest.approx(60, abs=2)
+
+
+def test_a_recovery_that_a_dropped_channel_held_up_is_not_the_job_s_failure():
+    model = Model().train(10).kill(2)
+    since = model.t
+    model.train(400).events.append(ev.Reattached(t=model.t, replica=2, host="host-2", since=since))
+    found = model.start(2).train(5).end().check("recovery-time")
+    assert found.verdict == "inconclusive"
+    assert "the channel to host-2 was down" in found.summary
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.floats(0, 1), st.booleans()), max_size=6))
+def test_a_spool_delivers_each_message_once_wherever_its_streams_are_cut(streams):
+    sender, receiver, put, taken = Spool(), Spool(), 0, []
+    for more, share, acknowledged in [*streams, (1, 1.0, True)]:
+        for number in range(put, put := put + more):
+            sender.put({"n": number})
+        wire, due = bytearray(), put - receiver.received
+        sender.attach(lambda data, wire=wire: wire.extend(data), receiver.received)
+        eventually(lambda wire=wire, due=due: wire.count(b"\n") == due)
+        sender.detach()
+        taken += map(receiver.take, bytes(wire[: int(len(wire) * share)]).split(b"\n")[:-1])
+        sender.acknowledge(receiver.received * acknowledged)
+    assert taken == [b'{"n":%d}' % number for number in range(put)]
+    assert sender.settle(0)
+    with pytest.raises(ValueError, match="came after"):
+        receiver.take(b"%d {}" % (put + 2))
