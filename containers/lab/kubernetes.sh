@@ -94,6 +94,7 @@ kubeconfig = "$PWD/user.kubeconfig"
 namespace = "chaos"
 image = "lab.invalid/empty:1"
 pull_policy = "Never"
+workdir = "/tmp"
 python = "$python"
 mounts = [$mounts]
 network_faults = true

@@ -9,8 +9,12 @@ import trainer
 
 
 def main():
+    run(json.loads(sys.argv[1]))
+
+
+def run(settings):
     args = trainer.parse([])
-    vars(args).update(json.loads(sys.argv[1]))
+    vars(args).update(settings)
     if "reads" in args:
         Path(args.reads).read_text()
     trainer.train(args, hostname=socket.gethostname())

@@ -16,9 +16,10 @@ from collections.abc import Callable
 
 from trainquake import scratch
 from trainquake.agent import host, linux
+from trainquake.agent.guests import Door
 from trainquake.agent.network import Network, Unfit
 from trainquake.agent.probes import Probes
-from trainquake.agent.spawning import PACKAGE_ROOT, Child
+from trainquake.agent.spawning import PACKAGE_ROOT, Child, Watched
 from trainquake.agent.uplink import Uplink
 from trainquake.injectors import ON_HOST
 from trainquake.injectors.hit import Hit, Missed
@@ -31,7 +32,8 @@ class Agent:
         self.ledger = scratch.hold(PACKAGE_ROOT)
         self.probes = Probes(os.path.join(PACKAGE_ROOT, "probes"), uplink)
         self.network = Network(head["address"], head["interface"])
-        self.children: list[Child] = []
+        self.children: list[Watched] = []
+        self.door = Door(os.path.join(PACKAGE_ROOT, "door"), uplink, self.children.append)
         self.injections: dict[threading.Thread, Hit] = {}
         self.closing = threading.Event()
         self.port = host.free_port()
@@ -42,6 +44,7 @@ class Agent:
             "preload": self.preload,
             "inject": self.inject,
             "redirect": self.redirect,
+            "tell": self.door.tell,
             **dict.fromkeys(("arm", "disarm", "release", "resume"), self.probes.broadcast),
         }
         facts = {"versions": host.versions(sys.path), "gpus": host.gpus(), "rdma": host.has_rdma()}
@@ -62,7 +65,9 @@ class Agent:
             # A scenario that sets PATH has chosen its own Python.
             if name != "PATH" or name not in request["env"]:
                 env[name] = os.pathsep.join(filter(None, (first, env.get(name))))
-        self.children = [child for child in self.children if child.watcher.is_alive()]
+        # In place, since guests are added from other threads.
+        for ended in [child for child in self.children if not child.watcher.is_alive()]:
+            self.children.remove(ended)
         self.children.append(Child(request, env, self.uplink, self.ledger))
 
     def preload(self, request: Message) -> None:
@@ -74,14 +79,15 @@ class Agent:
         for child in self.children_of(request["incarnation"]):
             child.stop()
 
-    def children_of(self, incarnation: int) -> list[Child]:
+    def children_of(self, incarnation: int) -> list[Watched]:
         return [child for child in self.children if child.identity["incarnation"] == incarnation]
 
     def inject(self, request: Message) -> None:
         incarnation, rank, injector = request["incarnation"], request["rank"], ON_HOST.get(request["kind"])
-        shepherds = [child.shepherd for child in self.children_of(incarnation) if child.shepherd]
         probes = self.probes.of(incarnation, rank if injector else rank or 0)
-        hit = Hit(request, probes, shepherds, self.uplink.send, self.closing, self.network)
+        hit = Hit(
+            request, probes, self.children_of(incarnation), self.uplink.send, self.closing, self.network
+        )
 
         def hand_over(hit: Hit) -> None:
             hit.on_time()

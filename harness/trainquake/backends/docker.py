@@ -142,7 +142,8 @@ class DockerBackend:
 def options_for(plan: Plan, run_folder: Path, with_gpus: bool) -> dict[str, Any]:
     place, command = plan.profile.docker, plan.job.command
     needed = [Mount(source=plan.folder)] if command and place.workdir is None else []
-    needed += [Mount(source=str(run_folder))] if any("{run_dir}" in word for word in command or ()) else []
+    if any("{run_dir}" in word for word in command or ()) or plan.job.orchestrator == "checkpoint-restart":
+        needed.append(Mount(source=str(run_folder)))
     needed += [Mount(source=text, read_only=True)] if (text := plan.job.options.get("text")) else []
     # The user's own come last, and so win.
     mounts = {mount.at: mount for mount in (*needed, *place.mounts)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import ipaddress
 import os
 import shutil
@@ -31,7 +32,8 @@ class LocalBackend:
         job, profile = plan.job, plan.profile
         self._warm = None
         # A process that has touched a GPU cannot fork, and importing may touch it.
-        if job.workload and profile.local.warm and profile.device == "cpu":
+        forks = job.workload and workload_named(job.workload).forks and job.orchestrator != "monarch"
+        if job.workload and forks and profile.local.warm and profile.device == "cpu":
             self._warm = warm.parent_for(workload_named(job.workload).module, plan.variables)
         self._network = None if profile.local.namespaces == "off" else fabric.open_network()
 
@@ -45,6 +47,13 @@ class LocalBackend:
             )
         if job.command is not None:
             _find_programs(job.command, plan.variables.get("PATH"), plan.folder)
+        needs = ["monarch"] * (job.orchestrator == "monarch") + ["torchtitan"] * (job.workload == "titan")
+        for package in needs:
+            if importlib.util.find_spec(package) is None:
+                extra, key = ("monarch", "orchestrator") if package == "monarch" else ("titan", "workload")
+                raise BadInput(
+                    f'needs {package}; in trainquake\'s checkout, run: pip install ".[{extra}]"', f"job.{key}"
+                )
         vet_room(plan, 1, pool_of(plan, here=True))
         if plan.profile.local.namespaces == "on" and (reason := abilities.no_namespaces(plan.profile)):
             raise Unsupported(f'is "on", but {reason}', "local.namespaces")

@@ -55,6 +55,9 @@ def vet_remote(plan: Plan, isolated: bool, lighthouse_keeps_its_address: bool) -
             f"is {ranks}, which does not divide among {table}.nodes_per_replica = {hosts}",
             "job.ranks_per_replica",
         )
+    on_its_own = plan.job.command is None and table in ("ssh", "kubernetes")
+    if plan.job.orchestrator == "checkpoint-restart" and on_its_own and plan.job.checkpoint_folder is None:
+        raise BadInput("is missing; name a folder that all hosts share", "job.checkpoint_folder")
     for name in place.pass_env:
         if name not in os.environ:
             raise BadInput(f"names {name}, which is not set here", f"{table}.pass_env")

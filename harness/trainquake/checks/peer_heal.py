@@ -28,6 +28,8 @@ class _Notes:
 
 
 def check(run: Timeline) -> Finding:
+    if run.plan.job.orchestrator == "checkpoint-restart":
+        return finding("skipped", "under checkpoint-restart state comes from disk by design")
     notes = _Notes()
     for rank in run.records.ranks:
         _unhealed_commits(run, rank, notes)

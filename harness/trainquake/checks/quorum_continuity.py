@@ -14,6 +14,8 @@ from trainquake.words import counted, seconds
 
 
 def check(run: Timeline) -> Finding:
+    if run.plan.job.orchestrator == "checkpoint-restart":
+        return _from_checkpoints(run)
     budget = run.plan.expect.max_stall
     worst = sorted(run.stalls, key=lambda stall: -stall.seconds)
     longest = worst[0].seconds if worst else 0.0
@@ -50,6 +52,19 @@ def check(run: Timeline) -> Finding:
         summary += f" (not counted: {seconds(excused)} with the lighthouse down or too few replicas healthy)"
     notable = [_stall(run, stall) for stall in worst[:5] if stall.seconds > max(0.1, run.usual_interval)]
     return finding("pass", summary, notable, **figures)
+
+
+def _from_checkpoints(run: Timeline) -> Finding:
+    """Such a job restarts whole by design, so it cannot pass. It can still lose more than it had to."""
+    for commit in (each for each in run.lineage.commits if _begins_again(each, run.lineage.commits[0])):
+        saved = max((each.step for each in run.records.checkpoints if each.t < commit.t), default=0)
+        if commit.step - 1 < saved:
+            return finding(
+                "fail", f"the job began again at step {commit.step - 1}, though step {saved} had been saved"
+            )
+    if run.records.ending is not None and run.records.ending.reason in ("job-died", "stalled"):
+        return finding("fail", run.records.ending.detail)
+    return finding("skipped", "under checkpoint-restart the whole job restarts by design")
 
 
 def _lost_progress(run: Timeline) -> Iterator[str]:

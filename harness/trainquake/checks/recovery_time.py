@@ -44,6 +44,8 @@ def _describe(run: Timeline, recovery: Recovery) -> str:
         start = f"{recovery.start} restart: " if recovery.start else ""
         over = f", over the limit of {budget}" if recovery.status == "late" else ""
         queue = f", besides {seconds(recovery.queued)} waiting for a host" * (recovery.queued > 0.05)
+        if recovery.noticed_after is not None:
+            queue += f"; Monarch noticed after {seconds(recovery.noticed_after)}"
         return f"recovery from {fault} took {seconds(recovery.seconds)}{over} ({start}{split}){queue}"
     if recovery.status == "never":
         return f"no recovery from {fault} within {budget}: {_where_it_stopped(run, recovery)}"

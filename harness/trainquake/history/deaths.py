@@ -41,7 +41,7 @@ def deaths(records: Records, recoveries: list[Recovery], last_step: int, end: fl
         for known in records.incarnations.values()
         for each in known.values()
         for death in _deaths_of(each, list(lives[each.replica, each.number].values()), last_step)
-        if death.t <= end
+        if death.t <= end and not _stopped_with_the_rest(records, each)
     ]
     # A victim is excused until it has recovered. One that had no proof yet may have died too fast to give it.
     until = {recovery.hit: recovery.until for recovery in recoveries}
@@ -54,6 +54,14 @@ def deaths(records: Records, recoveries: list[Recovery], last_step: int, end: fl
             if in_time and hit.aims_at(death.replica, death.incarnation, death.born):
                 death.aimed = hit
     return sorted(found, key=lambda death: death.t)
+
+
+def _stopped_with_the_rest(records: Records, incarnation: Incarnation) -> bool:
+    """Under checkpoint-restart the orchestrator ends every bystander, by design."""
+    if records.plan.job.orchestrator != "checkpoint-restart" or not incarnation.exits:
+        return False
+    crashed = any(rank.crashed for rank in incarnation.ranks.values())
+    return not crashed and all(end.requested for end in incarnation.exits)
 
 
 def _deaths_of(incarnation: Incarnation, lives: list[list[Rank]], last_step: int) -> Iterator[Death]:
@@ -83,11 +91,15 @@ def _death(incarnation: Incarnation, ranks: list[Rank], ended: Exited | None, ea
     signs = [rank.ended.t for rank in ranks if rank.ended and (early or not rank.ended.clean)]
     if ended is not None and ended.code == 0 and not early and crash is None:
         return
-    signs += [sign.t for sign in (crash, ended) if sign is not None]
+    noticed = incarnation.noticed
+    signs += [sign.t for sign in (crash, ended, noticed) if sign is not None]
     if not signs:
         return
     # When a signal ends one rank, its siblings crash of that.
-    if ended is not None and (crash is None or (ended.code < 0 and ended.t < crash.t)):
+    if noticed is not None and (crash is None or (ended and not ended.known and ended.t < crash.t)):
+        lines = noticed.report.strip().splitlines() or [""]
+        cause, details = f"Monarch reported: {lines[-1].strip()}", lines + (ended.tail if ended else [])
+    elif ended is not None and (crash is None or (ended.code < 0 and ended.t < crash.t)):
         why = " in the middle of a step" if _mid_step(ranks) else " while the job went on"
         cause = exit_status(ended.code) + why * (ended.code == 0)
         details = ended.tail

@@ -75,6 +75,23 @@ class Reattached(Event):
     since: float
 
 
+class Noticed(Event):
+    """Monarch reported that an incarnation has failed."""
+
+    replica: int
+    incarnation: int
+    report: str
+    #: False for a duplicate, or a report that came after the restart.
+    acted: bool
+
+
+class Escalated(Event):
+    """Monarch gave up a replica's hosts."""
+
+    replica: int
+    reason: str
+
+
 class ClockStarted(Event):
     """All replicas have committed a step together: timed faults count from here."""
 
@@ -149,6 +166,8 @@ class Exited(ProcessEvent):
     #: Whether the orchestrator or the run's end stopped it.
     requested: bool
     tail: list[str] = []
+    #: False if the status went to Monarch alone. `code` is then 1.
+    known: bool = True
 
 
 class FaultLanded(Event):
@@ -214,6 +233,19 @@ class Sent(RankEvent):
 
 class Healed(RankEvent):
     state: State | None
+    #: The keys of the state dicts that it was given.
+    parts: list[str] = []
+
+
+class DiskRead(RankEvent):
+    """The rank loaded a checkpoint from a file."""
+
+    parts: list[str]
+
+
+class CheckpointWritten(RankEvent):
+    step: int
+    seconds: float
 
 
 class LossEvent(RankEvent, kw_only=True):
@@ -274,6 +306,10 @@ AnyEvent = (
     | HostPending
     | HostGranted
     | Reattached
+    | Noticed
+    | Escalated
+    | DiskRead
+    | CheckpointWritten
     | ClockStarted
     | FaultDue
     | FaultFired

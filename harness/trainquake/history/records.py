@@ -91,11 +91,15 @@ class Incarnation:
     spawned: list[ev.Spawned] = field(default_factory=list)
     exits: list[ev.Exited] = field(default_factory=list)
     listening: float | None = None
+    #: The report on which Monarch acted.
+    noticed: ev.Noticed | None = None
     #: The latest of each rank. A launcher such as torchrun may restart them by itself.
     ranks: dict[int, Rank] = field(default_factory=dict)
 
     @property
     def up(self) -> bool:
+        if self.noticed:
+            return False
         if self.exits or self.replica == LIGHTHOUSE:
             return not self.exits and self.listening is not None
         size = max((rank.joined.ranks for rank in self.ranks.values()), default=1)
@@ -151,6 +155,9 @@ class Records:
         #: For each replica, from when until when it was waiting for the backend to give it a host.
         self.host_waits: dict[int, list[tuple[float, float]]] = defaultdict(list)
         self.reattached: list[ev.Reattached] = []
+        self.escalations: list[ev.Escalated] = []
+        self.disk_reads: list[ev.DiskRead] = []
+        self.checkpoints: list[ev.CheckpointWritten] = []
         self.incarnations: dict[int, dict[int, Incarnation]] = defaultdict(dict)
         self.ranks: list[Rank] = []
         #: Rank 0 of each replica, through all its lives. It stands for the replica.
@@ -198,6 +205,10 @@ class Records:
             if event.rank == 0:
                 self.leaders[event.replica].append(rank)
             return
+        if isinstance(event, ev.DiskRead):
+            # It may come before the rank has a Manager.
+            self.disk_reads.append(event)
+            return
         rank = ranks[event.rank]
         match event:
             case ev.Quorum():
@@ -218,6 +229,8 @@ class Records:
             case ev.HeldOut():
                 if last := next((each for each in reversed(rank.rounds) if each.committed), None):
                     last.held_out = event
+            case ev.CheckpointWritten():
+                self.checkpoints.append(event)
             case ev.StrayUpdate():
                 rank.stray_updates.append((event.t, rank.step))
             case ev.Ready():
@@ -250,6 +263,10 @@ class Records:
             case ev.HostGranted():
                 waits = self.host_waits[event.replica]
                 waits[-1] = waits[-1][0], event.t
+            case ev.Noticed() if event.acted:
+                self.incarnation(event.replica, event.incarnation).noticed = event
+            case ev.Escalated():
+                self.escalations.append(event)
             case ev.Reattached():
                 self.reattached.append(event)
             case ev.ClockStarted():

@@ -28,6 +28,8 @@ class Recovery:
     start: Literal["warm", "cold"] | None = None
     #: The wait for a new host. It is the cluster's doing, so it is no part of the recovery time.
     queued: float = 0.0
+    #: From the fault's landing until Monarch noticed, if it did.
+    noticed_after: float | None = None
 
     @property
     def seconds(self) -> float | None:
@@ -125,6 +127,7 @@ def _recovery(records: Records, lineage: Lineage, hit: Hit, end: float) -> Recov
         alive = records.incarnations[LIGHTHOUSE].values()
         incarnation = [each for each in alive if each.spawned and each.spawned[0].t <= back.quorum.t][-1]
     restarted = hit.fault.fatal if hit.replica == LIGHTHOUSE else back.rank.joined.t > hit.start
+    noticed = records.incarnation(hit.replica, hit.fired.incarnation).noticed
     return Recovery(
         hit,
         "recovered" if until <= deadline else "late",
@@ -133,6 +136,7 @@ def _recovery(records: Records, lineage: Lineage, hit: Hit, end: float) -> Recov
         _phases(records, hit, back, incarnation if restarted else None, until),
         None if not restarted else "warm" if any(each.warm for each in incarnation.spawned) else "cold",
         queued,
+        noticed.t - hit.start if noticed and hit.start <= noticed.t <= until else None,
     )
 
 
@@ -143,7 +147,7 @@ def _phases(
     marks = dict.fromkeys(PHASES, hit.end)
     if new is not None:
         old = records.incarnation(hit.replica, hit.fired.incarnation)
-        marks["detect"] = min((end.t for end in old.exits), default=hit.end)
+        marks["detect"] = old.noticed.t if old.noticed else min((end.t for end in old.exits), default=hit.end)
         marks["restart"] = new.listening or back.rank.joined.t
     marks["rejoin"] = rounds[0].quorum.t
     if hit.replica != LIGHTHOUSE:

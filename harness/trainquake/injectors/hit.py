@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from trainquake.agent.linux import Process, descendants
+from trainquake.agent.linux import Process
 from trainquake.wire import Message
 
 if TYPE_CHECKING:
     from trainquake.agent.network import Network
     from trainquake.agent.probes import Probe
+    from trainquake.agent.spawning import Watched
 
 
 class Missed(Exception):
@@ -61,7 +62,7 @@ class Hit(Report):
         self,
         request: Message,
         probes: list[Probe],
-        shepherds: list[int],
+        children: list[Watched],
         send: Callable[[Message], None],
         closing: threading.Event,
         network: Network,
@@ -76,7 +77,7 @@ class Hit(Report):
         self.redirect(request)
         self._due: float = request["due"]
         self._probes = probes
-        self._shepherds = shepherds
+        self._children = children
         self._whole = request["rank"] is None
         self._applied = False
 
@@ -89,7 +90,7 @@ class Hit(Report):
         self.when_redirected()
 
     def whole_replica(self) -> list[Process]:
-        return descendants(self._shepherds)
+        return [process for child in self._children for process in child.family()]
 
     def processes(self) -> list[Process]:
         """The ranks aimed at; and for a whole replica or the lighthouse, all else that it started."""

@@ -5,17 +5,7 @@ from __future__ import annotations
 from typing import Protocol
 
 from trainquake.history.events import Event
-
-
-class Launcher(Protocol):
-    """What the runner lets an orchestrator do."""
-
-    def has_host(self, replica: int) -> bool: ...
-
-    def spawn(self, replica: int, incarnation: int) -> int:
-        """Start an incarnation. Returns how many processes will report an exit."""
-
-    def stop(self, replica: int, incarnation: int) -> None: ...
+from trainquake.wire import Message
 
 
 class Orchestrator(Protocol):
@@ -26,3 +16,11 @@ class Orchestrator(Protocol):
 
     def will_run(self, replica: int) -> bool:
         """Whether the replica is running, or is going to be started again."""
+
+    def wants_host_since(self, replica: int) -> float | None:
+        """When it found out that the replica's host is lost. No other is asked for until it has."""
+        return 0.0
+
+    def hear(self, replica: int, node: int, message: Message) -> None:
+        """A message from one of its own processes, on that host of that replica."""
+        return

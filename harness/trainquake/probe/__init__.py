@@ -5,8 +5,10 @@ Standard library only, until the trainer imports torch. It raises into the train
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -22,6 +24,15 @@ def record(*, loss: Any = None, samples: Iterable[int] | None = None, held_out: 
     """
     if _observer is not None:
         _observer.record(loss, samples, held_out)
+
+
+@contextlib.contextmanager
+def writing_checkpoint(step: int) -> Iterator[None]:
+    """For the built-in workloads: the time goes to the run's account of goodput."""
+    began = time.monotonic()
+    yield
+    if _observer is not None:
+        _observer.link.event("checkpoint-written", step=step, seconds=time.monotonic() - began)
 
 
 def install() -> None:

@@ -5,12 +5,14 @@ A round is one attempt at a step: a quorum, perhaps a heal, a contribution and a
 
 from __future__ import annotations
 
+import collections
 import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from trainquake.injectors.connections import reset_own
+from trainquake.probe import disk
 from trainquake.probe.injecting import Injections
 from trainquake.probe.inputs import Inputs
 from trainquake.probe.link import Link
@@ -41,6 +43,7 @@ class Observer:
         self._updates = 0
         self._roles: list[str] = []
         self._members: list[str] = []
+        self._disk_reads: collections.deque[list[str]] = collections.deque(maxlen=20)
         self._first_round = True
         self._refused = False
         #: After a DDP commit, the optimizers that have stepped. None when no update is awaited.
@@ -54,6 +57,16 @@ class Observer:
 
             self.optimizers = training.Optimizers(self._before_update, self._after_update)
             training.watch_backward(self._backward)
+            disk.watch(self._read_from_disk)
+
+    def _read_from_disk(self, state: object) -> None:
+        with self.guard():
+            self._disk_reads.append(disk.parts_of(state))
+            self._report_disk_reads()
+
+    def _report_disk_reads(self) -> None:
+        while self.link.is_open and self._disk_reads:
+            self.link.event("disk-read", parts=self._disk_reads.popleft())
 
     def record(self, loss: Any, samples: Iterable[int] | None, held_out: Any) -> None:
         with self.guard():
@@ -90,6 +103,7 @@ class Observer:
             self.link.open(rank, self._handle)
         self._members, self._first_round, self._refused, self._stepped = [], True, False, None
         self.link.event("joined", **fields)
+        self._report_disk_reads()
 
     def round_begins(self, step: int, announce: Callable[[], None]) -> None:
         if self._stepped is not None:
@@ -148,9 +162,9 @@ class Observer:
         with self.guard():
             self._tripwires.begin_step(self._step + 1, self._roles, after_commit=True)
 
-    def report_state(self, event: str, state: Callable[[], Message | None]) -> None:
+    def report_state(self, event: str, state: Callable[[], Message | None], **fields: Any) -> None:
         with self.guard():
-            self.link.event(event, state=state())
+            self.link.event(event, state=state(), **fields)
 
     def reach(self, phase: str) -> None:
         tripped = False

@@ -246,10 +246,20 @@ class _Wrappers:
 
     def apply_heal(self, proceed: Callable[[], None]) -> None:
         self.manager.wait_quorum()
-        received = self.manager._pending_state_dict is not None
+        received, parts = self.manager._pending_state_dict, []
+        with self.observer.guard():
+            # Loading may empty them.
+            parts = [
+                str(key)[:60]
+                for state in (received or {}).get("user", {}).values()
+                if isinstance(state, dict)
+                for key in state
+            ]
         proceed()
-        if received:
-            self.observer.report_state("healed", lambda: self.observer.optimizers.state())
+        if received is not None:
+            self.observer.report_state(
+                "healed", lambda: self.observer.optimizers.state(), parts=list(dict.fromkeys(parts))[:20]
+            )
 
     def construct_local_sgd(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)

@@ -98,13 +98,17 @@ def _story(event: ev.Event, watch: Watch) -> str:
             return f"{name} has a host, after {seconds(waited)}"
         case ev.Reattached():
             return f"the channel to {event.host} is back, after {seconds(event.t - event.since)}"
+        case ev.Noticed(acted=True):
+            return f"Monarch noticed that {name} has failed"
+        case ev.Escalated():
+            return f"Monarch gives up the host of {name}: {event.reason}"
         case ev.FaultLanded():
             hit = watch.records.hits[event.hit]
             return f"{hit.label} landed at step {hit.fired.step}"
         case ev.FaultMissed():
             return f"{watch.records.hits[event.hit].label} missed: {event.reason}"
         case ev.Exited(requested=False):
-            return f"{name} ended: {exit_status(event.code)}"
+            return f"{name} ended" + f": {exit_status(event.code)}" * event.known
         case ev.Spawned() if event.incarnation and not event.rank:
             return f"{name} restarted ({'warm' if event.warm else 'cold'})"
         case ev.Healed(rank=0):

@@ -22,6 +22,7 @@ from trainquake.errors import BadInput
 from trainquake.history import store
 from trainquake.history.store import Baseline, Curve
 from trainquake.history.timeline import Timeline
+from trainquake.runner import titan_log
 from trainquake.runner.conductor import Conductor, Progress
 from trainquake.scenario.models import Expect
 from trainquake.scenario.plan import Plan
@@ -35,6 +36,7 @@ _VOLATILE = re.compile(
 _LIBRARIES = re.compile(
     r"(TORCH|PYTORCH|ATEN|OMP|MKL|ONEDNN|DNNL|GLOO|NCCL|RCCL|CUDA|CUBLAS|HIP|ROC|HSA|LD_).*"
 )
+_OF_THE_ORCHESTRATOR = ("orchestrator", "restart_delay", "monarch", "checkpoint_every", "checkpoint_folder")
 #: How far a baseline goes beyond what is needed, since the next run may get a little further.
 _MARGIN = 1.25
 
@@ -55,6 +57,8 @@ def stored_baseline(plan: Plan) -> Baseline | None:
         return None
     folder = Path(plan.folder, os.path.expanduser(plan.expect.baseline))
     try:
+        if folder.is_file():
+            return titan_log.baseline_from(folder, plan)
         run = Timeline.read(folder)
         curve = _curve_of(run)
         if run.recoveries:
@@ -144,7 +148,7 @@ def _key(plan: Plan, run: Timeline, seed: int) -> str | None:
         inherited = {name: value for name, value in os.environ.items() if not _VOLATILE.fullmatch(name)}
     shape = {
         "job": plan.job.model_dump(
-            exclude={"steps", "duration", "orchestrator", "restart_delay", "timeouts", "min_replicas"}
+            exclude={"steps", "duration", "timeouts", "min_replicas", *_OF_THE_ORCHESTRATOR}
         ),
         "folder": plan.folder if plan.job.command else None,
         "seed": seed,

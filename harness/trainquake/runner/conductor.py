@@ -15,6 +15,9 @@ from trainquake.backends.ledger import Ledger
 from trainquake.errors import BackendError
 from trainquake.history import events as ev
 from trainquake.history import store
+from trainquake.orchestrators import Orchestrator
+from trainquake.orchestrators.checkpoint_restart import CheckpointRestart
+from trainquake.orchestrators.monarch import Monarch
 from trainquake.orchestrators.restart import Restart
 from trainquake.runner.cluster import Cluster
 from trainquake.runner.delivery import Delivery
@@ -28,7 +31,7 @@ from trainquake.scenario.plan import Plan
 from trainquake.wire import LIGHTHOUSE, Message
 
 _TICK = 0.02
-_URGENT = ("exited", "listening", "hello", "granted", "released")
+_URGENT = ("exited", "listening", "hello", "granted", "released", "service")
 #: Whatever takes a host away may have reached its ranks this long before its agent.
 _FORERUN = 1.0
 
@@ -55,7 +58,7 @@ class Conductor:
         self._watch = watch = Watch(journal)
         self._host_losses = HostLosses(journal, cluster)
         self._firing = Firing(watch, cluster, self._delivery, self._host_losses)
-        self._orchestrator = Restart(journal.records, Spawner(plan, folder, cluster))
+        self._orchestrator = self._orchestrator_for(Spawner(plan, folder, cluster))
         self._endings = Endings(watch, self._firing, self._orchestrator)
         journal.listeners += [watch.observe, self._firing.observe, self._orchestrator.observe]
         if progress is not None:
@@ -92,6 +95,12 @@ class Conductor:
                 self._end(End("interrupted", "the run was interrupted"))
                 raise
 
+    def _orchestrator_for(self, spawner: Spawner) -> Orchestrator:
+        if self._plan.job.orchestrator == "monarch":
+            return Monarch(self._journal, self._cluster, spawner, self._host_losses)
+        whole = self._plan.job.orchestrator == "checkpoint-restart"
+        return (CheckpointRestart if whole else Restart)(self._journal.records, spawner)
+
     def _await_agents(self) -> None:
         while not all(map(self._cluster.has_host, range(LIGHTHOUSE, self._plan.job.replicas))):
             self._receive(_TICK)
@@ -102,7 +111,7 @@ class Conductor:
         while True:
             now = self._journal.now()
             self._watch.tick(now)
-            self._host_losses.tick(now)
+            self._host_losses.tick(now, self._orchestrator.wants_host_since)
             self._orchestrator.tick(now)
             # Nothing is decided while some host's news is missing.
             if self._cluster.all_attached and (end := self._endings.decide(now)):
@@ -159,6 +168,8 @@ class Conductor:
                 self._signalled[replica, node] = message
             case "closed":
                 self._closed(replica, node, message)
+            case "service":
+                self._orchestrator.hear(replica, node, message)
             case "released":
                 self._host_losses.released(replica)
             case "waiting":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainquake.history.events import Exited, FaultEnded, FaultLanded, FaultMissed, RankEnded
@@ -46,15 +47,16 @@ class HostLosses:
             proof = f"{loss.how}; its agent is gone, and processes that ended with it: {ended}"
             self._journal.note(FaultLanded, t=loss.since, hit=loss.hit.fired.hit, proof=proof)
 
-    def tick(self, now: float) -> None:
+    def tick(self, now: float, wanted_since: Callable[[int], float | None]) -> None:
         for replica, loss in list(self._losses.items()):
-            if loss.released and now >= (end := loss.since + (loss.hit.fault.lasts if loss.hit else 0)):
+            end = loss.since + (loss.hit.fault.lasts if loss.hit else 0)
+            if not loss.released or now < end:
+                continue
+            if loss.hit is not None and loss.hit.ended is None:
+                self._journal.note(FaultEnded, t=end, hit=loss.hit.fired.hit, proof="")
+            if (since := wanted_since(replica)) is not None:
                 del self._losses[replica]
-                if loss.hit is not None:
-                    self._journal.note(
-                        FaultEnded, t=end, hit=loss.hit.fired.hit, proof="another was asked for"
-                    )
-                self._cluster.connect(replica, since=end)
+                self._cluster.connect(replica, since=max(end, since))
 
     def _close_the_books(self, replica: int) -> None:
         """An agent that went with its host could not report what ended there."""

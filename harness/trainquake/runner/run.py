@@ -11,6 +11,7 @@ from trainquake.backends import backend_named
 from trainquake.errors import BadInput
 from trainquake.history import store
 from trainquake.history.timeline import Timeline
+from trainquake.orchestrators import monarch
 from trainquake.runner import folders
 from trainquake.runner.baselines import automatic_baseline, stored_baseline
 from trainquake.runner.conductor import Conductor, Progress
@@ -64,6 +65,7 @@ def prepare(
     backend = backend_named(plan.profile.backend)
     try:
         backend.vet(plan)
+        monarch.vet(plan)
         stored_baseline(plan)
     except BadInput as error:
         raise (error.inside(scenario.source) if scenario.source else error) from None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
+import os
 import re
 from pathlib import Path
 
@@ -110,6 +112,11 @@ class Spawner:
             "seed": plan.seed,
             "device": plan.profile.device,
         }
+        if job.orchestrator == "checkpoint-restart":
+            settings |= {
+                "checkpoint_every": job.checkpoint_every,
+                "checkpoints": str(checkpoint_folder(plan, self._folder)),
+            }
         host = self._cluster.hosts(replica)[rank // per_host]
         place = {
             "RANK": rank,
@@ -167,3 +174,11 @@ class Spawner:
             "TRAINQUAKE_RUN": str(self._folder),
             "TRAINQUAKE_SEED": str(self._plan.seed),
         }
+
+
+def checkpoint_folder(plan: Plan, run_folder: Path) -> Path:
+    if plan.job.checkpoint_folder is None:
+        return run_folder / "checkpoints"
+    # A folder of this run's own, so that it never resumes from another's.
+    own = hashlib.sha256(f"{run_folder} {run_folder.stat().st_ino} {os.getpid()}".encode()).hexdigest()[:10]
+    return Path(plan.job.checkpoint_folder, f"trainquake-{own}")

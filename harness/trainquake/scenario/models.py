@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, field_validator, mo
 from trainquake.errors import BadInput
 from trainquake.scenario.base import Model
 from trainquake.scenario.faults import AnyFault
-from trainquake.scenario.places import BACKENDS, Docker, Kubernetes, Local, Place, Slurm, Ssh
+from trainquake.scenario.places import BACKENDS, Absolute, Docker, Kubernetes, Local, Place, Slurm, Ssh
 from trainquake.scenario.values import (
     Count,
     Duration,
@@ -66,6 +66,14 @@ class Timeouts(Model):
     run: Interval | None = None
 
 
+class MonarchSettings(Model):
+    #: After this many restarts on one host, the next failure leads to another host.
+    restarts_in_place: Annotated[Whole, Field(ge=0, le=1000)] = 3
+    #: How often Monarch looks for dead processes, and how long a process or a host may be silent.
+    poll: Interval = 0.5
+    patience: Interval = 10.0
+
+
 class Job(Model):
     """The training job: a built-in `workload`, or your own `command`."""
 
@@ -78,8 +86,14 @@ class Job(Model):
     sync_every: Count | None = None
     duration: Interval | None = None
     steps: Count | None = None
-    orchestrator: Annotated[str, one_of(("restart", "none"), "orchestrator")] = "restart"
+    orchestrator: Annotated[
+        str, one_of(("restart", "monarch", "checkpoint-restart", "none"), "orchestrator")
+    ] = "restart"
     restart_delay: Duration = 0.0
+    monarch: MonarchSettings = Field(default_factory=MonarchSettings)
+    #: For checkpoint-restart of a built-in workload.
+    checkpoint_every: Count = 10
+    checkpoint_folder: Absolute | None = None
     env: dict[str, Text] = Field(default_factory=dict)
     options: dict[str, Any] = Field(default_factory=dict)
     timeouts: Timeouts = Field(default_factory=Timeouts)

@@ -20,7 +20,7 @@ from trainquake.scenario.models import FORMAT, Expect, Format, Job, Profile, Sce
 from trainquake.scenario.places import BACKENDS
 from trainquake.scenario.schedules import Entry
 from trainquake.scenario.values import LONGEST
-from trainquake.workloads import DEFAULT_WORKLOAD, workload_named
+from trainquake.workloads import DEFAULT_WORKLOAD, WORKLOADS, workload_named
 
 MAX_OCCURRENCES = 100_000
 DEFAULT_STEPS = 50
@@ -174,6 +174,8 @@ def _resolve_job(scenario: Scenario, profile: Profile, time_scale: float, entrie
     try:
         job = Job(**merged(defaults, own.given()))
         filled: dict[str, Any] = {"min_replicas": job.min_replicas or job.replicas // 2 + 1}
+        if job.orchestrator == "checkpoint-restart":
+            filled["min_replicas"] = job.replicas
         if job.duration is not None:
             filled["duration"] = job.duration / time_scale
         if job.command is None:
@@ -202,7 +204,7 @@ def _workload_defaults(job: Job, scenario: Scenario) -> dict[str, Any]:
     sync = job.sync or "ddp"
     filled: dict[str, Any] = {
         "workload": job.workload or DEFAULT_WORKLOAD,
-        "ranks_per_replica": job.ranks_per_replica or 1,
+        "ranks_per_replica": job.ranks_per_replica or workload_named(job.workload or DEFAULT_WORKLOAD).ranks,
         "sync": sync,
         "sync_every": 1 if sync == "ddp" else job.sync_every or 20,
     }
@@ -217,12 +219,19 @@ def _workload_defaults(job: Job, scenario: Scenario) -> dict[str, Any]:
 
 def resolve_timeouts(job: Job) -> dict[str, float]:
     given = job.timeouts.model_dump(exclude_none=True)
-    collective = given.get("collective", 2.0)
+    # A workload that is slow to start or to step would fail the quickest defaults.
+    pace = workload_named(job.workload).pace if job.workload in WORKLOADS else 1
+    collective = given.get("collective", 2.0 * pace)
     join = given.get("join", collective + 0.5)
-    defaults = {"heartbeat": 1.0, "join": join, "start": 60.0, "run": (job.duration or 0) + 3600}
+    defaults = {
+        "heartbeat": min(pace, 3.0),
+        "join": join,
+        "start": 60.0 * pace,
+        "run": (job.duration or 0) + 3600,
+    }
     # torchft's variables would override a user's own code, so a command gets only what was asked for.
     if job.command is None:
-        defaults |= {"collective": collective, "quorum": max(60.0, 4 * join, 2 * job.restart_delay)}
+        defaults |= {"collective": collective, "quorum": max(60.0 * pace, 4 * join, 2 * job.restart_delay)}
     return defaults | given
 
 

@@ -1,12 +1,17 @@
 """Runs torchft's lighthouse. Its one argument is the server's settings, as JSON."""
 
 import json
-import signal
 import sys
+import threading
+from typing import Any
 
 from trainquake.probe.torchft_api import lighthouse_server
 
+
+def run(settings: dict[str, Any]) -> None:
+    _server = lighthouse_server()(**settings)
+    threading.Event().wait()
+
+
 if __name__ == "__main__":
-    server = lighthouse_server()(**json.loads(sys.argv[1]))
-    while True:
-        signal.pause()
+    run(json.loads(sys.argv[1]))

@@ -4,11 +4,10 @@ Comments mark each place where the obvious code would meet a defect of torchft 0
 """
 
 import copy
-import json
 import os
 import socket
-import sys
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +20,8 @@ from torchft.local_sgd import DiLoCo, LocalSGD
 from torchft.process_group import ProcessGroupDummy
 
 from trainquake import record
+from trainquake.probe import writing_checkpoint
+from trainquake.workloads import run_as_a_process
 from trainquake.workloads.tiny_llama.data import Corpus
 from trainquake.workloads.tiny_llama.model import TinyLlama
 
@@ -44,7 +45,15 @@ class Trainer:
         self.position = 0
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=settings.lr, fused=True)
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self.rate)
+        self.outer = [
+            torch.optim.SGD(part.parameters(), settings.outer_lr, settings.outer_momentum, nesterov=True)
+            for part in self.model.fragments(settings.fragments)
+            if settings.sync == "diloco"
+        ]
         self.manager = self.join()
+        self.checkpoint = Path(settings.checkpoints, "latest.pt") if "checkpoints" in vars(settings) else None
+        if self.checkpoint is not None and self.checkpoint.exists():
+            self.resume(torch.load(self.checkpoint, map_location="cpu"))
 
     def rate(self, updates: int) -> float:
         """Warm-up, then a decay that does not depend on the job's length."""
@@ -84,6 +93,22 @@ class Trainer:
             getattr(self, name).load_state_dict(state[name])
         self.position = state["position"]
 
+    def save(self, path: Path) -> None:
+        with writing_checkpoint(self.manager.current_step()):
+            outer = [each.state_dict() for each in self.outer]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(partial := path.with_suffix(".partial"), "wb") as file:
+                torch.save({**self.state_dict(), "outer": outer, "torchft": self.manager.state_dict()}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+
+    def resume(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state)
+        self.manager.load_state_dict(state["torchft"])
+        for optimizer, saved in zip(self.outer, state["outer"], strict=True):
+            optimizer.load_state_dict(saved)
+
     def train(self) -> None:
         if self.settings.sync == "ddp":
             self.train_ddp()
@@ -106,7 +131,7 @@ class Trainer:
             # After a refused commit nothing moves, so the batch is tried again.
             if self.manager.should_commit():
                 self.update()
-                self.evaluate()
+                self.after_commit()
 
     def train_locally(self) -> None:
         with self.synchroniser():
@@ -115,22 +140,17 @@ class Trainer:
                 self.backward(self.model)
                 self.update()
                 if self.manager.current_step() != step:
-                    self.evaluate()
+                    self.after_commit()
 
     def synchroniser(self) -> Any:
         settings = self.settings
         if settings.sync == "local-sgd":
             return LocalSGD(self.manager, self.model, self.optimizer, settings.sync_every)
-        fragments = self.model.fragments(settings.fragments)
-        outer = [
-            torch.optim.SGD(part.parameters(), settings.outer_lr, settings.outer_momentum, nesterov=True)
-            for part in fragments
-        ]
         return DiLoCo(
             self.manager,
-            fragments,
+            self.model.fragments(settings.fragments),
             self.optimizer,
-            outer,
+            self.outer,
             settings.sync_every,
             fragment_sync_delay=settings.fragment_sync_delay,
             use_bucketization=True,
@@ -160,10 +180,17 @@ class Trainer:
         self.scheduler.step()
         self.position += 1
 
-    def evaluate(self) -> None:
-        if self.manager.current_step() % self.settings.evaluate_every == 0:
+    def after_commit(self) -> None:
+        step = self.manager.current_step()
+        if step % self.settings.evaluate_every == 0:
             with torch.no_grad():
                 record(held_out=self.model(self.corpus.held_out.to(self.device)))
+        if (
+            self.checkpoint
+            and step % self.settings.checkpoint_every == 0
+            and self.replica == dist.get_rank() == 0
+        ):
+            self.save(self.checkpoint)
 
 
 # DDP compares these annotations with the classes, so this module cannot postpone them.
@@ -175,14 +202,12 @@ def reduce_between_replicas(manager: Any, bucket: GradBucket) -> torch.futures.F
     return done
 
 
+def run(settings: dict[str, Any]) -> None:
+    Trainer(SimpleNamespace(**settings)).train()
+
+
 def main() -> None:
-    try:
-        Trainer(SimpleNamespace(**json.loads(sys.argv[1]))).train()
-    except Exception:
-        # A normal exit would wait for torchft's quorum thread, with heartbeats going out meanwhile.
-        sys.excepthook(*sys.exc_info())
-        sys.stderr.flush()
-        os._exit(1)
+    run_as_a_process(run)
 
 
 if __name__ == "__main__":

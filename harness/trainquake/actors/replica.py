@@ -1,0 +1,119 @@
+"""The actor that supervises one replica's mesh of processes, or the lighthouse's."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import queue
+import time
+from typing import Any
+
+from monarch.actor import Actor, endpoint
+
+from trainquake.actors.attempts import Attempts, incarnation_in
+from trainquake.actors.processes import LighthouseActor, TrainerActor
+from trainquake.wire import LIGHTHOUSE, Message
+
+#: How Monarch says that a host has fallen silent. It never calls `__supervise__` for that.
+_HOST_LOST = "no status received"
+_PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT", "TRAINQUAKE_PORT")
+
+#: Shared with the manager, in whose process these actors live.
+reports: queue.SimpleQueue[Message] = queue.SimpleQueue()
+given_up: set[int] = set()
+
+
+class ReplicaActor(Actor):
+    def __init__(self, replica: int, policy: Message) -> None:
+        self._replica = replica
+        self._policy = policy
+        self._attempts = Attempts(replica, policy["restarts_in_place"])
+        self._failure: asyncio.Future[str] | None = None
+
+    async def __supervise__(self, failure: Any) -> bool:
+        report = failure.report()
+        if (incarnation := incarnation_in(f"{failure.mesh_name} {report}")) is not None:
+            self._reported(incarnation, report)
+        return True
+
+    @endpoint
+    async def run_on(self, hosts: Any, requests: list[Message]) -> str:
+        """Keep the replica running on these hosts. Returns why it needs others, or nothing if it is done."""
+        self._attempts.moved()
+        while self._replica not in given_up:
+            if self._attempts.incarnation >= 0:
+                await asyncio.sleep(self._policy["restart_delay"])
+            report, started, stopped = await self._incarnate(hosts, requests)
+            if not report:
+                break
+            # Replicas cannot be told of a new lighthouse, so it stays where it is.
+            if self._replica == LIGHTHOUSE:
+                continue
+            if _HOST_LOST in report or not started or not stopped:
+                return "its host does not answer"
+            if self._attempts.used_up and self._replica not in given_up:
+                return f"it failed {self._policy['restarts_in_place'] + 1} times on its host"
+        return ""
+
+    async def _incarnate(self, hosts: Any, requests: list[Message]) -> tuple[str, bool, bool]:
+        """The first report of its failure, whether its processes started, and whether they could be
+        stopped.
+        """
+        name, incarnation = self._attempts.begin(), self._attempts.incarnation
+        failure = self._failure = asyncio.get_running_loop().create_future()
+        processes = hosts.spawn_procs({"gpus": len(requests) // hosts.size()}, name=name)
+        actors = processes.spawn(
+            name, LighthouseActor if self._replica == LIGHTHOUSE else TrainerActor
+        ).flatten("rank")
+        started = asyncio.Event()
+
+        async def call(endpoint: Any, *arguments: Any) -> Any:
+            try:
+                return await endpoint.call_one(*arguments)
+            except Exception as error:
+                self._reported(incarnation, str(error))
+
+        async def run() -> None:
+            if port := await call(actors.slice(rank=0).free_port):
+                started.set()
+                # One call for each rank: a call to the whole mesh would not raise until every rank had
+                # answered.
+                # They stay pending, which is the only way to hear of a lost host.
+                ranks = (actors.slice(rank=rank).run for rank in range(len(requests)))
+                await asyncio.gather(
+                    *(
+                        call(rank, _for(request, incarnation, port))
+                        for rank, request in zip(ranks, requests, strict=True)
+                    )
+                )
+
+        running = asyncio.ensure_future(run())
+        await asyncio.wait([failure, running], return_when=asyncio.FIRST_COMPLETED)
+        self._attempts.finished()
+        return failure.result() if failure.done() else "", started.is_set(), await self._stop(processes)
+
+    async def _stop(self, processes: Any) -> bool:
+        async def stop() -> None:
+            await processes.stop()
+
+        # It can block for half a minute.
+        with contextlib.suppress(Exception):
+            await asyncio.wait_for(stop(), self._policy["patience"] + 5)
+            return True
+        return False
+
+    def _reported(self, incarnation: int, report: str) -> None:
+        acted = self._attempts.is_news(incarnation)
+        who = {"replica": self._replica, "incarnation": incarnation}
+        reports.put({"says": "noticed", "t": time.monotonic(), **who, "text": report, "acted": acted})
+        if acted and self._failure is not None:
+            self._failure.set_result(report)
+
+
+def _for(request: Message, incarnation: int, port: int) -> Message:
+    """The controller wrote the request for incarnation 0."""
+    env = request["env"] | dict.fromkeys(_PORT_VARIABLES, str(port))
+    if "TRAINQUAKE_INCARNATION" in env:
+        env["TRAINQUAKE_INCARNATION"] = f"{request['replica']}/{incarnation}"
+    log = request["log"].replace(".0.", f".{incarnation}.", 1)
+    return request | {"incarnation": incarnation, "env": env, "log": log}

@@ -1,0 +1,1 @@
+"""TorchTitan's own fault-tolerant trainer, on Llama 3."""
