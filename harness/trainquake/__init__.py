@@ -10,9 +10,11 @@ if TYPE_CHECKING:
 else:
     # Every rank and every pytest run imports this package, so its names load on first use.
     def __getattr__(name: str) -> object:
-        if name == "record":
-            # Hosts have only the probe.
-            return importlib.import_module("trainquake.probe").record
+        if name in ("record", "Replayable"):
+            # Hosts have only these.
+            return getattr(
+                importlib.import_module(f"trainquake.{'probe' if name == 'record' else 'replay'}"), name
+            )
         if name[0].isupper() or name in ("run", "open_run", "load_profile", "load_scenario", "__all__"):
             api = importlib.import_module("trainquake._api")
             if hasattr(api, name):

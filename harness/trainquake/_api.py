@@ -2,6 +2,7 @@
 
 from trainquake.errors import BadInput, TrainquakeError, Unsupported
 from trainquake.probe import record
+from trainquake.replay import Replayable
 from trainquake.runner.outcome import Run, open_run
 from trainquake.runner.run import run
 from trainquake.scenario.faults.collective import (
@@ -68,6 +69,7 @@ __all__ = [
     "RcclDelay",
     "RcclError",
     "RcclHang",
+    "Replayable",
     "Run",
     "Scenario",
     "Schedule",

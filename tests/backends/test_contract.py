@@ -26,7 +26,7 @@ def test_a_real_job_recovers_from_five_faults(site, tmp_path):
     run = trainquake.run(scenario, out=tmp_path / "run", profile=here)
 
     run.assert_passed()
-    assert "skipped" not in verdicts(run).values()
+    assert set(verdicts(run).values()) == {"pass"}
     assert sorted(fault.kind for fault in run.faults) == sorted(fault.kind for fault in faults)
     for fault in run.faults:
         assert fault.recovery.status == "recovered"
@@ -46,3 +46,15 @@ def assert_clocks_agree(run, hosts):
     votes = [vote for vote in events(run, ev.Vote) if vote.step == 3 and vote.committed]
     assert len(votes) == 3
     assert max(vote.t for vote in votes) - min(vote.t for vote in votes) < 10
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(LAB == "local", reason="tests/test_monarch.py does more")
+def test_monarch_restarts_in_place_and_then_on_a_new_host(site, tmp_path):
+    job = Job(orchestrator="monarch", monarch={"patience": "5s"}, replicas=2, min_replicas=2, steps=10)
+    faults = [Kill(target="replica:0", at_step=3), HostLoss(target="replica:1", at_step=6)]
+    scenario = Scenario(job=job, faults=faults, expect={"skip": ["loss-parity"]})
+    run = trainquake.run(scenario, out=tmp_path / "run", profile=profile())
+    run.assert_passed()
+    assert [each.replica for each in events(run, ev.Escalated)] == [1]
+    assert all(fault.recovery.noticed_after is not None for fault in run.faults)

@@ -160,6 +160,8 @@ def test_a_container_wrapper(site, tmp_path, odd_folder, wrapper):
         "mounts": mounts,
         "workdir": "/mnt/it's, here",
     }
+    # A sandboxed root lacks a capability that Apptainer would otherwise ask for.
+    table["container_flags"] = ["--userns"] * (wrapper == "apptainer")
     job = Job(replicas=1, command=["sh", "-c", "ls /busybox > seen"])
     run = trainquake.run(Scenario(job=job), out=tmp_path / "run", profile=profile(**table))
     assert "without using torchft" in run.summary

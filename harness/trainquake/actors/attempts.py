@@ -19,7 +19,7 @@ class Attempts:
         """The name of the next incarnation's mesh, by which its reports are known."""
         self.incarnation += 1
         self._failed = False
-        return f"{name_of(self._replica)}_incarnation{self.incarnation}_"
+        return f"{name_of(self._replica)}_incarnation{self.incarnation}"
 
     def is_news(self, incarnation: int) -> bool:
         """True once for the present incarnation, and never for an earlier one."""
@@ -46,4 +46,4 @@ def name_of(replica: int) -> str:
 
 def incarnation_in(report: str) -> int | None:
     """None for a report on one of Monarch's own actors, of which the trainers' report follows."""
-    return int(match[1]) if (match := re.search(r"_incarnation(\d+)_", report)) else None
+    return int(match[1]) if (match := re.search(r"_incarnation(\d+)", report)) else None

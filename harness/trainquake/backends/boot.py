@@ -68,7 +68,15 @@ while True:
 socket.send_fds(agent, [b"."], [0, 1])
 agent.recv(1)
 """
-_HOST_SIDE = ("*.py", "agent/*.py", "probe/*.py", "injectors/*.py", "workloads/**/*.py", "actors/*.py")
+_HOST_SIDE = (
+    "*.py",
+    "agent/*.py",
+    "probe/*.py",
+    "injectors/*.py",
+    "workloads/**/*.py",
+    "actors/*.py",
+    "replay/__init__.py",
+)
 #: How long an agent waits for its first stream.
 _PATIENCE = 300
 

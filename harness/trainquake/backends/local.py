@@ -29,13 +29,8 @@ class LocalBackend:
         self._plan = plan
         self._names = Names()
         self._placement = Placement(plan, [THIS_MACHINE], pool_of(plan, here=True))
-        job, profile = plan.job, plan.profile
-        self._warm = None
-        # A process that has touched a GPU cannot fork, and importing may touch it.
-        forks = job.workload and workload_named(job.workload).forks and job.orchestrator != "monarch"
-        if job.workload and forks and profile.local.warm and profile.device == "cpu":
-            self._warm = warm.parent_for(workload_named(job.workload).module, plan.variables)
-        self._network = None if profile.local.namespaces == "off" else fabric.open_network()
+        self._warm = warm_parent(plan)
+        self._network = None if plan.profile.local.namespaces == "off" else fabric.open_network()
 
     @staticmethod
     def vet(plan: Plan) -> None:
@@ -102,6 +97,15 @@ class LocalBackend:
         self._placement.close()
         if self._network is not None:
             self._network.close()
+
+
+def warm_parent(plan: Plan) -> str | None:
+    job, profile = plan.job, plan.profile
+    # A process that has touched a GPU cannot fork, and importing may touch it.
+    wanted = profile.backend == "local" and profile.local.warm and profile.device == "cpu"
+    if not (wanted and job.workload and workload_named(job.workload).forks and job.orchestrator != "monarch"):
+        return None
+    return warm.parent_for(workload_named(job.workload).module, plan.variables)
 
 
 def _find_programs(command: list[str], own_path: str | None, folder: str) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 from trainquake.checks import (
     blast_radius,
+    data_accounting,
+    exact_replay,
     faults_landed,
     loss_parity,
     peer_heal,
@@ -25,6 +27,8 @@ CHECKS: dict[str, Callable[[Timeline], Finding]] = {
     "replica-agreement": replica_agreement.check,
     "blast-radius": blast_radius.check,
     "peer-heal": peer_heal.check,
+    "data-accounting": data_accounting.check,
+    "exact-replay": exact_replay.check,
 }
 
 

@@ -65,6 +65,9 @@ def _never_ready(phase: str | None) -> str:
 
 def _why_not(run: Timeline, entry: int) -> str:
     fault = run.plan.faults[entry]
+    if fault.when is not None:
+        turn = "the trouble was over first" if fault.when == "trouble" else "the job was never calm"
+        return f"{turn}, or {_never_ready(fault.firing_phase)}"
     if fault.at_step is not None:
         if fault.at_step > run.last_step:
             return f"it was aimed at step {fault.at_step}, and the job ended at step {run.last_step}"

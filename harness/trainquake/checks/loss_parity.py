@@ -40,8 +40,9 @@ def check(run: Timeline) -> Finding:
         return finding("inconclusive", f"the baseline did not learn ({change}), so it shows nothing")
 
     tolerance, origin = _tolerance(run, windows)
+    ahead = _head_starts(run)
     targets = [
-        _nearest(run, curve, reference, window, mine) for window, mine in zip(windows, own, strict=True)
+        _nearest(ahead, curve, reference, window, mine) for window, mine in zip(windows, own, strict=True)
     ]
     gaps = list(map(_gap, own, targets))
     lines = [
@@ -128,13 +129,33 @@ def _means(curve: Curve, windows: list[Window]) -> list[float]:
     return [statistics.fmean(curve.loss[step] for step in window) for window in windows]
 
 
-def _nearest(run: Timeline, curve: Curve, reference: Curve, window: Window, own: float) -> float:
+def _head_starts(run: Timeline) -> list[int]:
+    if run.sync != "ddp":
+        return run.lineage.refused_steps
+    pairs = (
+        pair
+        for ranks in run.records.leaders.values()
+        for rank in ranks
+        for pair in itertools.pairwise(rank.rounds)
+    )
+    moved = {
+        refused.key
+        for refused, following in pairs
+        if refused.vote
+        and following.vote
+        and not (refused.committed or following.healed)
+        and refused.vote.rates != following.vote.rates
+    }
+    return [key[2] for key in moved if key not in run.lineage.by_key]
+
+
+def _nearest(head_starts: list[int], curve: Curve, reference: Curve, window: Window, own: float) -> float:
     """The baseline's mean over the window.
 
-    A refused DiLoCo or LocalSGD sync keeps some of its local training without counting as a step, so each
-    can put the job one step ahead. Then this is the nearest mean that the baseline has within that lead.
+    A refused step can put the job one step ahead: DiLoCo and LocalSGD keep some of its local training, and
+    TorchTitan's schedule moves on. Then this is the nearest mean that the baseline has within that lead.
     """
-    lead = 0 if run.sync == "ddp" else sum(step <= window[-1] for step in run.lineage.refused_steps)
+    lead = sum(step <= window[-1] for step in head_starts)
     means = [
         statistics.fmean(_loss_of(curve.by_replica[step], reference, step + shift) for step in window)
         for shift in range(0, lead + 1, max(1, lead // 10))

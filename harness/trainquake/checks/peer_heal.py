@@ -33,10 +33,8 @@ def check(run: Timeline) -> Finding:
     notes = _Notes()
     for rank in run.records.ranks:
         _unhealed_commits(run, rank, notes)
-        for attempt in rank.rounds:
-            # torchft's init_sync also heals at step 0, where nobody is behind.
-            if attempt.healed and attempt.quorum.max_step > 0 and attempt.healed.t <= run.end:
-                _inspect_heal(run, attempt, notes)
+    for attempt in run.lineage.heals:
+        _inspect_heal(run, attempt, notes)
     for recovery in run.recoveries:
         hit = recovery.hit
         if recovery.status in ("never", "undecided") and hit.replica != LIGHTHOUSE:

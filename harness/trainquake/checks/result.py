@@ -6,18 +6,26 @@ from typing import Literal
 
 import msgspec
 
-from trainquake.checks import CHECKS, run_check
+from trainquake.checks import CHECKS, run_check, story
 from trainquake.checks.faults_landed import unproven
 from trainquake.checks.finding import Finding
 from trainquake.history.cautions import cautions
 from trainquake.history.events import FORMAT
+from trainquake.history.goodput import Goodput, goodput
 from trainquake.history.recoveries import Recovery
 from trainquake.history.timeline import Timeline
 from trainquake.words import counted
 
 RunVerdict = Literal["pass", "fail", "inconclusive"]
 #: A diagnosis starts with causes and goes on to their effects.
-_TELLING_ORDER = ("blast-radius", "quorum-continuity", "peer-heal", "replica-agreement", "recovery-time")
+_TELLING_ORDER = (
+    "blast-radius",
+    "quorum-continuity",
+    "peer-heal",
+    "replica-agreement",
+    "exact-replay",
+    "recovery-time",
+)
 
 
 class RecoveryResult(msgspec.Struct):
@@ -27,6 +35,8 @@ class RecoveryResult(msgspec.Struct):
     restart: str | None
     #: The wait for a new host, which `seconds` leaves out.
     queued: float = 0.0
+    #: From the fault's landing until Monarch noticed, if it did.
+    noticed_after: float | None = None
 
 
 class FaultResult(msgspec.Struct, kw_only=True):
@@ -59,6 +69,12 @@ class Result(msgspec.Struct, kw_only=True):
     #: The end of the log of a job that never trained, or that hung.
     log_tail: list[str]
     repeat: str
+    goodput: Goodput
+    quorums: list[story.QuorumResult]
+    heals: list[story.HealResult]
+    deaths: list[story.DeathResult]
+    disk_reads: list[story.DiskReadResult]
+    hosts: list[story.HostResult]
 
 
 def judge(run: Timeline) -> Result:
@@ -87,7 +103,18 @@ def judge(run: Timeline) -> Result:
         warnings=list(dict.fromkeys([*run.plan.warnings, *run.records.warnings, *cautions(run.records)])),
         log_tail=run.records.ending.tail if run.records.ending else [],
         repeat=run.plan.repeat,
+        goodput=goodput(run),
+        quorums=story.quorums(run),
+        heals=story.heals(run),
+        deaths=story.deaths(run),
+        disk_reads=story.disk_reads(run),
+        hosts=story.hosts(run),
     )
+
+
+def in_telling_order(checks: list[Finding]) -> list[Finding]:
+    order = {name: place for place, name in enumerate(_TELLING_ORDER)}
+    return sorted(checks, key=lambda check: order.get(check.name, len(order)))
 
 
 def _summary(run: Timeline, verdict: RunVerdict, checks: list[Finding]) -> str:
@@ -95,10 +122,9 @@ def _summary(run: Timeline, verdict: RunVerdict, checks: list[Finding]) -> str:
         passed = counted(sum(check.verdict == "pass" for check in checks), "check")
         faults = counted(len(run.recoveries), "fault")
         return f"{counted(run.last_step, 'step')} through {faults}; {passed} passed"
-    order = {name: place for place, name in enumerate(_TELLING_ORDER)}
     decisive = [check for check in checks if check.verdict == verdict]
     if verdict == "fail":
-        decisive.sort(key=lambda check: order.get(check.name, len(order)))
+        decisive = in_telling_order(decisive)
     elif run.gaps:
         return run.gaps[0]
     return "; ".join(check.summary for check in decisive[: 2 if verdict == "fail" else 1])
@@ -117,6 +143,11 @@ def _fault(recovery: Recovery) -> FaultResult:
         at=hit.start,
         proof="; ".join(event.proof for event in (hit.landed, hit.ended) if event and event.proof),
         recovery=RecoveryResult(
-            recovery.status, recovery.seconds, recovery.phases, recovery.start, recovery.queued
+            recovery.status,
+            recovery.seconds,
+            recovery.phases,
+            recovery.start,
+            recovery.queued,
+            recovery.noticed_after,
         ),
     )

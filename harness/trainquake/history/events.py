@@ -229,6 +229,9 @@ class Quorum(RankEvent):
 
 class Sent(RankEvent):
     state: State | None
+    #: As its contribution will have them, if it lives to make one.
+    samples: list[int] = []
+    batch_ends: list[int] = []
 
 
 class Healed(RankEvent):
@@ -259,6 +262,8 @@ class Contribution(LossEvent):
 
     counts: bool
     samples: list[int] = []
+    #: Under DiLoCo and LocalSGD, where in `samples` each inner update's batch ends.
+    batch_ends: list[int] = []
 
 
 class Vote(LossEvent):
@@ -275,6 +280,8 @@ class Digest(RankEvent):
     """The state after a commit's update. None if the rank has no optimizer to read it from."""
 
     state: State | None
+    #: For exact-replay: see `probe/sketch.py`.
+    sketch: dict[str, list[float]] | None = None
 
 
 class HeldOut(LossEvent):

@@ -93,11 +93,20 @@ class Lineage:
         )
         self.commits = sorted((commit for commit in commits if commit.t <= end), key=lambda commit: commit.t)
         self.by_key = {commit.key: commit for commit in self.commits}
-        #: The step of each round that was voted on and that nobody committed.
-        self.refused_steps = [
-            key[2]
+        #: The time and the step of each round that was voted on and that nobody committed.
+        self.refused = sorted(
+            (min(votes), key[2])
             for key, rounds in self.rounds.items()
-            if key not in self.by_key and any(each.vote and not each.committed for each in rounds)
+            if key not in self.by_key
+            and (votes := [each.vote.t for each in rounds if each.vote and not each.committed])
+        )
+        self.refused_steps = [step for _, step in self.refused]
+        #: Rounds in which a rank that had fallen behind took a peer's state. At step 0 nobody is behind.
+        self.heals = [
+            attempt
+            for rank in records.ranks
+            for attempt in rank.rounds
+            if attempt.healed and attempt.quorum.max_step > 0 and attempt.healed.t <= end
         ]
         #: Rounds whose whole quorum was behind a step that their own rank had committed, with that step.
         self.rollbacks: list[tuple[Round, int]] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import os
 from collections.abc import Iterator
@@ -18,7 +19,9 @@ PLAN = "plan.json"
 HISTORY = "history.jsonl"
 BASELINE = "baseline.json"
 RESULT = "result.json"
+REPLAY = "replay.json"
 LOGS = "logs"
+WEIGHTS = "weights"
 
 
 class Curve(msgspec.Struct):
@@ -39,6 +42,27 @@ class Baseline(msgspec.Struct, kw_only=True):
     source: str = ""
     #: Why there are no curves.
     problem: str = ""
+
+
+class Replay(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    #: For each step that was compared: the part that differs most, and by what share of its norm.
+    gaps: dict[int, tuple[str, float]] = {}
+    #: The steps at which all weights were compared, and not only their sketches.
+    anchors: list[int] = []
+    #: Why it stopped short.
+    problem: str = ""
+    #: Why there could be no replay.
+    unfit: str = ""
+
+
+def weights_path(folder: Path, replica: int, quorum: int, step: int) -> Path:
+    return folder / WEIGHTS / f"step-{step}.quorum-{quorum}.replica-{replica}.f32"
+
+
+def write_weights(folder: Path, replica: int, quorum: int, step: int, encoded: str) -> None:
+    (folder / WEIGHTS).mkdir(exist_ok=True)
+    weights_path(folder, replica, quorum, step).write_bytes(base64.b64decode(encoded))
 
 
 class HistoryWriter:
@@ -106,6 +130,15 @@ def read_baseline(folder: Path) -> Baseline | None:
         return msgspec.convert(_read_json(folder / BASELINE), Baseline, str_keys=True)
     except ValueError as error:
         return Baseline(problem=f"{BASELINE} cannot be read: {error}")
+
+
+def read_replay(folder: Path) -> Replay | None:
+    if not (folder / REPLAY).is_file():
+        return None
+    try:
+        return msgspec.convert(_read_json(folder / REPLAY), Replay, str_keys=True)
+    except ValueError as error:
+        return Replay(problem=f"{REPLAY} cannot be read: {error}")
 
 
 def _read_json(path: Path) -> dict[str, Any]:

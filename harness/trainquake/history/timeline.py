@@ -12,7 +12,7 @@ from trainquake.history.lineage import Lineage
 from trainquake.history.records import Hit, Records
 from trainquake.history.recoveries import recoveries
 from trainquake.history.stalls import stalls, usual_interval
-from trainquake.history.store import Baseline, Curve
+from trainquake.history.store import Baseline, Curve, Replay
 from trainquake.scenario.plan import Plan
 from trainquake.words import seconds
 
@@ -24,6 +24,7 @@ class Timeline:
     def __init__(self, plan: Plan, events: Iterable[Event], baseline: Baseline | None = None) -> None:
         self.plan = plan
         self.baseline = baseline
+        self.replay: Replay | None = None
         self.records = records = Records(plan)
         for event in events:
             records.add(event)
@@ -41,7 +42,9 @@ class Timeline:
 
     @classmethod
     def read(cls, folder: Path, plan: Plan | None = None) -> Timeline:
-        return cls(plan or store.read_plan(folder), store.read_history(folder), store.read_baseline(folder))
+        run = cls(plan or store.read_plan(folder), store.read_history(folder), store.read_baseline(folder))
+        run.replay = store.read_replay(folder)
+        return run
 
     @property
     def sync(self) -> str:

@@ -5,6 +5,7 @@ A round is one attempt at a step: a quorum, perhaps a heal, a contribution and a
 
 from __future__ import annotations
 
+import base64
 import collections
 import os
 import threading
@@ -23,6 +24,9 @@ from trainquake.wire import Message
 if TYPE_CHECKING:
     from trainquake.probe.training import Optimizers
 
+#: Parameters, and the optimizers whose state goes with them.
+Synced = tuple[list[Any], list[Any]]
+
 _TRAINER_PHASES = ("before-quorum", "before-allreduce", "before-commit", "after-commit")
 
 
@@ -40,7 +44,9 @@ class Observer:
         self._released = threading.Event()
         self._inputs = Inputs() if os.environ["TRAINQUAKE_INCARNATION"].endswith("/0") else None
         self._step = 1
-        self._updates = 0
+        self._quorum_id = self._updates = 0
+        #: How many samples there were by each inner update since the last contribution.
+        self._batch_ends: list[int] = []
         self._roles: list[str] = []
         self._members: list[str] = []
         self._disk_reads: collections.deque[list[str]] = collections.deque(maxlen=20)
@@ -85,6 +91,8 @@ class Observer:
     def _before_update(self, optimizer: Any) -> None:
         self._losses.updated()
         self._updates += self.sync != "ddp" and optimizer not in self.optimizers.outer
+        if self.sync != "ddp" and len(self._samples) > max(self._batch_ends[-1:], default=0):
+            self._batch_ends.append(len(self._samples))
         if self._refused and self.sync == "ddp":
             self._refused = False
             self.link.event("stray-update")
@@ -93,7 +101,7 @@ class Observer:
         if self._stepped is not None:
             self._stepped.add(id(optimizer))
             if all(id(each) in self._stepped for each in self.optimizers.inner()):
-                self.updated(self.optimizers.state)
+                self.updated()
 
     # What torchft reports
 
@@ -108,7 +116,7 @@ class Observer:
     def round_begins(self, step: int, announce: Callable[[], None]) -> None:
         if self._stepped is not None:
             # Some optimizer sat this step out.
-            self.updated(self.optimizers.state)
+            self.updated()
         self._step, self._refused = step, False
         if self._first_round:
             self._first_round = False
@@ -129,15 +137,18 @@ class Observer:
             pass
 
     def quorum_formed(self, members: list[str], roles: list[str], **fields: Any) -> None:
-        self._step, self._roles = fields["max_step"] + 1, roles
+        self._step, self._roles, self._quorum_id = fields["max_step"] + 1, roles, fields["quorum_id"]
         if members != self._members:
             self._members = fields["members"] = members
         self.link.event("quorum", **fields)
 
+    def batches(self) -> Message:
+        return {"samples": list(self._samples), "batch_ends": list(self._batch_ends)}
+
     def contributes(self, counts: bool) -> None:
         with self.guard():
-            self.link.event("contribution", counts=counts, samples=self._samples, **self._losses.so_far())
-            self._samples = []
+            self.link.event("contribution", counts=counts, **self.batches(), **self._losses.so_far())
+            self._samples, self._batch_ends = [], []
 
     def voted(self, committed: bool, step: int, participants: int) -> None:
         with self.guard():
@@ -151,16 +162,43 @@ class Observer:
             elif self.sync == "ddp":
                 self._stepped = set()
 
-    def updated(self, state: Callable[[], Message | None]) -> None:
+    def updated(self, synced: Callable[[], Synced] | None = None) -> None:
+        """A commit's update is done.
+
+        `synced` is what the replicas now share, where that is not everything.
+        """
+        from trainquake.probe.training import state_of
+
         self._stepped = None
-        self.report_state("digest", state)
         with self.guard():
+            state = state_of(*synced()) if synced else self.optimizers.state()
+            self.link.event("digest", state=state, **self._for_replay(synced))
             if self._inputs is not None:
                 inputs, self._inputs = self._inputs, None
                 self.link.event("inputs", fingerprint=inputs.fingerprint())
         self.reach("after-commit")
         with self.guard():
             self._tripwires.begin_step(self._step + 1, self._roles, after_commit=True)
+
+    def _for_replay(self, synced: Callable[[], Synced] | None) -> Message:
+        if "TRAINQUAKE_REPLAY" not in os.environ or self._tripwires.rank != 0:
+            return {}
+        from trainquake.probe import sketch
+
+        parameters, optimizers = (
+            synced() if synced else (self.optimizers.parameters(), self.optimizers.inner())
+        )
+        if not 0 < sum(each.numel() for each in parameters) <= sketch.MOST_WEIGHTS:
+            return {}
+        # While fragments stream, each has its turn in a run of consecutive steps.
+        if "store-host" in self._roles and self._step % sketch.ANCHOR_EVERY < max(
+            1, len(self.optimizers.outer)
+        ):
+            weights = base64.b64encode(sketch.flat(parameters).numpy().tobytes()).decode()
+            self.link.send(
+                {"op": "weights", "step": self._step, "quorum": self._quorum_id, "weights": weights}
+            )
+        return {"sketch": sketch.sketch(parameters, optimizers)}
 
     def report_state(self, event: str, state: Callable[[], Message | None], **fields: Any) -> None:
         with self.guard():

@@ -241,7 +241,9 @@ class _Wrappers:
 
     def donate(self, proceed: Callable[[], Any]) -> Any:
         state = proceed()
-        self.observer.report_state("sent", lambda: self.observer.optimizers.state())
+        self.observer.report_state(
+            "sent", lambda: self.observer.optimizers.state(), **self.observer.batches()
+        )
         return state
 
     def apply_heal(self, proceed: Callable[[], None]) -> None:
@@ -274,19 +276,15 @@ class _Wrappers:
             self.observer.optimizers.outer.add(fragment._outer_optimizer)
 
     def sync_local_sgd(self, original: Callable[..., None], local: Any) -> None:
-        from trainquake.probe.training import state_of
-
         original(local)
         if self.committed:
-            self.observer.updated(lambda: state_of(local._model.parameters()))
+            self.observer.updated(lambda: (list(local._model.parameters()), []))
 
     def sync_fragment(self, original: Callable[..., bool], fragment: Any) -> bool:
-        from trainquake.probe.training import state_of
-
         committed = original(fragment)
         if committed:
             # The live weights differ by design while fragments stream.
             self.observer.updated(
-                lambda: state_of(fragment.original_parameters.values(), [fragment._outer_optimizer])
+                lambda: (list(fragment.original_parameters.values()), [fragment._outer_optimizer])
             )
         return committed

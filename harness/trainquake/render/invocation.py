@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import msgspec
 
 from trainquake.checks.result import Result
@@ -21,3 +23,10 @@ class TestRecord(msgspec.Struct):
     outcome: str = "passed"
     message: str = ""
     runs: list[JudgedRun] = []
+
+
+def verdict_of(tests: Sequence[TestRecord], interrupted: bool) -> str:
+    outcomes = {test.outcome for test in tests}
+    if "failed" in outcomes:
+        return "fail"
+    return "pass" if outcomes & {"passed", "xfailed"} and not interrupted else "inconclusive"

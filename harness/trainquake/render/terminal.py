@@ -120,6 +120,11 @@ def print_result(out: Console, result: Result, report: Path | None) -> None:
     for check in result.checks:
         verdict = (f"{check.verdict:<13}", _COLOURS[check.verdict])
         out.print(Text.assemble("  ", verdict, f"{check.name:<19}", printable(check.summary)))
+    if result.steps:
+        out.print(
+            f"  goodput {result.goodput.share:.1%};"
+            f" training efficiency {result.goodput.training_efficiency:.1%}"
+        )
     for line in result.log_tail:
         out.print(printable(f"  {line}"))
     for warning in result.warnings:

@@ -110,7 +110,7 @@ def automatic_baseline(plan: Plan, run: Timeline, folder: Path, progress: Progre
 def _measure(plan: Plan, seed: int, steps: int, parent: Path, progress: Progress | None) -> _Entry:
     length = {"steps": min(math.ceil(steps * _MARGIN), steps + 100), "duration": None, "orchestrator": "none"}
     quiet = {"faults": [], "occurrences": [], "warnings": [], "notes": [], "repeat": ""}
-    expect = Expect(max_stall=max(60.0, plan.expect.max_stall), skip=["loss-parity"])
+    expect = Expect(max_stall=max(60.0, plan.expect.max_stall), skip=["loss-parity", "exact-replay"])
     job = plan.job.model_copy(update=length)
     changes = {**quiet, "name": f"{plan.name} (baseline)", "seed": seed, "job": job, "expect": expect}
     folder = parent / "baselines" / f"seed-{seed}"

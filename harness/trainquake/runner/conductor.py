@@ -31,7 +31,7 @@ from trainquake.scenario.plan import Plan
 from trainquake.wire import LIGHTHOUSE, Message
 
 _TICK = 0.02
-_URGENT = ("exited", "listening", "hello", "granted", "released", "service")
+_URGENT = ("exited", "listening", "hello", "granted", "released", "service", "fault-landed")
 #: Whatever takes a host away may have reached its ranks this long before its agent.
 _FORERUN = 1.0
 
@@ -147,6 +147,10 @@ class Conductor:
         match message["op"]:
             case "log":
                 journal.log(message["name"], message["text"])
+            case "weights":
+                store.write_weights(
+                    journal.folder, replica, message["quorum"], message["step"], message["weights"]
+                )
             case "pending":
                 journal.note(ev.HostPending, replica=replica, reason=journal.redactor.text(message["reason"]))
             case "granted":

@@ -94,7 +94,10 @@ class Endings:
             self._firing.wind_down(min(elapsed, job.duration or elapsed))
         if not self._ran_its_length or any(watch.awaited()) or not watch.settled:
             return None
-        if self._firing.next_due < math.inf or watch.lagging():
+        in_line = (self._firing.sequence.held and clock is not None) or any(
+            self._plan.fault_of(index).when for index in self._firing.armed
+        )
+        if self._firing.next_due < math.inf or in_line or watch.lagging():
             return None
         for index in (*self._firing.armed, *self._firing.unfired):
             at_step, due = self._plan.fault_of(index).at_step, self._records.due.get(index)

@@ -11,6 +11,7 @@ from trainquake.history.events import Event, FaultDue, FaultFired, FaultMissed
 from trainquake.runner.cluster import Cluster
 from trainquake.runner.delivery import Delivery
 from trainquake.runner.host_loss import HostLosses
+from trainquake.runner.sequence import Sequence
 from trainquake.runner.watch import Watch
 from trainquake.scenario.targets import ROLES
 from trainquake.wire import LIGHTHOUSE, Message
@@ -42,13 +43,15 @@ class Firing:
         self.armed: set[int] = set()
         self.unfired: list[int] = []
         self._held: list[_Held] = []
+        self.sequence = Sequence(watch)
+        self._is_sequenced = bool(self.sequence.held)
         self._hit_numbers = itertools.count()
         #: For a group of victims, the replicas that an occurrence has still to hit.
         self._remaining: dict[int, set[int]] = {}
 
     def start(self) -> None:
         for index, occurrence in enumerate(self._plan.occurrences):
-            if occurrence.at is None:
+            if occurrence.at is None and index not in self.sequence.held:
                 self._arm(index)
 
     @property
@@ -65,6 +68,15 @@ class Firing:
             at, index = self._ahead.popleft()
             self._watch.journal.note(FaultDue, t=self._records.clock + at, occurrence=index)
             self._aim(index)
+        if self._is_sequenced:
+            for index in [
+                index
+                for index in self.armed
+                if index not in self._records.due and self.sequence.too_late(now, index)
+            ]:
+                self._disarm(index)
+            if (turn := self.sequence.next_turn(now, {*self.armed, *self.unfired})) is not None:
+                self._arm(turn)
         for index in list(self.unfired):
             if victims := self._victims(index, None):
                 self.unfired.remove(index)
@@ -75,7 +87,11 @@ class Firing:
         self._ahead = collections.deque(item for item in self._ahead if item[0] < length)
         for index in list(self.armed):
             at_step = self._plan.fault_of(index).at_step
-            if at_step is not None and at_step > max(self._watch.step + 1, self._plan.job.steps or 0):
+            if (
+                at_step is not None
+                and not self._plan.fault_of(index).when
+                and at_step > max(self._watch.step + 1, self._plan.job.steps or 0)
+            ):
                 self._disarm(index)
 
     def observe(self, event: Event) -> None:

@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from trainquake.checks import CHECKS, run_check
+from trainquake.checks import CHECKS, run_check, story
 from trainquake.checks.finding import Finding, Verdict
 from trainquake.checks.result import FaultResult, RunVerdict, judge
 from trainquake.errors import BadInput
 from trainquake.history import store
+from trainquake.history.goodput import Goodput
 from trainquake.history.timeline import Timeline
 from trainquake.render import html, junit
 from trainquake.scenario.models import Expect
@@ -60,6 +61,30 @@ class Run:
         return list(self._result.faults)
 
     @property
+    def goodput(self) -> Goodput:
+        return self._result.goodput
+
+    @property
+    def quorums(self) -> list[story.QuorumResult]:
+        return list(self._result.quorums)
+
+    @property
+    def heals(self) -> list[story.HealResult]:
+        return list(self._result.heals)
+
+    @property
+    def deaths(self) -> list[story.DeathResult]:
+        return list(self._result.deaths)
+
+    @property
+    def disk_reads(self) -> list[story.DiskReadResult]:
+        return list(self._result.disk_reads)
+
+    @property
+    def hosts(self) -> list[story.HostResult]:
+        return list(self._result.hosts)
+
+    @property
     def report(self) -> Path:
         return self.folder / html.FILE
 
@@ -96,6 +121,16 @@ class Run:
     def assert_peer_heal(self) -> None:
         __tracebackhide__ = True
         self._assert("peer-heal", "pass")
+
+    def assert_data_accounting(
+        self, *, max_repeated: float | str | None = None, max_dropped: float | str | None = None
+    ) -> None:
+        __tracebackhide__ = True
+        self._assert("data-accounting", "pass", max_repeated=max_repeated, max_dropped=max_dropped)
+
+    def assert_exact_replay(self) -> None:
+        __tracebackhide__ = True
+        self._assert("exact-replay", "pass")
 
     def assert_fails(self, check: str, *, match: str = "") -> None:
         """Declare that `check` fails, with a summary in which the pattern `match` is found."""

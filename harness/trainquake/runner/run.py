@@ -12,7 +12,7 @@ from trainquake.errors import BadInput
 from trainquake.history import store
 from trainquake.history.timeline import Timeline
 from trainquake.orchestrators import monarch
-from trainquake.runner import folders
+from trainquake.runner import folders, replaying
 from trainquake.runner.baselines import automatic_baseline, stored_baseline
 from trainquake.runner.conductor import Conductor, Progress
 from trainquake.runner.outcome import Run
@@ -67,6 +67,7 @@ def prepare(
         backend.vet(plan)
         monarch.vet(plan)
         stored_baseline(plan)
+        replaying.vet(plan)
     except BadInput as error:
         raise (error.inside(scenario.source) if scenario.source else error) from None
     if reach:
@@ -82,6 +83,7 @@ def carry_out(plan: Plan, folder: Path, progress: Progress | None = None) -> Run
             progress.begin(plan.name)
         Conductor(plan, folder, progress).conduct()
         timeline = Timeline.read(folder)
+        timeline.replay = replaying.replay(plan, timeline, folder)
         timeline.baseline = baseline or automatic_baseline(plan, timeline, folder, progress)
         if timeline.baseline is not None:
             store.write_json(folder / store.BASELINE, timeline.baseline)

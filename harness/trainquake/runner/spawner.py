@@ -11,6 +11,7 @@ from pathlib import Path
 
 from trainquake.backends import Host
 from trainquake.backends.warm import IMPORT_ENV
+from trainquake.checks.exact_replay import why_not_replayed
 from trainquake.runner.cluster import Cluster
 from trainquake.scenario.plan import Plan
 from trainquake.wire import LIGHTHOUSE, Message
@@ -105,13 +106,7 @@ class Spawner:
     def _rank(self, replica: int, incarnation: int, rank: int, per_host: int) -> Message:
         plan, job = self._plan, self._plan.job
         assert job.workload is not None
-        settings = {
-            **job.options,
-            **job.model_dump(include={"replicas", "min_replicas", "sync", "sync_every"}),
-            **job.timeouts.model_dump(include={"collective", "quorum"}),
-            "seed": plan.seed,
-            "device": plan.profile.device,
-        }
+        settings = plan.workload_settings
         if job.orchestrator == "checkpoint-restart":
             settings |= {
                 "checkpoint_every": job.checkpoint_every,
@@ -171,6 +166,7 @@ class Spawner:
             "REPLICA_GROUP_ID": str(replica),
             "NUM_REPLICA_GROUPS": str(self._plan.job.replicas),
             "TRAINQUAKE_INCARNATION": f"{replica}/{incarnation}",
+            **({} if why_not_replayed(self._plan) else {"TRAINQUAKE_REPLAY": "1"}),
             "TRAINQUAKE_RUN": str(self._folder),
             "TRAINQUAKE_SEED": str(self._plan.seed),
         }

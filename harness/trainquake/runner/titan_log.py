@@ -18,6 +18,8 @@ from trainquake.scenario.plan import Plan
 
 MAX_BYTES = 500_000_000
 _STEP = re.compile(r"(?<!validate )\bstep:\s*([\d,]{1,12})\s+loss:\s*(-?\d+\.?\d*|-?nan|-?inf)(?=\s)")
+_MESH = re.compile(r"dp_replicate=(\d+), dp_shard=(\d+), cp=(\d+)")
+_BATCHES = re.compile(r"local batch size (\d+), global batch size (\d+), gradient accumulation steps (\d+)")
 _START = re.compile(r"Training starts at step (\d+)")
 
 
@@ -56,4 +58,30 @@ def _losses(text: str) -> dict[int, float]:
         raise BadInput("is of a job that was restarted; give the log of one that had no fault")
     if max(seen) > 10_000_000:
         raise BadInput(f"goes up to step {max(seen):,}, and the limit is 10,000,000")
-    return {step: statistics.fmean(losses) for step, losses in seen.items()}
+    if (replicas := _summed_over(text)) > 1:
+        # In the first step only one replica takes part.
+        seen.pop(1, None)
+    return {step: statistics.fmean(losses) / replicas for step, losses in seen.items()}
+
+
+def _summed_over(text: str) -> int:
+    """Under torchft's DDP with several ranks a replica, TorchTitan 0.3.0 logs the sum of the replicas'
+    losses.
+    """
+    if (
+        not re.search("torchtitan_ft_|torchft checkpoint|torchft/llama3", text)
+        or "using fragment function" in text
+    ):
+        return 1
+    mesh, batches = _MESH.search(text), _BATCHES.search(text)
+    if not (mesh and batches):
+        raise BadInput(
+            "is of a torchft job, and lacks its first lines, which say how many losses each one sums"
+        )
+    (copies, shards, pieces), (local, whole, accumulated) = (
+        map(int, mesh.groups()),
+        map(int, batches.groups()),
+    )
+    return (
+        max(1, whole // max(1, local * accumulated * copies * shards)) if copies * shards * pieces > 1 else 1
+    )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, field_validator, model_validator
 
 from trainquake.errors import BadInput
 from trainquake.scenario.base import Model
@@ -36,9 +38,9 @@ CHECKS = (
     "replica-agreement",
     "blast-radius",
     "peer-heal",
+    "data-accounting",
+    "exact-replay",
 )
-#: Names that `skip` accepts, so that a scenario written for a later release still loads.
-RESERVED_CHECKS = ("data-accounting", "exact-replay")
 
 
 def _known_format(value: int) -> int:
@@ -51,6 +53,15 @@ def _tolerance(value: object) -> float | str:
     return "auto" if isinstance(value, str) and slug(value) == "auto" else parse_share(value)
 
 
+def _names_a_function(value: str) -> str:
+    if not re.fullmatch(r".+\.py:\w+", value):
+        raise ValueError(f'{brief(value)} does not name a function; write "train.py:replayable"')
+    return value
+
+
+Budget = Annotated[
+    float, PlainValidator(lambda value: 0.0 if value in (0, "0", "0%") else parse_share(value))
+]
 Seed = Annotated[Whole, Field(ge=0, lt=2**63 - 100)]
 Format = Annotated[int, BeforeValidator(_known_format)]
 
@@ -79,6 +90,8 @@ class Job(Model):
 
     workload: Annotated[str, BeforeValidator(lambda v: slug(v) if isinstance(v, str) else v)] | None = None
     command: list[Text] | None = None
+    #: What paths are relative to, and where a command runs, if that is not the scenario's own folder.
+    folder: Text | None = None
     replicas: Annotated[Count, Field(le=MAX_REPLICAS)] = 3
     ranks_per_replica: Annotated[Count, Field(le=MAX_REPLICAS)] | None = None
     min_replicas: Count | None = None
@@ -127,7 +140,12 @@ class Expect(Model):
     min_participants: Count | None = None
     min_loss_drop: Share | None = None
     baseline: Text | None = None
-    skip: list[Annotated[str, one_of(CHECKS + RESERVED_CHECKS, "check")]] = Field(default_factory=list)
+    #: Shares of the samples trained on.
+    max_repeated: Budget | None = None
+    max_dropped: Budget | None = None
+    #: For exact-replay of a command: "file.py:function".
+    replay: Annotated[Text, AfterValidator(_names_a_function)] | None = None
+    skip: list[Annotated[str, one_of(CHECKS, "check")]] = Field(default_factory=list)
 
     @field_validator("skip", mode="before")
     @classmethod
@@ -176,7 +194,8 @@ class Scenario(Model):
 
     @property
     def folder(self) -> Path:
-        return self.source.absolute().parent if self.source else Path.cwd()
+        own = self.source.absolute().parent if self.source else Path.cwd()
+        return own / os.path.expanduser(self.job.folder) if self.job.folder else own
 
     def given(self) -> dict[str, Any]:
         return {**super().given(), "faults": [fault.given() for fault in self.faults]}

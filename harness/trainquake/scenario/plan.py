@@ -108,6 +108,17 @@ class Plan(Model):
         }
         return passed | self.profile.place.env | self.job.env
 
+    @property
+    def workload_settings(self) -> dict[str, Any]:
+        """What a built-in workload is started with."""
+        return {
+            **self.job.options,
+            **self.job.model_dump(include={"replicas", "min_replicas", "sync", "sync_every"}),
+            **self.job.timeouts.model_dump(include={"collective", "quorum"}),
+            "seed": self.seed,
+            "device": self.profile.device,
+        }
+
     def timeout(self, name: str) -> float:
         return float(getattr(self.job.timeouts, name))
 
@@ -125,6 +136,8 @@ def make_plan(
         raise BadInput(f"must be a number above 0, not {time_scale}", "time scale")
     seed = scenario.seed if seed is None else Scenario(seed=seed).seed
     try:
+        if not scenario.folder.is_dir() and scenario.job.folder:
+            raise BadInput(f"there is no folder {scenario.folder}", "job.folder")
         entries = list(_entries(scenario, profile, seed, time_scale))
         job = _resolve_job(scenario, profile, time_scale, entries)
         expect = scenario.expect.over(profile.expect)

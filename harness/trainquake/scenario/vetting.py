@@ -21,6 +21,8 @@ def refuse_mismatches(job: Job, faults: list[Fault], expect: Expect, max_down: i
             has = counted(job.replicas, "replica")
             problems.append((key, f"is {count}, but the job has {has}; lower it or raise job.replicas"))
     for index, entry in enumerate(faults):
+        if entry.when == "trouble" and (index == 0 or faults[index - 1].at_step is None):
+            problems.append((f"faults[{index}].when", 'is "trouble", so the entry above it needs at_step'))
         for fault, _ in entry.choices:
             problems += [(f"faults[{index}].{key}", text) for key, text in _misaimed(fault, job, max_down)]
     if problems:

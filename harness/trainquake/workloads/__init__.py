@@ -25,6 +25,8 @@ class Workload:
     module: str
     #: Checks `job.options` and fills in their defaults.
     resolve_options: Callable[[Job, Path], dict[str, Any]]
+    #: The function that makes its `Replayable` from its settings, as "module:function".
+    replayable: str = ""
     #: Whether ranks may be forked from a parent that has imported it.
     forks: bool = True
     #: The default of `ranks_per_replica`.
@@ -47,7 +49,11 @@ def _titan_options(job: Job, folder: Path) -> dict[str, Any]:
 
 
 WORKLOADS = {
-    "tiny-llama": Workload("trainquake.workloads.tiny_llama.train", _tiny_llama_options),
+    "tiny-llama": Workload(
+        "trainquake.workloads.tiny_llama.train",
+        _tiny_llama_options,
+        "trainquake.workloads.tiny_llama.recipe:replayable",
+    ),
     "titan": Workload("trainquake.workloads.titan.train", _titan_options, forks=False, ranks=2, pace=5),
 }
 

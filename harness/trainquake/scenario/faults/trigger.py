@@ -15,6 +15,7 @@ TRIGGERS = ("at_step", "at", "every", "mtbf", "per_node_day", "trace")
 _REPEATING = TRIGGERS[2:]
 #: The triggers that each of the other keys goes with.
 _GOES_WITH = {
+    "when": ("at_step",),
     "count": _REPEATING,
     "nodes": ("per_node_day", "trace"),
     "trace_unit": ("trace",),
@@ -33,6 +34,8 @@ class Trigger(Model):
     per_node_day: Annotated[float, Field(gt=0, le=1e6)] | None = None
     trace: Text | None = None
 
+    #: "calm" also waits until the entries above are over, and "trouble" until the one above has landed.
+    when: Annotated[str, one_of(("calm", "trouble"), "condition")] | None = None
     count: Count | None = None
     nodes: Annotated[Count, Field(le=10**7)] | None = None
     trace_unit: Unit | None = None

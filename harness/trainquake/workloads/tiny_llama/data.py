@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -25,13 +26,17 @@ class Corpus:
         self._samples = samples[~held]
         self._seed = seed
 
-    def batch(self, ids: range) -> Tensor:
+    def batch(self, ids: Sequence[int]) -> Tensor:
         """Sample ids count on through the epochs, each of which has its own order."""
         count = len(self._samples)
         return self._samples[[_order(self._seed, i // count, count)[i % count] for i in ids]].long()
 
 
-@functools.lru_cache(maxsize=2)
+#: A replay builds a replica for each incarnation.
+corpus = functools.lru_cache(maxsize=1)(Corpus)
+
+
+@functools.lru_cache(maxsize=8)
 def _order(seed: int, epoch: int, count: int) -> list[int]:
     order: list[int] = numpy.random.default_rng([seed, epoch]).permutation(count).tolist()
     return order

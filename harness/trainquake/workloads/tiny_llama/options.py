@@ -11,10 +11,18 @@ from pydantic import Field
 from trainquake.errors import BadInput
 from trainquake.scenario.base import Model
 from trainquake.scenario.models import Job
-from trainquake.scenario.values import Count, Text, Whole
+from trainquake.scenario.values import Count, Text, Whole, one_of
 
 MAX_TEXT_BYTES = 1_000_000_000
 MIN_SAMPLES = 20
+#: Each is named after the defect that it goes around.
+WORKAROUNDS = (
+    "ddp-survivor-crash",
+    "lighthouse-restart",
+    "unsaved-scheduler",
+    "first-step-scale",
+    "streaming-unrepeatable",
+)
 
 
 class Options(Model):
@@ -31,6 +39,7 @@ class Options(Model):
     fragments: Count = 1
     fragment_sync_delay: Annotated[Whole, Field(ge=0)] = 0
     evaluate_every: Count = 10
+    without: list[Annotated[str, one_of(WORKAROUNDS, "workaround")]] = Field(default_factory=list)
 
 
 def resolve(job: Job, folder: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """One rank of tiny-llama. It trains until it is stopped.
 
 Comments mark each place where the obvious code would meet a defect of torchft 0.2.0.
+`options.without` names those that it is to meet.
 """
 
 import copy
@@ -22,43 +23,30 @@ from torchft.process_group import ProcessGroupDummy
 from trainquake import record
 from trainquake.probe import writing_checkpoint
 from trainquake.workloads import run_as_a_process
-from trainquake.workloads.tiny_llama.data import Corpus
-from trainquake.workloads.tiny_llama.model import TinyLlama
+from trainquake.workloads.tiny_llama.recipe import Recipe
 
 
-class Trainer:
+class Trainer(Recipe):
     def __init__(self, settings: SimpleNamespace) -> None:
-        self.settings = settings
         self.replica = int(os.environ["REPLICA_GROUP_ID"])
-        self.device = torch.device("cpu")
+        device = torch.device("cpu")
         if settings.device != "cpu":
-            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-            torch.cuda.set_device(self.device)
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(device)
         # A rank may wait here for a sibling that is itself waiting for a quorum.
         patience = timedelta(seconds=2 * settings.quorum)
         dist.init_process_group("gloo" if settings.device == "cpu" else "nccl", timeout=patience)
 
-        torch.manual_seed(settings.seed)
-        self.model = TinyLlama(settings.dim, settings.layers, settings.heads, settings.context)
-        self.model.to(self.device)
-        self.corpus = Corpus(settings.text, settings.context, settings.seed)
+        super().__init__(settings, device)
         self.position = 0
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=settings.lr, fused=True)
-        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self.rate)
-        self.outer = [
-            torch.optim.SGD(part.parameters(), settings.outer_lr, settings.outer_momentum, nesterov=True)
-            for part in self.model.fragments(settings.fragments)
-            if settings.sync == "diloco"
-        ]
+        self.saved = ["model", "optimizer", *["scheduler"] * self.avoids("unsaved-scheduler")]
         self.manager = self.join()
         self.checkpoint = Path(settings.checkpoints, "latest.pt") if "checkpoints" in vars(settings) else None
         if self.checkpoint is not None and self.checkpoint.exists():
             self.resume(torch.load(self.checkpoint, map_location="cpu"))
 
-    def rate(self, updates: int) -> float:
-        """Warm-up, then a decay that does not depend on the job's length."""
-        progress = (updates + 1) / self.settings.warmup
-        return float(min(progress, progress**-0.25))
+    def avoids(self, defect: str) -> bool:
+        return defect not in self.settings.without
 
     def join(self) -> Any:
         settings = self.settings
@@ -68,7 +56,8 @@ class Trainer:
             state_dict=self.state_dict,
             load_state_dict=self.load_state_dict,
             min_replica_size=settings.min_replicas,
-            use_async_quorum=settings.sync == "ddp",
+            use_async_quorum=settings.sync == "ddp"
+            or (settings.sync == "local-sgd" and not self.avoids("first-step-scale")),
             # The lighthouse sorts ids as text.
             replica_id=f"replica_{self.replica:04}",
             # The default is fixed when torchft is imported, which a warm start does on another host.
@@ -78,18 +67,19 @@ class Trainer:
             quorum_timeout=timedelta(seconds=settings.quorum),
             connect_timeout=timedelta(seconds=settings.collective),
             # Without retries a lighthouse restart kills every replica. This is one each half second.
-            quorum_retries=int(2 * settings.quorum),
+            quorum_retries=int(2 * settings.quorum) * self.avoids("lighthouse-restart"),
             # Equal seeds already give equal weights, and init_sync scales the first step wrongly.
-            init_sync=False,
+            init_sync=not (self.avoids("first-step-scale") and self.avoids("streaming-unrepeatable")),
         )
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self, name).state_dict() for name in ("model", "optimizer", "scheduler")}
+        state = {name: getattr(self, name).state_dict() for name in self.saved}
+        state["position"] = self.position
         # On CPU torchft serves the live tensors, and a streaming donor trains on during the transfer.
-        return copy.deepcopy({**state, "position": self.position})
+        return copy.deepcopy(state) if self.avoids("streaming-unrepeatable") else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in ("model", "optimizer", "scheduler"):
+        for name in self.saved:
             getattr(self, name).load_state_dict(state[name])
         self.position = state["position"]
 
@@ -115,7 +105,10 @@ class Trainer:
         else:
             self.train_locally()
 
-    def train_ddp(self) -> None:
+    def replicated(self) -> nn.Module:
+        if not self.avoids("ddp-survivor-crash"):
+            stock: nn.Module = torchft.DistributedDataParallel(self.manager, self.model)
+            return stock
         # DDP's own group is a dummy: the hook does the reduction. Buckets must never be rebuilt,
         # or a restarted replica's would differ from the others', and find_unused_parameters sees to that.
         model = nn.parallel.DistributedDataParallel(
@@ -125,6 +118,10 @@ class Trainer:
             init_sync=False,
         )
         model.register_comm_hook(self.manager, reduce_between_replicas)
+        return model
+
+    def train_ddp(self) -> None:
+        model = self.replicated()
         while True:
             self.manager.start_quorum()
             self.backward(model)
@@ -161,7 +158,7 @@ class Trainer:
         turn = (self.position * self.settings.replicas + self.replica) * ranks + dist.get_rank()
         ids = range(turn * self.settings.batch, (turn + 1) * self.settings.batch)
         self.optimizer.zero_grad()
-        loss = model(self.corpus.batch(ids).to(self.device))
+        loss = model(self.batch(ids))
         record(loss=loss, samples=ids)
         loss.backward()
         self.reduce_between_ranks(ranks)

@@ -49,6 +49,7 @@ def llama3(settings: SimpleNamespace, scratch: Path) -> Any:
     flavor, batch, context, lr, warmup = SIZES[settings.size]
     config = llama3_torchft_debugmodel()
     config.model_spec = model_registry(flavor)
+    config.model_spec.model.layers = config.model_spec.model.layers[: settings.layers]
     config.loss.global_vocab_size = decoder_vocab_size(config.model_spec)
     config.hf_assets_path = settings.tokenizer or assets.tokenizer(scratch)
     if settings.data or settings.size == "debug":

@@ -21,7 +21,7 @@ WORKAROUNDS = (
     "titan-donor-race",
     "lighthouse-restart",
 )
-_OF_OUR_CONFIG = ("size", "tokenizer", "data", "batch", "context", "lr", "warmup")
+_OF_OUR_CONFIG = ("size", "tokenizer", "data", "layers", "batch", "context", "lr", "warmup")
 
 
 class Options(Model):
@@ -29,6 +29,8 @@ class Options(Model):
     #: Paths on the hosts. The debug size makes its own if these are not given.
     tokenizer: Name | None = None
     data: Name | None = None
+    #: Only that many of the size's layers.
+    layers: Count | None = None
     batch: Count | None = None
     context: Count | None = None
     lr: Annotated[float, Field(gt=0)] | None = None

@@ -1,0 +1,67 @@
+"""Replaying the observed contributors and batches in one process gives the cluster's weights."""
+
+from __future__ import annotations
+
+from trainquake.checks.finding import Finding, finding
+from trainquake.history.timeline import Timeline
+from trainquake.replay import TOLERANCE
+from trainquake.scenario.plan import Plan
+from trainquake.words import counted, replicas
+from trainquake.workloads import WORKLOADS
+
+_PARTS = {
+    "parameters": "parameters",
+    "exp_avg": "first moments",
+    "exp_avg_sq": "second moments",
+    "momentum_buffer": "momentum",
+}
+
+
+def why_not_replayed(plan: Plan) -> str:
+    workload = WORKLOADS.get(plan.job.workload or "")
+    if "exact-replay" in plan.expect.skip:
+        return "left out by expect.skip"
+    if not (plan.expect.replay or (workload and workload.replayable)):
+        return "the job has no replay; see expect.replay"
+    if plan.profile.device != "cpu":
+        return "a replay runs on the controller's CPU, which rounds otherwise than a GPU"
+    if plan.job.orchestrator == "checkpoint-restart" and plan.job.sync != "ddp":
+        return "under checkpoint-restart only DDP is replayed"
+    return ""
+
+
+def check(run: Timeline) -> Finding:
+    replay = run.replay
+    if replay is None:
+        if any(each.digest and each.digest.sketch for commit in run.surviving for each in commit.rounds):
+            return finding("inconclusive", "no replay was run")
+        return finding(
+            "skipped", why_not_replayed(run.plan) or "the run recorded nothing to compare a replay with"
+        )
+    if replay.unfit:
+        return finding("skipped", replay.unfit)
+    commits = {commit.step: commit for commit in run.surviving}
+    for step, (part, gap) in sorted(replay.gaps.items()):
+        if gap > TOLERANCE:
+            commit, name = commits[step], _PARTS.get(part, f"optimizer's {part}")
+            size = "by more than their size" if gap >= 1 else f"by {gap:.1e} of their size"
+            summary = (
+                f"at step {step} the cluster's {name} differ from the replay's"
+                f" {size}{run.since_fault(commit.t)}"
+            )
+            senders = {
+                each.rank.replica for each in commit.rounds if each.contribution and each.contribution.counts
+            }
+            before = max((gap for earlier, (_, gap) in replay.gaps.items() if earlier < step), default=0)
+            evidence = [
+                f"the replay averaged over {replicas(senders)}; torchft divided by {commit.participants}",
+                f"the widest gap before that was {before:.1e}, of {TOLERANCE:.0e} allowed",
+            ]
+            return finding("fail", summary, evidence, first_bad_step=step, gap=gap)
+    if replay.problem or not replay.gaps:
+        return finding("inconclusive", replay.problem or "no step could be compared")
+    widest = max(gap for _, gap in replay.gaps.values())
+    summary = f"{counted(len(replay.gaps), 'step')} replayed in one process, to within {widest:.1e}"
+    return finding(
+        "pass", summary, [f"all weights were compared at {counted(len(replay.anchors), 'step')}"], gap=widest
+    )

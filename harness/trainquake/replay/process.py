@@ -1,0 +1,68 @@
+"""The process that replays. Its arguments are the script to read, and the file to write the gaps to."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from trainquake.probe.sketch import PARAMETERS, flat, sketch
+from trainquake.replay import TOLERANCE, Replayable, simulation
+from trainquake.replay.script import Round, Script
+
+
+def _function(name: str) -> Callable[[Any], Replayable]:
+    where, _, function = name.rpartition(":")
+    if where.endswith(".py"):
+        sys.path.insert(0, os.path.dirname(where))
+    names = runpy.run_path(where) if where.endswith(".py") else vars(importlib.import_module(where))
+    if function not in names:
+        raise SystemExit(f"{where} has no function {function}")
+    found: Callable[[Any], Replayable] = names[function]
+    return found
+
+
+def _widest_gap(each: Round, parameters: list[Any], optimizers: list[Any]) -> tuple[str, float]:
+    assert each.sketch is not None
+    own, gaps = sketch(parameters, optimizers), {}
+    for part in own.keys() | each.sketch.keys():
+        ours, theirs = own.get(part), each.sketch.get(part)
+        apart = max(abs(a - b) for a, b in zip(ours, theirs, strict=True)) if ours and theirs else math.inf
+        gaps[part] = apart / max(ours[0] if ours else 0, 1e-30)
+    if each.weights is not None:
+        held, mine = (
+            torch.frombuffer(bytearray(Path(each.weights).read_bytes()), dtype=torch.float32),
+            flat(parameters),
+        )
+        apart = float((held - mine).norm() / mine.norm()) if held.shape == mine.shape else math.inf
+        gaps[PARAMETERS] = max(gaps[PARAMETERS], apart if apart == apart else math.inf)
+        if apart <= TOLERANCE:
+            simulation.assign(parameters, held.split([parameter.numel() for parameter in parameters]))
+    part = max(sorted(gaps), key=gaps.__getitem__)
+    return part, min(gaps[part], 1e30)
+
+
+def main() -> None:
+    script = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=Script)
+    torch.set_num_threads(1)
+    make = functools.partial(_function(script.function), script.argument)
+    gaps = {}
+    for each, synced in (simulation.ddp if script.sync == "ddp" else simulation.local)(make, script.rounds):
+        if each.sketch is not None:
+            gaps[each.step] = _widest_gap(each, *synced)
+            if gaps[each.step][1] > TOLERANCE:
+                break
+    Path(sys.argv[2]).write_bytes(msgspec.json.encode(gaps))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Holds back the entries that have `when`, until their turn."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection
+
+from trainquake.runner.watch import Watch
+
+
+class Sequence:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._plan = plan = watch.plan
+        by_step = [index for index, each in enumerate(plan.occurrences) if each.at is None]
+        self._by_step = sorted(by_step, key=lambda index: plan.occurrences[index].entry)
+        self.held = collections.deque(index for index in self._by_step if plan.fault_of(index).when)
+        #: When each was let go, or for the others when its step came.
+        self._since: dict[int, float] = {}
+
+    def next_turn(self, now: float, waiting: Collection[int]) -> int | None:
+        """The occurrence to arm now, given those that are armed and have not fired."""
+        if not self.held or self._watch.records.clock is None:
+            return None
+        index = self.held[0]
+        entry = self._plan.occurrences[index].entry
+        above = [each for each in self._by_step if self._plan.occurrences[each].entry < entry]
+        settled = self._is_calm() and not any(each in waiting for each in above)
+        if not settled and not (self._plan.fault_of(index).when == "trouble" and self._has_landed(entry - 1)):
+            return None
+        self._since[index] = now
+        return self.held.popleft()
+
+    def too_late(self, now: float, index: int) -> bool:
+        """Whether an armed one has lost its chance. It then counts as not landed, and holds up no other."""
+        fault = self._plan.fault_of(index)
+        if fault.when == "trouble":
+            return self._is_calm()
+        if not (self.held or fault.when) or (fault.at_step or 0) > self._watch.step:
+            self._since[index] = now
+        return now - self._since.setdefault(index, now) > self._plan.expect.max_recovery
+
+    def _is_calm(self) -> bool:
+        return self._watch.settled and not any(self._watch.awaited()) and not self._watch.lagging()
+
+    def _has_landed(self, entry: int) -> bool:
+        hits = self._watch.records.hits.values()
+        return any(hit.landed and self._plan.occurrences[hit.fired.occurrence].entry == entry for hit in hits)

@@ -1,0 +1,232 @@
+"""Runs plans until the budget is spent, and shrinks each new failure as it comes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+import shutil
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from trainquake.backends import backend_named
+from trainquake.checks.symptom import Symptom, first_symptom
+from trainquake.errors import BadInput
+from trainquake.history import store
+from trainquake.orchestrators import monarch
+from trainquake.runner.outcome import Run
+from trainquake.runner.run import carry_out, prepare
+from trainquake.scenario.faults import Fault
+from trainquake.scenario.models import Profile, Scenario
+from trainquake.scenario.plan import Plan
+from trainquake.search import findings
+from trainquake.search.coverage import Coverage
+from trainquake.search.findings import Finding
+from trainquake.search.shrinking import Faults, shrink
+from trainquake.search.space import Episode, Space
+from trainquake.words import counted, seconds
+
+#: Episodes in one job, besides a last one that never ends.
+EPISODES = 3
+#: The first fault waits for this step, so that there is progress to lose.
+FIRST_STEP = 4
+#: How often the smallest plan is run, to see how well it repeats.
+REPEATS = 3
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class Searcher:
+    def __init__(
+        self, scenario: Scenario, profile: Profile, folder: Path, say: Callable[[str], None], flags: list[str]
+    ) -> None:
+        self.findings: dict[str, Finding] = {}
+        self.verdicts: Counter[str] = Counter()
+        self._scenario = _for_searching(scenario)
+        self._profile = profile
+        self._folder = folder
+        self._say = say
+        self._flags = flags
+        self._numbers = itertools.count(1)
+        self._began = self._deadline = time.monotonic()
+        self._plain = self._plan(())
+        self.space = Space(self._plain.job, self._can_run)
+        self.coverage = Coverage(self.space.cells)
+
+    def search(
+        self,
+        budget: float,
+        seed: int,
+        guided: bool = True,
+        enough: Callable[[Finding], bool] = lambda _: False,
+    ) -> str:
+        """Returns why nothing could be searched, if the job does not pass even without faults."""
+        self._began, self._deadline = time.monotonic(), time.monotonic() + budget
+        dice = random.Random(seed)
+        run, symptom = self._run(())
+        if run.verdict != "pass":
+            if symptom is not None:
+                self._write(self._note(symptom, run, ()))
+            return f"without any fault, {run.summary}"
+        with contextlib.suppress(_OutOfTime):
+            while True:
+                if (finding := self._try(self._episodes(dice, guided))) and enough(finding):
+                    break
+        return ""
+
+    def write_summary(self) -> None:
+        found = [
+            {
+                "name": each.name,
+                "check": each.symptom.check,
+                "cause": each.symptom.cause,
+                "faults": len(each.faults),
+                "reproduced": sum(each.repeats),
+                "runs": len(each.repeats),
+                "seen": each.seen,
+                "found_after": each.found_after,
+                "shrunk_after": each.shrunk_after,
+            }
+            for each in self.findings.values()
+        ]
+        summary = {"format": 1, "runs": self.verdicts, "coverage": self.coverage.figures(), "findings": found}
+        store.write_json(self._folder / "search.json", summary)
+
+    def _episodes(self, dice: random.Random, guided: bool) -> list[Episode]:
+        cells = [self.space.cells_for(last=False)] * EPISODES
+        endless = [cell for cell in self.space.cells if cell.overlap == "forever"]
+        cells.append(endless if guided and endless else self.space.cells)
+        chosen = [self.coverage.newest(each, dice) if guided else dice.choice(each) for each in cells]
+        return [self.space.episode(cell, dice.choice, FIRST_STEP) for cell in chosen]
+
+    def _try(self, episodes: list[Episode]) -> Finding | None:
+        """A finding, if it is a new one."""
+        faults = tuple(fault for episode in episodes for fault in episode.faults)
+        self._check_time()
+        run, symptom = self._run(faults)
+        timeline = run._timeline
+        landed = {
+            timeline.plan.occurrences[each.hit.fired.occurrence].entry: each.hit.start
+            for each in timeline.recoveries
+        }
+        reached, entry = [], 0
+        for episode in episodes:
+            in_time = [
+                landed[n] <= (symptom.t if symptom else timeline.end)
+                for n in range(entry, entry + len(episode.faults))
+                if n in landed
+            ]
+            entry += len(episode.faults)
+            if len(in_time) == len(episode.faults) and all(in_time):
+                self.coverage.landed.add(episode.cell)
+            if any(in_time):
+                reached.append(episode)
+            elif symptom is not None:
+                self.coverage.forget(episode.cell)
+        self._say(
+            f"{self._clock}  {counted(len(landed), 'fault')}:"
+            f" {symptom.name if symptom else 'survived' if not timeline.gaps else run.summary}"
+        )
+        if symptom is None:
+            return None
+        for episode in reached[-1:]:
+            self.coverage.shun(episode.cell)
+        if symptom.name in self.findings:
+            self.findings[symptom.name].seen += 1
+            return None
+        finding = self._note(symptom, run, faults)
+        try:
+            self._shrink(finding, [episode.faults for episode in reached] or [faults])
+        finally:
+            self._write(finding)
+        return finding
+
+    def _shrink(self, finding: Finding, episodes: list[Faults]) -> None:
+        def shows_it(faults: Faults) -> bool:
+            self._check_time()
+            run, symptom = self._run(faults)
+            same = symptom is not None and symptom.name == finding.symptom.name
+            if same and faults != finding.faults:
+                finding.faults, finding.repeats = faults, []
+                finding.result, finding.plan = run._result, run._timeline.plan
+            if faults == finding.faults:
+                finding.repeats.append(same)
+            return same
+
+        def fails(faults: Faults) -> bool:
+            # A failure that does not always repeat gets more chances, or a smaller plan would be dropped by
+            # luck.
+            return any(shows_it(faults) for _ in range(1 if all(finding.repeats) else REPEATS))
+
+        last = self._plain.job.replicas - 1
+        best = shrink(episodes, fails, last)
+        if best != finding.faults:
+            fails(best)
+        while len(finding.repeats) < REPEATS:
+            shows_it(finding.faults)
+        if not all(finding.repeats) and len(finding.faults) > 1:
+            shrink([(fault,) for fault in finding.faults], fails, last)
+            while len(finding.repeats) < REPEATS:
+                shows_it(finding.faults)
+        finding.shrunk_after = time.monotonic() - self._began
+        self._say(
+            f"{self._clock}  shrunk to"
+            f" {', '.join(fault.label() for fault in finding.faults)}; {finding.rate} runs show it"
+        )
+
+    def _note(self, symptom: Symptom, run: Run, faults: Faults) -> Finding:
+        elapsed = time.monotonic() - self._began
+        finding = self.findings[symptom.name] = Finding(
+            symptom, faults, run._result, run._timeline.plan, elapsed
+        )
+        return finding
+
+    def _write(self, finding: Finding) -> None:
+        findings.write(finding, self._folder / "findings", self._flags)
+
+    def _run(self, faults: Faults) -> tuple[Run, Symptom | None]:
+        folder = self._folder / "runs" / f"{next(self._numbers):04}"
+        folder.mkdir(parents=True)
+        run = carry_out(self._plan(faults), folder)
+        symptom = first_symptom(run._timeline, run._result)
+        # A second fault that had no chance to land makes a run inconclusive, and is no matter here.
+        unclear = run._timeline.gaps and symptom is None
+        self.verdicts["failed" if symptom else "inconclusive" if unclear else "survived"] += 1
+        if not (symptom or unclear) and faults:
+            shutil.rmtree(folder)
+        return run, symptom
+
+    def _plan(self, faults: Faults) -> Plan:
+        scenario = self._scenario.model_copy(update={"faults": list(faults)})
+        return prepare(scenario, self._profile, seed=None, time_scale=1, repeat="", reach=not faults)
+
+    def _can_run(self, fault: Fault) -> bool:
+        plan = self._plain.model_copy(update={"faults": [fault]})
+        try:
+            backend_named(plan.profile.backend).vet(plan)
+            monarch.vet(plan)
+        except BadInput:
+            return False
+        return True
+
+    def _check_time(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise _OutOfTime
+
+    @property
+    def _clock(self) -> str:
+        return f"{seconds(round(time.monotonic() - self._began)):>11}"
+
+
+def _for_searching(scenario: Scenario) -> Scenario:
+    """As short as its faults allow. Baselines would take most of the budget, so the loss is not compared."""
+    data = scenario.given()
+    job = {key: value for key, value in data.get("job", {}).items() if key != "duration"}
+    expect = data.get("expect", {})
+    expect = expect | {"skip": [*{*expect.get("skip", ()), "loss-parity"}]}
+    data |= {"faults": [], "schedule": {}, "job": job | {"steps": FIRST_STEP + 1}, "expect": expect}
+    return Scenario(**data)

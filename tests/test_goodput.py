@@ -1,0 +1,98 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import trainquake
+from histories import STEP, Model
+from support import TIMEOUTS, events, verdicts
+from trainquake import CollectiveError, Expect, Job, Kill, Scenario
+from trainquake.history import events as ev
+from trainquake.history.goodput import efficiencies, goodput, mttf, project
+
+
+def test_the_published_efficiencies():
+    """PyTorch's blog, June 2025: 30 replicas, with a failure every 60 s."""
+    step, _, training = efficiencies(commits=5145, attempts=6249, participants=29.6, replicas=30)
+    assert (f"{step:.1%}", f"{training:.1%}") == ("82.3%", "81.2%")
+
+
+def test_the_published_times_to_failure():
+    """arXiv 2410.21680."""
+    assert (f"{mttf(16_384) / 3600:.2g}", f"{mttf(131_072) / 3600:.2g}") == ("1.8", "0.23")
+
+
+def test_each_cause_gets_its_own_time():
+    model = (
+        Model(replicas=4).train(100).kill(3).wait(2).train(1, refusing=(0, 1, 2)).train(40).start(3).train(50)
+    )
+    found = goodput(model.end().timeline())
+    assert (found.commits, found.attempts) == (190, 191)
+    assert found.participation == pytest.approx(1 - 41 / 190 / 4)
+    assert found.lost["idling"] == pytest.approx(2, abs=0.05)
+    assert found.lost["refused steps"] == pytest.approx(STEP, abs=0.01)
+    assert found.lost["absent replicas"] == pytest.approx(41 * STEP / 4, abs=0.05)
+    assert found.lost["redone steps"] == 0
+
+
+@given(st.lists(st.sampled_from(["train", "refuse", "kill", "wait", "all"]), max_size=12))
+def test_the_parts_add_up_to_the_wall_clock(moves):
+    model = Model().train(3)
+    for move in moves:
+        if move in ("kill", "all"):
+            for replica in range(3 if move == "all" else 1):
+                model.kill(replica).wait(0.3).start(replica)
+        model.wait(1.7 * (move == "wait")).train(2, refusing=(0, 1, 2) * (move == "refuse"))
+    run = model.end().timeline()
+    found = goodput(run)
+    assert min(found.lost.values()) >= 0
+    assert found.productive + sum(found.lost.values()) == pytest.approx(run.end)
+
+
+def test_a_projection_scales_absences_and_not_stalls():
+    run = Model(replicas=4).train(100).kill(3).wait(2).train(80).start(3).train(50).end().timeline()
+    small, large = (project(run, goodput(run), replicas, 100) for replicas in (4, 4000))
+    assert (small.lost_per_failure, large.lost_per_failure) == pytest.approx((4, 2), abs=0.15)
+    assert large.share == pytest.approx(100 / 102, abs=0.002)
+
+
+def restarting_whole(tmp_path, *faults, sync="ddp", **job):
+    job = Job(
+        **{
+            "orchestrator": "checkpoint-restart",
+            "checkpoint_every": 5,
+            "steps": 20,
+            "timeouts": TIMEOUTS,
+            **job,
+        },
+        sync=sync,
+    )
+    return trainquake.run(
+        Scenario(job=job, faults=faults, expect=Expect(skip=["loss-parity"])), out=tmp_path / "run"
+    )
+
+
+@pytest.mark.parametrize(("sync", "kind"), [("ddp", Kill), ("diloco", CollectiveError)])
+def test_checkpoint_restart_redoes_the_steps_since_its_checkpoint_bit_for_bit(tmp_path, sync, kind):
+    run = restarting_whole(
+        tmp_path, kind(target="replica:1", at_step=9, phase="before-allreduce"), sync=sync, sync_every=2
+    )
+    run.assert_passed()
+    assert [verdicts(run)[name] for name in ("quorum-continuity", "peer-heal")] == ["skipped"] * 2
+    assert [each.step for each in events(run, ev.Ready) if each.incarnation] == [5] * 3
+    assert run.goodput.attempts - run.goodput.commits >= 3
+    assert min(run.goodput.lost[cause] for cause in ("checkpoint writes", "redone steps", "idling")) > 0
+    assert all("model" in read.parts for read in run.disk_reads) and len(run.disk_reads) == 3
+    if sync == "ddp":
+        first, again = (
+            [each.state for each in events(run, ev.Digest) if (each.replica, each.incarnation) == (0, n)]
+            for n in (0, 1)
+        )
+        assert first[5:8] == again[:3]
+
+
+def test_a_checkpoint_that_is_not_resumed_from_fails():
+    model = Model(min_replicas=3, orchestrator="checkpoint-restart").train(10)
+    model.add(ev.CheckpointWritten, 0, step=10, seconds=0.01)
+    for replica in range(3):
+        model.kill(replica).start(replica)
+    assert "though step 10 had been saved" in model.train(12).end().check("quorum-continuity").summary

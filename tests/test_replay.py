@@ -1,0 +1,122 @@
+"""exact-replay and data-accounting, on real runs of tiny-llama."""
+
+import sys
+
+import pytest
+
+import trainquake
+from histories import Model
+from support import JOBS, TIMEOUTS
+from trainquake import BadInput, BitFlip, CollectiveError, Expect, Job, Kill, Scenario, open_run
+from trainquake.history import events as ev
+
+
+@pytest.fixture
+def llama(tmp_path):
+    def run(*faults, sync="ddp", options=None, **job):
+        job = {"steps": 14, "sync_every": 4, "min_replicas": 2, "timeouts": TIMEOUTS, **job}
+        job = Job(sync=sync, options={"layers": 1, **(options or {})}, **job)
+        return trainquake.run(
+            Scenario(job=job, faults=faults, expect=Expect(skip=["loss-parity"])), out=tmp_path / "run"
+        )
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("sync", "options", "ranks"),
+    [("ddp", {}, 2), ("local-sgd", {}, 1), ("diloco", {"fragments": 2, "fragment_sync_delay": 1}, 1)],
+)
+def test_a_healthy_job_is_replayed_through_refusals_and_heals(llama, sync, options, ranks):
+    faults = [
+        CollectiveError(target="replica:0", at_step=3),
+        Kill(target="replica:1", at_step=6, phase="before-commit"),
+    ]
+    run = llama(*faults, sync=sync, options=options, ranks_per_replica=ranks, steps=30)
+    run.assert_exact_replay()
+    run.assert_data_accounting()
+    assert run.heals and list(run.folder.glob("weights/*"))
+    # A stored run is judged without replaying it again, and not without its replay.
+    assert open_run(run.folder).checks["exact-replay"] == run.checks["exact-replay"]
+    (run.folder / "replay.json").unlink()
+    assert open_run(run.folder).checks["exact-replay"].verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("sync", "tensor", "phase"),
+    [("ddp", "gradient", "before-allreduce"), ("diloco", "parameter", "before-quorum")],
+)
+def test_a_flipped_bit_that_averaging_spreads_to_all_is_caught_at_its_step(llama, sync, tensor, phase):
+    run = llama(BitFlip(target="replica:1", tensor=tensor, at_step=7, phase=phase), sync=sync)
+    run.assert_replica_agreement()
+    run.assert_fails("exact-replay", match="^at step 7 ")
+
+
+@pytest.mark.parametrize("sync", ["ddp", "local-sgd"])
+def test_the_first_step_is_scaled_wrongly_on_all_replicas_alike(llama, sync):
+    run = llama(sync=sync, options={"without": ["first-step-scale"]}, steps=4)
+    run.assert_replica_agreement()
+    run.assert_fails("exact-replay", match="^at step 1 ")
+    assert "averaged over replica 0; torchft divided by 3" in run.checks["exact-replay"].evidence[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "verdict"), [([], "pass"), (["--halved"], "fail")])
+def test_a_command_can_bring_its_own_replay(tmp_path, flags, verdict):
+    job = Job(command=[sys.executable, "replayed.py", "{seed}", *flags], folder=JOBS, replicas=2, steps=8)
+    expect = Expect(replay="replayed.py:replayable", skip=["loss-parity"])
+    run = trainquake.run(Scenario(job=job, seed=5, expect=expect), out=tmp_path / "run")
+    assert (run.verdict, run.checks["exact-replay"].verdict) == (verdict, verdict)
+
+
+def test_a_replay_that_is_not_there_is_refused(tmp_path):
+    with pytest.raises(BadInput, match=r"expect.replay: there is no"):
+        trainquake.run(Scenario(expect=Expect(replay="none.py:f")), out=tmp_path / "run")
+
+
+def with_samples(model, position):
+    """Gives each contribution four ids, from `position(replica, incarnation, how many it has sent, step)`."""
+    sent, step = {}, {}
+    for event in model.end().events:
+        life = getattr(event, "replica", None), getattr(event, "incarnation", None)
+        if isinstance(event, ev.Quorum):
+            step[life] = event.max_step
+        elif isinstance(event, ev.Contribution):
+            sent[life] = sent.get(life, -1) + 1
+            first = position(*life, sent[life], step[life])
+            event.samples = list(range(4 * first, 4 * first + 4))
+    return model.check("data-accounting")
+
+
+def faulted(**expect):
+    return Model(**expect).train(10).kill(2).train(1, refusing=(0, 1)).train(2).start(2).train(10)
+
+
+def test_samples_are_counted_by_replica_and_by_fault():
+    found = with_samples(
+        faulted(), lambda replica, incarnation, sent, step: 1000 * replica + 100 * incarnation + sent
+    )
+    assert found.verdict == "pass"
+    assert found.figures["by_replica"]["0"] == {"trained": 88, "repeated": 0, "dropped": 4}
+    assert found.figures["by_replica"]["2"] == {"trained": 76, "repeated": 0, "dropped": 4}
+    assert found.figures["by_fault"] == {"kill(replica:2) at step 11": {"dropped": 12}}
+    strict = with_samples(
+        faulted(max_dropped="1%"),
+        lambda replica, incarnation, sent, step: 1000 * replica + 100 * incarnation + sent,
+    )
+    assert "12 samples were dropped" in strict.summary and strict.verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("position", "verdict", "said"),
+    [
+        (lambda replica, _, sent, step: 3 * step + replica, "pass", "0 repeated"),
+        (lambda replica, _, sent, step: 3 * sent + replica, "fail", "from step 14 on replica 2"),
+        (lambda replica, _, sent, step: step, "fail", "from step 1 on replica 1"),
+        (lambda replica, _, sent, step: 3 * (step % 6) + replica, "pass", "another epoch"),
+    ],
+    ids=["healed position", "position reset", "one shard for all", "several epochs"],
+)
+def test_repeats(position, verdict, said):
+    found = with_samples(faulted(), position)
+    assert found.verdict == verdict and said in found.summary

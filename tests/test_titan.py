@@ -1,0 +1,163 @@
+"""Real TorchTitan."""
+
+import subprocess
+import sys
+
+import pytest
+
+import trainquake
+from support import ROOT, events, verdicts
+from trainquake import BadInput, Expect, Job, Kill, Scenario, load_profile
+from trainquake.history import events as ev
+from trainquake.history.timeline import Timeline
+from trainquake.runner.titan_log import baseline_from
+from trainquake.scenario.plan import make_plan
+
+STACK = load_profile(ROOT / "containers/profiles/cpu-stack.toml")
+KILL = Kill(target="replica:1", at_step=4, phase="before-allreduce")
+NO_BASELINE = Expect(skip=["loss-parity"])
+
+
+def on_the_stack(folder, *faults, expect=None, **job):
+    scenario = Scenario(
+        job=Job(**{"replicas": 2, "min_replicas": 2, **job}), faults=faults, expect=expect or Expect()
+    )
+    return trainquake.run(scenario, out=folder / "run", profile=STACK)
+
+
+@pytest.mark.slow
+def test_monarch_torchft_and_titan_survive_a_kill(tmp_path):
+    run = on_the_stack(tmp_path, KILL)
+    run.assert_passed()
+    for check in ("recovery-time", "loss-parity", "replica-agreement", "peer-heal"):
+        assert verdicts(run)[check] == "pass"
+    # Each rank holds a shard of its own.
+    digests = {each.rank: each.state.parameters for each in events(run, ev.Digest)[::-1]}
+    assert digests[0] != digests[1]
+
+    # TorchTitan's own log of the baseline tells the same story as the probe.
+    (log,) = run.folder.glob("baselines/*/logs/replica-0.0.rank-0.log")
+    assert "\x1b[" in log.read_text()
+    (imported,) = baseline_from(log, run._timeline.plan).curves
+    probed = Timeline.read(log.parents[1]).curve().loss
+    assert len(shared := imported.loss.keys() & probed.keys()) > 15
+    assert [imported.loss[step] for step in shared] == pytest.approx(
+        [probed[step] for step in shared], rel=1e-3
+    )
+
+
+@pytest.mark.slow
+def test_without_its_workaround_a_heal_during_warm_up_uses_a_stale_rate(tmp_path):
+    options = {"without": ["titan-stale-lr"], "layers": 1, "warmup": 2000}
+    run = on_the_stack(
+        tmp_path,
+        KILL,
+        orchestrator="restart",
+        min_replicas=1,
+        ranks_per_replica=1,
+        steps=6,
+        options=options,
+        expect=NO_BASELINE,
+    )
+    run.assert_fails("replica-agreement", match="learning rate")
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("sync", ["diloco", "local-sgd"])
+def test_the_other_sync_modes(tmp_path, sync):
+    on_the_stack(tmp_path, KILL, sync=sync).assert_peer_heal()
+
+
+@pytest.mark.soak
+def test_checkpoint_restart_resumes_from_titan_s_own_checkpoint(tmp_path):
+    run = on_the_stack(
+        tmp_path, KILL, orchestrator="checkpoint-restart", checkpoint_every=2, steps=8, expect=NO_BASELINE
+    )
+    run.assert_passed()
+    assert [each.step for each in events(run, ev.Ready) if each.incarnation] == [2] * 4
+    assert any("layers" in read.parts for read in run.disk_reads)
+
+
+@pytest.mark.soak
+def test_a_config_and_flags_of_one_s_own(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from pathlib import Path\nfrom types import SimpleNamespace\n"
+        "from trainquake.workloads.titan.configs import llama3\n"
+        "def tiny():\n"
+        "    given = dict.fromkeys('tokenizer data batch context lr warmup'.split())\n"
+        "    return llama3(SimpleNamespace(size='debug', layers=1, **given), Path(__file__).parent)\n"
+    )
+    options = {"module": "mine", "config": "tiny", "flags": ["--lr_scheduler.warmup_steps=4"]}
+    env = {"PYTHONPATH": str(tmp_path), "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    job = Job(workload="titan", replicas=2, ranks_per_replica=1, steps=4, options=options, env=env)
+    run = trainquake.run(Scenario(job=job, expect=NO_BASELINE), out=tmp_path / "run")
+    run.assert_passed()
+    assert events(run, ev.Vote)[0].rates == pytest.approx((1e-3 / 4,))
+
+
+@pytest.mark.slow
+def test_llama_3_8b_builds_unfused_for_eight_ranks(tmp_path):
+    """On the meta device, which needs no memory. It has never trained."""
+    script = """
+import os, sys, torch, pathlib, types
+from trainquake.workloads.titan import configs, cpu, workarounds
+cpu.adapt_imports()
+os.environ["REPLICA_GROUP_ID"] = "3"
+config = configs.config_for(types.SimpleNamespace(**eval(sys.argv[1])), pathlib.Path(sys.argv[2]))
+workarounds.for_config(config, [], 60)
+config.model_spec.model.update_from_config(config=config)
+with torch.device("meta"):
+    names = dict(config.model_spec.model.build().named_parameters())
+from torchtitan.distributed import ParallelDims
+print(sum(p.numel() for p in names.values()), any("wqkv" in name for name in names), config.training.seq_len,
+      ParallelDims.from_config(config.parallelism, 8).dp_shard, config.fault_tolerance.process_group)
+"""
+    job = make_plan(
+        trainquake.load_scenario("campaign-slurm"),
+        load_profile(ROOT / "containers/profiles/mi300-slurm.toml"),
+    ).job
+    settings = {**job.options, **job.model_dump(), **job.timeouts.model_dump(), "seed": 0}
+    said = subprocess.run(
+        [sys.executable, "-c", script, repr(settings), tmp_path], capture_output=True, text=True
+    )
+    assert said.stdout.split()[-5:] == ["8030261248", "False", "8192", "8", "nccl"], said.stderr
+
+
+def line(step, loss, colour=False):
+    red, green = ("\x1b[31m", "\x1b[32m") if colour else ("", "")
+    return (
+        f"[rank0]:[titan] 2026-12-25 04:08:32,953 - root - INFO - {red}step:"
+        f" {step:2}  {green}loss: {loss:8.5f}  grad_norm:  2.4\n"
+    )
+
+
+def imported(tmp_path, text, **job):
+    (tmp_path / "titan.log").write_text(text)
+    return baseline_from(tmp_path / "titan.log", make_plan(Scenario(job=Job(**job)))).curves[0].loss
+
+
+@pytest.mark.parametrize("colour", [False, True])
+def test_a_log_is_a_baseline(tmp_path, colour):
+    log = (
+        "".join(line(step, 10 - step / 10, colour) for step in (1, 10, 20))
+        + "validate step: 20  loss:  1.0  \n"
+    )
+    assert imported(tmp_path, log) == pytest.approx({step: 10 - step / 10 for step in range(1, 21)})
+    assert imported(tmp_path, log, sync="diloco", sync_every=10) == pytest.approx({1: 9.45, 2: 8.45})
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "neither a run folder nor a log"),
+        (line(1, 3) + line(2, float("nan")), "loss of nan at step 2"),
+        (
+            "Training starts at step 1\n" + line(1, 3) + "Training starts at step 9\n" + line(9, 2),
+            "restarted",
+        ),
+        ("Staging torchft checkpoint\n" + line(1, 3) + line(2, 3), "lacks its first lines"),
+    ],
+)
+def test_a_log_that_cannot_serve_is_refused(tmp_path, text, said):
+    with pytest.raises(BadInput, match=said):
+        imported(tmp_path, text)
