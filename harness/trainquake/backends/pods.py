@@ -33,7 +33,11 @@ def manifest(plan: Plan, run: str, host: str, for_lighthouse: bool) -> Document:
         "imagePullPolicy": place.pull_policy,
         # The agent is the first process, so the end of its lease ends the pod. $$ is how Kubernetes spells $.
         "command": [word.replace("$", "$$") for word in (*python_of(plan), *boot.waiting_at(name))],
-        "resources": {"requests": resources, "limits": resources},
+        # A pod that asks for no CPU gets only what others leave. A limit would throttle heartbeats.
+        "resources": {
+            "requests": {"cpu": "250m", **resources},
+            "limits": {name: each for name, each in resources.items() if name != "cpu"},
+        },
         "volumeMounts": [*mounts, *place.volume_mounts],
         "securityContext": {"capabilities": {"add": added}} if added else None,
         "terminationMessagePolicy": "FallbackToLogsOnError",

@@ -13,7 +13,7 @@ from trainquake.words import counted
 def check(run: Timeline) -> Finding:
     bystanders = [death for death in run.deaths if death.aimed is None]
     if not bystanders:
-        victims = [f"{_story(run, [death])}" for death in run.deaths]
+        victims = [f"{story_of(run, [death])}" for death in run.deaths]
         summary = (
             f"{counted(len(victims), 'death')}, and no bystander among them" if victims else "nothing died"
         )
@@ -23,13 +23,13 @@ def check(run: Timeline) -> Finding:
     others = len(bystanders) - len(alike)
     evidence = []
     for death in bystanders:
-        evidence.append(_story(run, [death]) + (f" (logs/{death.log})" if death.log else ""))
+        evidence.append(story_of(run, [death]) + (f" (logs/{death.log})" if death.log else ""))
         evidence += [f"    {line}" for line in death.details[-40:]]
-    summary = _story(run, alike) + (f" ({counted(others, 'more death')} followed)" if others else "")
+    summary = story_of(run, alike) + (f" ({counted(others, 'more death')} followed)" if others else "")
     return finding("fail", summary, evidence, bystanders=len(bystanders))
 
 
-def _story(run: Timeline, deaths: list[Death]) -> str:
+def story_of(run: Timeline, deaths: list[Death]) -> str:
     first = deaths[0]
     who = (
         "the lighthouse" if first.replica == LIGHTHOUSE else words.replicas(death.replica for death in deaths)

@@ -35,7 +35,12 @@ class _Books:
 
 
 def check(run: Timeline) -> Finding:
-    attempts = [each for rank in run.records.ranks for each in rank.rounds if _samples(each)]
+    attempts = [
+        each
+        for rank in run.records.ranks
+        for each in rank.rounds
+        if each.contribution and each.contribution.samples
+    ]
     if not attempts:
         return finding("skipped", "no sample ids were recorded; call trainquake.record(samples=...)")
     books = _Books(run)

@@ -64,8 +64,7 @@ def _who(rank: Rank) -> str:
 def _unhealed_commits(run: Timeline, rank: Rank, notes: _Notes) -> None:
     first = True
     for attempt in rank.rounds:
-        commit = run.lineage.by_key.get(attempt.key)
-        if commit is None or not attempt.committed:
+        if (commit := attempt.commit) is None or not attempt.committed:
             continue
         if attempt.quorum.step < attempt.quorum.max_step and not attempt.healed:
             behind = f"step {attempt.quorum.step} while a peer held step {attempt.quorum.max_step}"

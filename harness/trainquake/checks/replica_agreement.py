@@ -31,16 +31,27 @@ class _Split:
 def check(run: Timeline) -> Finding:
     splits, compared, missing = [], [], []
     for commit in run.lineage.commits:
+        if _all_alike(commit):
+            compared.append(commit)
+            continue
         states: dict[int, dict[State, list[int]]] = defaultdict(lambda: defaultdict(list))
         for attempt in commit.rounds:
             rank = attempt.rank
             if attempt.digest is not None and attempt.digest.state is not None:
                 states[rank.joined.rank][attempt.digest.state].append(rank.replica)
+            elif attempt.digest is not None and attempt.digest.sampled_out:
+                continue
             elif attempt.digest is not None:
                 missing.append(f"replica {rank.replica} has no torch.optim.Optimizer to read its state from")
-            # A rank's last commit may be cut off before its update.
-            elif attempt.committed and attempt is not rank.rounds[-1]:
+            # A rank's last commit may be cut off before its update, or before its device has the digest.
+            elif attempt.committed and attempt not in rank.rounds[-1 - (run.plan.profile.device != "cpu") :]:
                 missing.append(f"replica {rank.replica} gave no digest for step {commit.step}")
+        for number, state in commit.uneventful.states.items() if commit.uneventful else ():
+            if state is not None:
+                listed_already = {
+                    each.rank.replica for each in commit.rounds if each.rank.joined.rank == number
+                }
+                states[number][state] += sorted(commit.committers - listed_already)
         if any(sum(map(len, camps.values())) > 1 for camps in states.values()):
             compared.append(commit)
         for number, camps in sorted(states.items()):
@@ -66,7 +77,24 @@ def check(run: Timeline) -> Finding:
         return finding("inconclusive", missing[0], dict.fromkeys(missing))
     if not compared:
         return finding("inconclusive", "no two replicas committed a step together")
-    return finding("pass", f"equal {_COMPARED[run.sync]} at all {counted(len(compared), 'shared commit')}")
+    sampled = " that were sampled" * (run.plan.job.digest_every > 1)
+    return finding(
+        "pass", f"equal {_COMPARED[run.sync]} at all {counted(len(compared), 'shared commit')}{sampled}"
+    )
+
+
+def _all_alike(commit: Commit) -> bool:
+    """The usual case, quickly: several replicas, each with a digest, and no two that differ."""
+    first: dict[int, State] = {}
+    for attempt in commit.rounds:
+        digest = attempt.digest
+        if (
+            digest is None
+            or digest.state is None
+            or first.setdefault(digest.rank, digest.state) != digest.state
+        ):
+            return False
+    return len(commit.rounds) > len(first)
 
 
 def _describe(run: Timeline, split: _Split, when: str) -> str:

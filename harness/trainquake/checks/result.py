@@ -69,6 +69,8 @@ class Result(msgspec.Struct, kw_only=True):
     #: The end of the log of a job that never trained, or that hung.
     log_tail: list[str]
     repeat: str
+    started: str
+    orchestrator: str
     goodput: Goodput
     quorums: list[story.QuorumResult]
     heals: list[story.HealResult]
@@ -103,6 +105,8 @@ def judge(run: Timeline) -> Result:
         warnings=list(dict.fromkeys([*run.plan.warnings, *run.records.warnings, *cautions(run.records)])),
         log_tail=run.records.ending.tail if run.records.ending else [],
         repeat=run.plan.repeat,
+        started=run.records.started.started if run.records.started else "",
+        orchestrator=run.plan.job.orchestrator,
         goodput=goodput(run),
         quorums=story.quorums(run),
         heals=story.heals(run),

@@ -280,6 +280,10 @@ class Digest(RankEvent):
     """The state after a commit's update. None if the rank has no optimizer to read it from."""
 
     state: State | None
+    #: Given if it was finished in the background, and so may come after the next round has begun.
+    step: int | None = None
+    #: `job.digest_every` left it out.
+    sampled_out: bool = False
     #: For exact-replay: see `probe/sketch.py`.
     sketch: dict[str, list[float]] | None = None
 

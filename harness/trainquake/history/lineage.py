@@ -6,9 +6,9 @@ import math
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
+from operator import attrgetter
 
-from trainquake.history.events import LossEvent
-from trainquake.history.records import Rank, Records, Round, RoundKey
+from trainquake.history.records import Rank, Records, Round, RoundKey, Uneventful
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +25,12 @@ class Commit:
     #: Committers that came in with no committed weights from this run.
     fresh: list[Rank] = field(default_factory=list)
     survived: bool = False
+    #: What is known of the rounds that are not in `rounds`.
+    uneventful: Uneventful | None = None
+    committers: set[int] = field(default_factory=set)
+    contributors: set[int] = field(default_factory=set)
+    #: As torchft counted them.
+    participants: int = 0
 
     @property
     def step(self) -> int:
@@ -34,64 +40,71 @@ class Commit:
     def members(self) -> tuple[str, ...]:
         return self.key[1]
 
-    @property
-    def committers(self) -> set[int]:
-        return {each.rank.replica for each in self.rounds if each.committed}
-
-    @property
-    def contributors(self) -> set[int]:
-        return {each.rank.replica for each in self.rounds if each.own_gradient}
-
-    @property
-    def participants(self) -> int:
-        """As torchft counted them."""
-        return min(each.vote.participants for each in self.rounds if each.vote and each.vote.committed)
-
-    @property
-    def loss(self) -> float | None:
-        """The mean over its contributors."""
-        return _mean([_loss_event(each) for each in self.rounds if each.own_gradient])
-
-    @property
-    def loss_by_replica(self) -> dict[int, float]:
-        events: dict[int, list[LossEvent | None]] = defaultdict(list)
+    def losses(self) -> tuple[float | None, dict[int, float]]:
+        """The mean loss over its contributors' ranks, and each contributor's own."""
+        sums: dict[int, float] = {}
+        counts: dict[int, int] = {}
         for attempt in self.rounds:
-            if attempt.own_gradient:
-                events[attempt.rank.replica].append(_loss_event(attempt))
-        return {replica: loss for replica, own in events.items() if (loss := _mean(own)) is not None}
+            if (sent := attempt.contribution) is None or not sent.counts or attempt.quorum.donor is not None:
+                continue
+            # A rank that died before its vote has still reported with its contribution.
+            vote = attempt.vote
+            told = vote if vote and (vote.loss is not None or not vote.finite) else sent
+            if (loss := told.loss if told.finite else math.nan) is not None:
+                replica = sent.replica
+                sums[replica], counts[replica] = sums.get(replica, 0.0) + loss, counts.get(replica, 0) + 1
+        if (rest := self.uneventful) is not None:
+            for replica, count in enumerate(rest.counts):
+                if count:
+                    sums[replica] = sums.get(replica, 0.0) + rest.losses[replica]
+                    counts[replica] = counts.get(replica, 0) + count
+        mean = math.fsum(sums.values()) / sum(counts.values()) if sums else None
+        return mean, {replica: total / counts[replica] for replica, total in sums.items()}
 
     @property
     def held_out(self) -> float | None:
-        return _mean([each.held_out for each in self.rounds])
+        told = [each.held_out for each in self.rounds if each.held_out]
+        losses = [each.loss if each.finite else math.nan for each in told]
+        return statistics.fmean(loss or 0.0 for loss in losses) if losses else None
 
 
-def _loss_event(attempt: Round) -> LossEvent | None:
-    # A rank that died before its vote has still reported with its contribution.
-    vote = attempt.vote
-    return vote if vote and (vote.loss is not None or not vote.finite) else attempt.contribution
-
-
-def _mean(events: list[LossEvent | None]) -> float | None:
-    if any(not event.finite for event in events if event):
-        return math.nan
-    losses = [event.loss for event in events if event and event.loss is not None]
-    return statistics.fmean(losses) if losses else None
+def _commit_of(key: RoundKey, rounds: list[Round], records: Records) -> Commit | None:
+    if not (votes := [each.vote for each in rounds if each.committed and each.vote]):
+        return None
+    sent = [each.contribution for each in rounds if each.contribution and each.quorum.donor is None]
+    return Commit(
+        key,
+        rounds,
+        min([vote.t for vote in votes]),
+        uneventful=records.uneventful.get((key[0], id(key[1]), key[2])),
+        committers={vote.replica for vote in votes},
+        contributors={each.replica for each in sent if each.counts},
+        participants=min([vote.participants for vote in votes]),
+    )
 
 
 class Lineage:
     def __init__(self, records: Records, end: float) -> None:
         self._end = end
-        self.rounds: dict[RoundKey, list[Round]] = defaultdict(list)
+        # By the identity of the members, which is far quicker to hash.
+        groups: dict[tuple[int, int, int], list[Round]] = defaultdict(list)
         for rank in records.ranks:
-            # A restarted lighthouse can give a refused round's key again. The later round is the one.
-            for key, attempt in {attempt.key: attempt for attempt in rank.rounds}.items():
-                self.rounds[key].append(attempt)
-        commits = (
-            Commit(key, rounds, min(votes))
-            for key, rounds in self.rounds.items()
-            if (votes := [each.vote.t for each in rounds if each.vote and each.vote.committed])
+            for attempt in rank.rounds:
+                quorum, vote = attempt.quorum, attempt.vote
+                step = vote.step if vote and attempt.committed else quorum.max_step + 1
+                group = groups[quorum.quorum_id, id(attempt.members), step]
+                # A restarted lighthouse can give a refused round's key again. The later round is the one.
+                if group and group[-1].rank is rank:
+                    group.pop()
+                group.append(attempt)
+        self.rounds = {group[0].key: group for group in groups.values()}
+        commits = (_commit_of(key, rounds, records) for key, rounds in self.rounds.items())
+        self.commits = sorted(
+            (each for each in commits if each and each.t <= end), key=lambda commit: commit.t
         )
-        self.commits = sorted((commit for commit in commits if commit.t <= end), key=lambda commit: commit.t)
+        for commit in self.commits:
+            for attempt in commit.rounds:
+                attempt.commit = commit
         self.by_key = {commit.key: commit for commit in self.commits}
         #: The time and the step of each round that was voted on and that nobody committed.
         self.refused = sorted(
@@ -113,11 +126,11 @@ class Lineage:
         self._link(records)
         #: The ancestors of the last commit, oldest first.
         self.surviving: list[Commit] = []
-        commit = self.commits[-1] if self.commits else None
-        while commit is not None and not commit.survived:
-            commit.survived = True
-            self.surviving.append(commit)
-            commit = commit.parents[0] if commit.parents else None
+        last = self.commits[-1] if self.commits else None
+        while last is not None and not last.survived:
+            last.survived = True
+            self.surviving.append(last)
+            last = last.parents[0] if last.parents else None
         self.surviving.reverse()
 
     def donor_round(self, attempt: Round) -> Round | None:
@@ -130,30 +143,31 @@ class Lineage:
     def _link(self, records: Records) -> None:
         # What a replica holds, by its torchft id. Its ranks vote as one, so any of them speaks for it.
         holds: dict[str, Commit | None] = {}
-        came_with: dict[tuple[RoundKey, str], Commit | None] = {}
+        came_with: dict[tuple[int, int, int], dict[str, Commit | None]] = defaultdict(dict)
         latest_at_step: dict[int, Commit] = {}
-        attempts = (attempt for rank in records.ranks for attempt in rank.rounds)
-        for attempt in sorted(attempts, key=lambda attempt: attempt.quorum.t):
-            name, key, donor = attempt.rank.joined.replica_id, attempt.key, attempt.quorum.donor
-            if attempt.rank.rounds[0] is attempt:
-                holds.setdefault(name, None)
-            before = came_with.setdefault((key, name), holds[name])
-            if attempt.rank.joined.rank == 0 and (held := holds[name]) and held.step > attempt.step:
+        attempts = [attempt for rank in records.ranks for attempt in rank.rounds]
+        attempts.sort(key=attrgetter("quorum.t"))
+        for attempt in attempts:
+            rank, quorum, commit = attempt.rank, attempt.quorum, attempt.commit
+            name, step = rank.joined.replica_id, commit.key[2] if commit else attempt.step
+            held = holds.setdefault(name, None)
+            brought = came_with[quorum.quorum_id, id(attempt.members), step]
+            before = brought.setdefault(name, held)
+            if held and held.key[2] > step and quorum.rank == 0:
                 before = held
-            if before is not None and before.step > attempt.quorum.step:
+            if before is not None and before.key[2] > quorum.step:
                 # The trainer has loaded an earlier state by itself.
-                if before.step > attempt.quorum.max_step and attempt.quorum.t <= self._end:
+                if before.step > quorum.max_step and quorum.t <= self._end:
                     self.rollbacks.append((attempt, before.step))
-                before = holds[name] = came_with[key, name] = latest_at_step.get(attempt.quorum.step)
-            if attempt.healed and donor is not None:
-                before = holds[name] = came_with.get((key, donor), holds.get(donor))
-            commit = self.by_key.get(key)
+                before = holds[name] = brought[name] = latest_at_step.get(quorum.step)
+            if attempt.healed and quorum.donor is not None:
+                before = holds[name] = brought.get(quorum.donor, holds.get(quorum.donor))
             if commit is None or not attempt.committed:
                 continue
             if before is None:
-                commit.fresh.append(attempt.rank)
+                commit.fresh.append(rank)
                 # It may have loaded a checkpoint from disk.
-                before = latest_at_step.get(commit.step - 1)
+                before = latest_at_step.get(step - 1)
             if before is not None and before is not commit and before not in commit.parents:
                 commit.parents.append(before)
-            holds[name] = latest_at_step[commit.step] = commit
+            holds[name] = latest_at_step[step] = commit

@@ -7,16 +7,26 @@ The runner steers by these records, and the checks judge by the same ones.
 from __future__ import annotations
 
 import math
+from array import array
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from trainquake.history import events as ev
 from trainquake.scenario.faults import Fault
 from trainquake.scenario.plan import Plan
 from trainquake.wire import LIGHTHOUSE
 
+if TYPE_CHECKING:
+    from trainquake.history.lineage import Commit
+
 #: Names a round across replicas. Steps and quorum ids repeat, but never with the same members and a commit.
 RoundKey = tuple[int, tuple[str, ...], int]
+
+
+#: After anything of note, a rank's next rounds are kept whole: the checks follow what came of it.
+_KEPT_AFTER_NEWS = 7
 
 
 @dataclass(eq=False, slots=True)
@@ -34,18 +44,17 @@ class Round:
     vote: ev.Vote | None = None
     digest: ev.Digest | None = None
     held_out: ev.HeldOut | None = None
+    committed: bool = False
+    #: What its quorum committed, whatever this rank voted. The lineage fills it in.
+    commit: Commit | None = None
 
     @property
     def step(self) -> int:
-        return self.vote.step if self.vote and self.vote.committed else self.quorum.max_step + 1
+        return self.vote.step if self.vote and self.committed else self.quorum.max_step + 1
 
     @property
     def key(self) -> RoundKey:
         return self.quorum.quorum_id, self.members, self.step
-
-    @property
-    def committed(self) -> bool:
-        return self.vote is not None and self.vote.committed
 
     @property
     def own_gradient(self) -> bool:
@@ -63,6 +72,8 @@ class Rank:
     stray_updates: list[tuple[float, int]] = field(default_factory=list)
     crashed: ev.Crashed | None = None
     ended: ev.RankEnded | None = None
+    #: How many rounds in a row it has committed, neither giving nor taking state.
+    calm: int = 0
 
     @property
     def replica(self) -> int:
@@ -147,9 +158,28 @@ class Hit:
         return self.fault.label(self.victim)
 
 
+class Uneventful:
+    """What is kept of one step's uneventful rounds on ranks other than 0, which are most of a large
+    history.
+    """
+
+    __slots__ = ("counts", "losses", "states")
+
+    def __init__(self, replicas: int) -> None:
+        #: For each rank, the state of the one round that is kept whole. The rounds that are not all had it.
+        self.states: dict[int, ev.State | None] = {}
+        #: For each replica, the sum of those rounds' losses, and their number.
+        self.losses = array("d", bytes(8 * replicas))
+        self.counts = array("H", bytes(2 * replicas))
+
+
 class Records:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.uneventful: dict[tuple[int, int, int], Uneventful] = {}
+        self._live: dict[tuple[int, int, int], Rank] = {}
+        #: One tuple for each list of members, so that its identity can stand for it.
+        self._members: dict[tuple[str, ...], tuple[str, ...]] = {}
         self.started: ev.RunStarted | None = None
         self.hosts: list[ev.HostReady] = []
         #: For each replica, from when until when it was waiting for the backend to give it a host.
@@ -186,21 +216,89 @@ class Records:
         return sum(max(0.0, min(end, until) - max(start, since)) for since, until in self.host_waits[replica])
 
     def add(self, event: ev.Event) -> None:
-        self.latest = max(self.latest, event.t)
-        try:
-            if isinstance(event, ev.RankEvent):
-                self._add_to_rank(event)
-            elif isinstance(event, ev.ProcessEvent):
-                self._add_to_incarnation(event)
-            else:
-                self._add_to_run(event)
-        except LookupError:
-            self._note(self.gaps, f"a {event.__struct_config__.tag} event lacks the events before it")
+        self.add_all((event,))
+
+    def add_all(self, events: Iterable[Any]) -> None:
+        """The four events of an ordinary round are handled in line: a large run has millions."""
+        live, latest = self._live, self.latest
+        quorum, contribution, vote, digest = ev.Quorum, ev.Contribution, ev.Vote, ev.Digest
+        for event in events:
+            kind = type(event)
+            try:
+                if kind is contribution:
+                    live[event.replica, event.incarnation, event.rank].rounds[-1].contribution = event
+                    continue
+                if kind is vote:
+                    attempt = live[event.replica, event.incarnation, event.rank].rounds[-1]
+                    attempt.vote, attempt.committed = event, event.committed
+                elif kind is digest and event.step is None:
+                    live[event.replica, event.incarnation, event.rank].rounds[-1].digest = event
+                    continue
+                elif kind is quorum:
+                    self._begin_round(live[event.replica, event.incarnation, event.rank], event)
+                elif isinstance(event, ev.RankEvent):
+                    self._add_to_rank(event)
+                elif isinstance(event, ev.ProcessEvent):
+                    self._add_to_incarnation(event)
+                else:
+                    self._add_to_run(event)
+            except LookupError:
+                self._note(self.gaps, f"a {event.__struct_config__.tag} event lacks the events before it")
+            if event.t > latest:
+                latest = event.t
+        self.latest = latest
+
+    def _begin_round(self, rank: Rank, quorum: ev.Quorum) -> None:
+        rounds = rank.rounds
+        if quorum.members is None:
+            members = rounds[-1].members
+        else:
+            members, quorum.members = (
+                self._members.setdefault(tuple(quorum.members), tuple(quorum.members)),
+                None,
+            )
+        if not rounds:
+            rounds.append(Round(rank, rank.joined.t, quorum, members))
+            return
+        last = rounds[-1]
+        rounds.append(Round(rank, (last.vote or last.quorum).t, quorum, members))
+        if not quorum.rank:
+            return
+        if not last.committed or last.sent or quorum.donor:
+            rank.calm = 0
+        elif (calm := rank.calm) < _KEPT_AFTER_NEWS:
+            rank.calm = calm + 1
+        # The one before last, since a digest from a device comes a round late.
+        elif self._sums_up(rounds[-3]):
+            del rounds[-3]
+
+    def _sums_up(self, attempt: Round) -> bool:
+        """Enter the round among the uneventful, if nothing that a check could ask for is lost by that."""
+        vote, sent, digest = attempt.vote, attempt.contribution, attempt.digest
+        if (
+            not (vote and sent and digest)
+            or sent.samples
+            or vote.loss is None
+            or not sent.counts
+            or attempt.held_out
+        ):
+            return False
+        key = attempt.quorum.quorum_id, id(attempt.members), vote.step
+        if (step := self.uneventful.get(key)) is None:
+            step = self.uneventful[key] = Uneventful(self.plan.job.replicas)
+        if vote.rank not in step.states:
+            step.states[vote.rank] = digest.state
+            return False
+        if step.states[vote.rank] != digest.state or not (digest.state or digest.sampled_out):
+            return False
+        step.losses[vote.replica] += vote.loss
+        step.counts[vote.replica] += 1
+        return True
 
     def _add_to_rank(self, event: ev.RankEvent) -> None:
         ranks = self.incarnation(event.replica, event.incarnation).ranks
         if isinstance(event, ev.Joined):
-            rank = ranks[event.rank] = Rank(event)
+            rank = ranks[event.rank] = self._live[event.replica, event.incarnation, event.rank] = Rank(event)
             self.ranks.append(rank)
             if event.rank == 0:
                 self.leaders[event.replica].append(rank)
@@ -211,17 +309,11 @@ class Records:
             return
         rank = ranks[event.rank]
         match event:
-            case ev.Quorum():
-                last = rank.rounds[-1] if rank.rounds else None
-                began = (last.vote or last.quorum).t if last else rank.joined.t
-                members = rank.rounds[-1].members if event.members is None else tuple(event.members)
-                rank.rounds.append(Round(rank, began, event, members))
-            case ev.Contribution():
-                rank.rounds[-1].contribution = event
-            case ev.Vote():
-                rank.rounds[-1].vote = event
             case ev.Digest():
-                rank.rounds[-1].digest = event
+                recent = (
+                    each for each in reversed(rank.rounds) if each.committed and each.step == event.step
+                )
+                next(recent, rank.rounds[-1]).digest = event
             case ev.Sent():
                 rank.rounds[-1].sent = event
             case ev.Healed():

@@ -112,7 +112,7 @@ def _restart_clocks(own: list[Recovery], budget: float) -> None:
 
 def _recovery(records: Records, lineage: Lineage, hit: Hit, end: float) -> Recovery:
     def survived(attempt: Round) -> bool:
-        return attempt.key in lineage.by_key and lineage.by_key[attempt.key].survived
+        return attempt.commit is not None and attempt.commit.survived
 
     back = first_round_back(records, hit, survived)
     queued = records.queued(hit.replica, hit.end, lineage.by_key[back.key].t if back else end)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import base64
+import io
+import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -84,21 +86,40 @@ class HistoryWriter:
 
 def read_history(folder: Path) -> Iterator[Event]:
     """The events as stored, with a `Gap` wherever some are damaged or missing."""
-    decode = msgspec.json.Decoder(AnyEvent).decode
-    if not (folder / HISTORY).is_file():
+    return itertools.chain.from_iterable(_batches(folder / HISTORY))
+
+
+def _batches(path: Path) -> Iterator[list[Event]]:
+    decoder, count = msgspec.json.Decoder(AnyEvent), 0
+    if not path.is_file():
         return
-    with (folder / HISTORY).open("rb") as file:
-        for number, line in enumerate(file):
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 16) + file.readline():
             try:
-                event: Event = decode(line)
+                events: list[Any] = decoder.decode_lines(chunk)
+                # The lines that need a closer look are rare.
+                plain = chunk.endswith(b"\n") and len(events) == chunk.count(b"\n") and b'"run-' not in chunk
             except ValueError:
-                yield Gap(t=0, reason=f"line {number + 1} of {HISTORY} is damaged or cut short")
-                continue
-            if isinstance(event, RunStarted):
-                _require_known_format(event.format, folder / HISTORY)
-            elif isinstance(event, RunEnded) and event.events != number:
-                yield Gap(t=0, reason=f"{HISTORY} has {number:,} events, but {event.events:,} were written")
-            yield event
+                plain = False
+            lines = [] if plain else io.BytesIO(chunk).readlines()
+            yield events if plain else list(_line_by_line(decoder.decode, lines, count, path))
+            count += len(lines) or len(events)
+
+
+def _line_by_line(
+    decode: Callable[[bytes], Event], lines: list[bytes], first: int, path: Path
+) -> Iterator[Event]:
+    for number, line in enumerate(lines, first):
+        try:
+            event = decode(line)
+        except ValueError:
+            yield Gap(t=0, reason=f"line {number + 1} of {HISTORY} is damaged or cut short")
+            continue
+        if isinstance(event, RunStarted):
+            _require_known_format(event.format, path)
+        elif isinstance(event, RunEnded) and event.events != number:
+            yield Gap(t=0, reason=f"{HISTORY} has {number:,} events, but {event.events:,} were written")
+        yield event
 
 
 def write_file(path: Path, text: str) -> None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import bisect
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainquake.history import store
@@ -20,14 +23,26 @@ from trainquake.words import seconds
 _WHOLE = ("completed", "job-ended")
 
 
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """The garbage collector would walk a large history again and again, and find nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Timeline:
     def __init__(self, plan: Plan, events: Iterable[Event], baseline: Baseline | None = None) -> None:
         self.plan = plan
         self.baseline = baseline
         self.replay: Replay | None = None
+        self._curve: Curve | None = None
         self.records = records = Records(plan)
-        for event in events:
-            records.add(event)
+        records.add_all(events)
         records.ranks.sort(key=lambda rank: rank.joined.t)
         self.end = records.ending.t if records.ending else records.latest
         self.lineage = Lineage(records, self.end)
@@ -42,7 +57,10 @@ class Timeline:
 
     @classmethod
     def read(cls, folder: Path, plan: Plan | None = None) -> Timeline:
-        run = cls(plan or store.read_plan(folder), store.read_history(folder), store.read_baseline(folder))
+        with without_collections():
+            run = cls(
+                plan or store.read_plan(folder), store.read_history(folder), store.read_baseline(folder)
+            )
         run.replay = store.read_replay(folder)
         return run
 
@@ -52,20 +70,22 @@ class Timeline:
 
     def curve(self) -> Curve:
         """The loss along the surviving lineage."""
-        losses = ((commit.step, commit.loss) for commit in self.surviving)
-        held_out = ((commit.step, commit.held_out) for commit in self.surviving)
-        votes = (attempt.vote for commit in self.surviving[:1] for attempt in commit.rounds)
-        return Curve(
-            seed=self.plan.seed,
-            loss={step: loss for step, loss in losses if loss is not None},
-            held_out={step: loss for step, loss in held_out if loss is not None},
-            inferred=any(vote.inferred for vote in votes if vote),
-            by_replica={commit.step: commit.loss_by_replica for commit in self.surviving},
-        )
+        if self._curve is None:
+            self._curve = curve = Curve(seed=self.plan.seed, loss={})
+            curve.inferred = any(
+                each.vote.inferred for commit in self.surviving[:1] for each in commit.rounds if each.vote
+            )
+            for commit in self.surviving:
+                loss, curve.by_replica[commit.step] = commit.losses()
+                if loss is not None:
+                    curve.loss[commit.step] = loss
+                if (held_out := commit.held_out) is not None:
+                    curve.held_out[commit.step] = held_out
+        return self._curve
 
     def hit_before(self, t: float) -> Hit | None:
-        landed = (recovery.hit for recovery in self.recoveries if recovery.hit.start <= t)
-        return max(landed, key=lambda hit: hit.start, default=None)
+        index = bisect.bisect_right(self.recoveries, t, key=lambda recovery: recovery.hit.start)
+        return self.recoveries[index - 1].hit if index else None
 
     def since_fault(self, t: float) -> str:
         """Such as ", 0.3 s after kill(replica:2)", or nothing if no fault came before `t`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import time
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -13,27 +14,53 @@ _CHUNK = 1 << 24
 _ROW = 1024
 
 
+class Digest:
+    """Eight hex digits for tensors and plain values, in order. A sharded tensor gives its local shard.
+
+    What is on a device is folded there, in its stream's order. Only `result` waits for that.
+    """
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self._crc = 0
+        self._sums: torch.Tensor | None = None
+        self._copied: Any = None
+        on_device = []
+        for value in values:
+            if not isinstance(value, torch.Tensor):
+                self._crc = zlib.crc32(repr(value).encode(), self._crc)
+                continue
+            tensor = getattr(value, "_local_tensor", value)
+            if tensor.is_sparse:
+                tensor = tensor.to_dense()
+            if is_on_a_device(tensor):
+                on_device.append(fold(tensor))
+            elif size := tensor.nbytes:
+                # The name keeps a copy alive while its memory is read.
+                tensor = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+                self._crc = zlib.crc32((ctypes.c_char * size).from_address(tensor.data_ptr()), self._crc)
+        if on_device:
+            sums = torch.stack([total.to(on_device[0].device) for total in on_device])
+            self._sums = sums.to("cpu", non_blocking=True)
+            if sums.is_cuda:
+                self._copied = torch.cuda.current_stream(sums.device).record_event()
+
+    @property
+    def must_wait(self) -> bool:
+        return self._sums is not None
+
+    def result(self) -> str:
+        while self._copied is not None and not self._copied.query():
+            time.sleep(0.001)
+        crc = self._crc if self._sums is None else zlib.crc32(repr(self._sums.tolist()).encode(), self._crc)
+        return f"{crc:08x}"
+
+
 def digest(values: Iterable[Any]) -> str:
-    """Eight hex digits for tensors and plain values, in order. A sharded tensor gives its local shard."""
-    crc = 0
-    on_device = []
-    for value in values:
-        if not isinstance(value, torch.Tensor):
-            crc = zlib.crc32(repr(value).encode(), crc)
-            continue
-        tensor = getattr(value, "_local_tensor", value)
-        if tensor.is_sparse:
-            tensor = tensor.to_dense()
-        if not tensor.is_cpu:
-            on_device.append(fold(tensor))
-        elif size := tensor.nbytes:
-            # The name keeps a copy alive while its memory is read.
-            tensor = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
-            crc = zlib.crc32((ctypes.c_char * size).from_address(tensor.data_ptr()), crc)
-    if on_device:
-        sums = torch.stack([total.to(on_device[0].device) for total in on_device])
-        crc = zlib.crc32(repr(sums.tolist()).encode(), crc)
-    return f"{crc:08x}"
+    return Digest(values).result()
+
+
+def is_on_a_device(tensor: Any) -> bool:
+    return not tensor.is_cpu
 
 
 def fold(tensor: torch.Tensor) -> torch.Tensor:

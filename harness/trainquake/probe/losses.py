@@ -37,6 +37,10 @@ class Losses:
         count = len(self._values) if self.recording else self._updates
         return loss_fields(sum(map(number, self._values)) / count) | {"inferred": not self.recording}
 
+    def if_at_hand(self) -> Message:
+        """Reading a GPU's number would make the trainer wait. By the vote, torchft has waited anyway."""
+        return self.so_far() if all(getattr(value, "is_cpu", True) for value in self._values) else {}
+
     def clear(self) -> None:
         self._values, self._updates, self._open_update = [], 0, False
 

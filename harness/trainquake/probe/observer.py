@@ -5,7 +5,6 @@ A round is one attempt at a step: a quorum, perhaps a heal, a contribution and a
 
 from __future__ import annotations
 
-import base64
 import collections
 import os
 import threading
@@ -22,11 +21,11 @@ from trainquake.probe.tripwires import Tripwires
 from trainquake.wire import Message
 
 if TYPE_CHECKING:
+    from trainquake.probe.commits import Synced
     from trainquake.probe.training import Optimizers
 
-#: Parameters, and the optimizers whose state goes with them.
-Synced = tuple[list[Any], list[Any]]
-
+#: The whole weights are sent this often, so that the rounding errors of a replay never grow for long.
+_UPDATES_BETWEEN_ANCHORS = 25
 _TRAINER_PHASES = ("before-quorum", "before-allreduce", "before-commit", "after-commit")
 
 
@@ -44,7 +43,7 @@ class Observer:
         self._released = threading.Event()
         self._inputs = Inputs() if os.environ["TRAINQUAKE_INCARNATION"].endswith("/0") else None
         self._step = 1
-        self._quorum_id = self._updates = 0
+        self._quorum_id = self._updates = self._updates_last_round = 0
         #: How many samples there were by each inner update since the last contribution.
         self._batch_ends: list[int] = []
         self._roles: list[str] = []
@@ -59,9 +58,10 @@ class Observer:
 
     def torch_imported(self) -> None:
         with self.guard():
-            from trainquake.probe import training
+            from trainquake.probe import commits, training
 
             self.optimizers = training.Optimizers(self._before_update, self._after_update)
+            self._commits = commits.Commits(self.link, self.optimizers)
             training.watch_backward(self._backward)
             disk.watch(self._read_from_disk)
 
@@ -147,7 +147,7 @@ class Observer:
 
     def contributes(self, counts: bool) -> None:
         with self.guard():
-            self.link.event("contribution", counts=counts, **self.batches(), **self._losses.so_far())
+            self.link.event("contribution", counts=counts, **self.batches(), **self._losses.if_at_hand())
             self._samples, self._batch_ends = [], []
 
     def voted(self, committed: bool, step: int, participants: int) -> None:
@@ -155,7 +155,7 @@ class Observer:
             fields = self._losses.so_far() | {"rates": self.optimizers.rates(), "participants": participants}
             self.link.event("vote", committed=committed, step=step, updates=self._updates, **fields)
             self._losses.clear()
-            self._updates = 0
+            self._updates, self._updates_last_round = 0, self._updates
             self._step, self._refused = step, not committed
             if not committed:
                 self._tripwires.begin_step(step, self._roles, after_commit=False)
@@ -167,12 +167,15 @@ class Observer:
 
         `synced` is what the replicas now share, where that is not everything.
         """
-        from trainquake.probe.training import state_of
-
         self._stepped = None
         with self.guard():
-            state = state_of(*synced()) if synced else self.optimizers.state()
-            self.link.event("digest", state=state, **self._for_replay(synced))
+            more, step = {}, self._step
+            if "TRAINQUAKE_REPLAY" in os.environ and self._tripwires.rank == 0:
+                every = max(1, _UPDATES_BETWEEN_ANCHORS // max(1, self._updates_last_round))
+                more = self._commits.for_replay(
+                    step, self._quorum_id, synced, every * ("store-host" in self._roles)
+                )
+            self._commits.report(step, self._quorum_id, synced, **more)
             if self._inputs is not None:
                 inputs, self._inputs = self._inputs, None
                 self.link.event("inputs", fingerprint=inputs.fingerprint())
@@ -180,29 +183,10 @@ class Observer:
         with self.guard():
             self._tripwires.begin_step(self._step + 1, self._roles, after_commit=True)
 
-    def _for_replay(self, synced: Callable[[], Synced] | None) -> Message:
-        if "TRAINQUAKE_REPLAY" not in os.environ or self._tripwires.rank != 0:
-            return {}
-        from trainquake.probe import sketch
-
-        parameters, optimizers = (
-            synced() if synced else (self.optimizers.parameters(), self.optimizers.inner())
-        )
-        if not 0 < sum(each.numel() for each in parameters) <= sketch.MOST_WEIGHTS:
-            return {}
-        # While fragments stream, each has its turn in a run of consecutive steps.
-        if "store-host" in self._roles and self._step % sketch.ANCHOR_EVERY < max(
-            1, len(self.optimizers.outer)
-        ):
-            weights = base64.b64encode(sketch.flat(parameters).numpy().tobytes()).decode()
-            self.link.send(
-                {"op": "weights", "step": self._step, "quorum": self._quorum_id, "weights": weights}
-            )
-        return {"sketch": sketch.sketch(parameters, optimizers)}
-
-    def report_state(self, event: str, state: Callable[[], Message | None], **fields: Any) -> None:
+    def report_state(self, event: str, **fields: Any) -> None:
         with self.guard():
-            self.link.event(event, state=state(), **fields)
+            state = self.optimizers.state()
+            self.link.event(event, state=state and state.result(), **fields)
 
     def reach(self, phase: str) -> None:
         tripped = False

@@ -12,8 +12,6 @@ import torch
 PARAMETERS = "parameters"
 #: A model with more weights than this is not replayed.
 MOST_WEIGHTS = 2_000_000
-#: The whole weights are sent this often, so that a replay's rounding errors never grow for long.
-ANCHOR_EVERY = 25
 _PROJECTIONS = 3
 
 

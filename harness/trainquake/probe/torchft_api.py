@@ -241,9 +241,7 @@ class _Wrappers:
 
     def donate(self, proceed: Callable[[], Any]) -> Any:
         state = proceed()
-        self.observer.report_state(
-            "sent", lambda: self.observer.optimizers.state(), **self.observer.batches()
-        )
+        self.observer.report_state("sent", **self.observer.batches())
         return state
 
     def apply_heal(self, proceed: Callable[[], None]) -> None:
@@ -259,9 +257,7 @@ class _Wrappers:
             ]
         proceed()
         if received is not None:
-            self.observer.report_state(
-                "healed", lambda: self.observer.optimizers.state(), parts=list(dict.fromkeys(parts))[:20]
-            )
+            self.observer.report_state("healed", parts=list(dict.fromkeys(parts))[:20])
 
     def construct_local_sgd(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from trainquake.probe.digest import digest
+from trainquake.probe.digest import Digest
 from trainquake.wire import Message
 
 
@@ -46,17 +46,26 @@ class Optimizers:
     def rates(self) -> list[float]:
         return [float(group["lr"]) for each in self.inner() for group in each.param_groups if "lr" in group]
 
-    def state(self) -> Message | None:
-        """The digests of the parameters and the inner optimizers, or None if there is no optimizer."""
+    def state(self) -> State | None:
+        """Of the parameters and the inner optimizers, or None if there is no optimizer."""
         inner = self.inner()
-        if not inner:
-            return None
-        return state_of(self.parameters(), inner) | {"rates": self.rates()}
+        return State(self.parameters(), inner, self.rates()) if inner else None
 
 
-def state_of(parameters: Iterable[Any], optimizers: Iterable[Any] = ()) -> Message:
-    state = [value for optimizer in optimizers for value in _state_values(optimizer)]
-    return {"parameters": digest(parameters), "optimizer": digest(state)}
+class State:
+    def __init__(
+        self, parameters: Iterable[Any], optimizers: Iterable[Any], rates: Iterable[float] = ()
+    ) -> None:
+        state = [value for optimizer in optimizers for value in _state_values(optimizer)]
+        self._digests = {"parameters": Digest(parameters), "optimizer": Digest(state)}
+        self._rates = list(rates)
+
+    @property
+    def must_wait(self) -> bool:
+        return any(each.must_wait for each in self._digests.values())
+
+    def result(self) -> Message:
+        return {**{name: each.result() for name, each in self._digests.items()}, "rates": self._rates}
 
 
 def _parameters(optimizer: Any) -> Iterator[Any]:

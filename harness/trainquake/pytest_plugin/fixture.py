@@ -20,6 +20,7 @@ from trainquake.scenario.faults import Fault
 from trainquake.scenario.loading import load_profile, load_scenario, with_settings
 from trainquake.scenario.models import Expect, Job, Profile, Scenario, Timeouts
 from trainquake.scenario.plan import resolve_timeouts
+from trainquake.starter import PROFILE
 
 _MARKER_KEYS = {"chaos": ("seed", "time_scale"), "chaos_expect": ("fail", "inconclusive")}
 
@@ -35,6 +36,8 @@ class Chaos:
         cluster = self._config.invocation_params.dir / named if named else None
         if cluster is None and backend is None and (default := self._config.getini("chaos_cluster")):
             cluster = self._config.rootpath / default
+        elif cluster is None and backend is None and (self._config.rootpath / PROFILE).is_file():
+            cluster = self._config.rootpath / PROFILE
         #: Where jobs run, with the defaults and budgets that go with the place.
         self.profile: Profile = load_profile(cluster, backend)
 

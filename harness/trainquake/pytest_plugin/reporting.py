@@ -36,7 +36,7 @@ class Reporter:
         import msgspec
 
         from trainquake.history.store import write_file
-        from trainquake.render import html, junit
+        from trainquake.render import html, junit, markdown
         from trainquake.render.invocation import TestRecord
         from trainquake.runner.secrets import Redactor
 
@@ -52,6 +52,7 @@ class Reporter:
         self._written = [self._folder / html.FILE, self._folder / junit.FILE]
         write_file(self._written[0], html.invocation_page(tests, command, interrupted))
         write_file(self._written[1], junit.for_invocation(tests))
+        write_file(self._folder / markdown.FILE, markdown.for_invocation(tests, interrupted))
         # Not every file system has links, and `latest` may be somebody's folder.
         with contextlib.suppress(OSError):
             link = self._folder.with_name("latest")

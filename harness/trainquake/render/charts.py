@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from trainquake.history.records import Incarnation
-from trainquake.history.timeline import Timeline
-from trainquake.wire import LIGHTHOUSE
-from trainquake.words import seconds
+import numpy
 
-WIDTH, LEFT, RIGHT = 1000, 86, 985
+from trainquake.checks.result import Result
+from trainquake.history.timeline import Timeline
+from trainquake.render import activity
+from trainquake.wire import LIGHTHOUSE
+from trainquake.words import counted, seconds
+
+#: Marks are drawn from 0 to SPAN, in a frame of their own that zooming stretches.
+WIDTH, LEFT, SPAN = 1000, 86, 900
 _MOST_POINTS = 900
+_MOST_MARKS = 2000
 
 
 @dataclass
@@ -39,6 +45,7 @@ class Plot:
     #: SVG points, by style.
     lines: dict[str, str]
     dots: list[tuple[float, float, str]] = field(default_factory=list)
+    band: str = ""
 
 
 class Scale:
@@ -48,7 +55,7 @@ class Scale:
 
     def __call__(self, value: float) -> float:
         share = (min(max(value, self.low), self.high) - self.low) / (self.high - self.low)
-        return round(self._start + share * (self._end - self._start), 1)
+        return round(self._start + share * (self._end - self._start), 3)
 
     def ticks(self, about: int, least: float = 0) -> list[float]:
         rough = (self.high - self.low) / about
@@ -58,86 +65,89 @@ class Scale:
 
 
 class Charts:
-    def __init__(self, run: Timeline) -> None:
+    def __init__(self, run: Timeline, result: Result) -> None:
         self._run = run
         # Start-up can take far longer than the part worth seeing.
         moments = [each.t for each in run.lineage.commits[:1]] + [
             each.hit.start for each in run.recoveries[:1]
         ]
         first = min(moments, default=0.0)
-        self.x = Scale(max(0.0, first - 0.04 * (run.end - first)), run.end, LEFT, RIGHT)
-        self.time_ticks = [(self.x(t), seconds(t)) for t in self.x.ticks(9)]
+        self.x = Scale(max(0.0, first - 0.04 * (run.end - first)), run.end, 0, SPAN)
+        # Round numbers of hours or minutes, where the run is that long.
+        unit = next(unit for unit in (3600, 60, 1) if unit == 1 or self.x.high - self.x.low > 10 * unit)
+        ticks = Scale(self.x.low / unit, self.x.high / unit, 0, SPAN).ticks(9)
+        self.time_ticks = [(self.x(tick * unit), seconds(tick * unit)) for tick in ticks]
         self.fault_lines = sorted({self.x(recovery.hit.start) for recovery in run.recoveries})
         self.lanes = [self._lane(replica) for replica in range(LIGHTHOUSE, run.plan.job.replicas)]
         self.lane_height = 26 if len(self.lanes) <= 10 else 16
+        self.transfers = [
+            (donor + 1, healer + 1, self._bar(span)) for donor, healer, span in activity.transfers(run)
+        ]
+        self.quorums = [
+            (
+                self.x(each.at),
+                f"quorum {each.id} from step {each.first_step}: {counted(len(each.replicas), 'replica')}",
+            )
+            for each in result.quorums[:: max(1, len(result.quorums) // _MOST_MARKS)]
+        ]
         self.participants = self._participants()
-        self.loss = self._loss()
+        self.throughput = self._throughput()
+        parity = next(check for check in result.checks if check.name == "loss-parity")
+        self.loss = self._loss(parity.figures.get("tolerance", 0.0))
 
-    def _bar(self, style: str, start: float, end: float, title: str = "") -> Bar:
-        return Bar(style, self.x(start), round(max(self.x(end) - self.x(start), 0.6), 1), title)
+    def _bar(self, span: activity.Span) -> Bar:
+        start = self.x(span.start)
+        return Bar(span.style, start, round(max(self.x(span.end) - start, 0.001), 3), span.title)
 
     def _lane(self, replica: int) -> Lane:
         run = self._run
-        lane = Lane("lighthouse" if replica == LIGHTHOUSE else f"replica {replica}")
-        for incarnation in run.records.incarnations[replica].values():
-            lane.bars += self._life(incarnation)
-        lane.bars += self._steps(replica)
-        for recovery in (each for each in run.recoveries if each.hit.replica == replica):
-            hit, reached = recovery.hit, recovery.hit.end
-            title = f"{hit.label} at step {hit.fired.step}, {hit.start:.2f} s"
-            lane.faults.append(self._bar("fault", hit.start, hit.end, title))
-            for name, length in recovery.phases.items():
-                if length > 0:
-                    style = name.replace(" ", "-")
-                    lane.bars.append(
-                        self._bar(style, reached, reached + length, f"{name}: {seconds(length)}")
-                    )
-                reached += length
-        for death in (each for each in run.deaths if each.replica == replica and each.aimed is None):
-            lane.deaths.append(self._bar("death", death.t, death.t, f"died: {death.cause}"))
-        return lane
+        own = [recovery for recovery in run.recoveries if recovery.hit.replica == replica]
+        recovering = (span for recovery in own for span in activity.phases(recovery))
+        bystanders = (each for each in run.deaths if each.replica == replica and each.aimed is None)
+        return Lane(
+            activity.name_of(replica),
+            list(map(self._bar, (*activity.lives(run, replica), *activity.steps(run, replica), *recovering))),
+            [self._bar(activity.fault(run, recovery)) for recovery in own],
+            [self._bar(activity.Span("death", each.t, each.t, f"died: {each.cause}")) for each in bystanders],
+        )
 
-    def _life(self, incarnation: Incarnation) -> Iterator[Bar]:
-        if incarnation.spawned:
-            end = min((each.t for each in incarnation.exits), default=self._run.end)
-            style = "training" if incarnation.replica == LIGHTHOUSE else "waiting"
-            yield self._bar(style, incarnation.spawned[0].t, end, f"incarnation {incarnation.number}")
+    def _throughput(self) -> Plot | None:
+        """Contributions to surviving steps a second.
 
-    def _steps(self, replica: int) -> Iterator[Bar]:
-        """Stretches of commits, merged until something interrupts them."""
-        run = self._run
-        reach = 3 * run.usual_interval
-        stretches: list[tuple[str, float, float, int, int]] = []
-        for rank in run.records.leaders[replica]:
-            for attempt in rank.rounds:
-                commit = run.lineage.by_key.get(attempt.key)
-                if commit is None or not attempt.committed:
-                    continue
-                style = "training" if commit.survived else "discarded"
-                start, first = max(attempt.began, commit.t - run.usual_interval), commit.step
-                if stretches and stretches[-1][0] == style and commit.t - stretches[-1][2] <= reach:
-                    _, start, _, first, _ = stretches.pop()
-                stretches.append((style, start, commit.t, first, commit.step))
-        for style, start, end, first, last in stretches:
-            yield self._bar(
-                style, start, end, f"steps {first} to {last}" + ", discarded" * (style != "training")
-            )
+        Each is spread over the time since the commit before it.
+        """
+        run, height = self._run, 90
+        if len(run.surviving) < 2:
+            return None
+        times = [commit.t for commit in run.surviving]
+        done = numpy.cumsum([len(commit.contributors) for commit in run.surviving])
+        edges = numpy.linspace(times[0], run.end, min(_MOST_POINTS, max(20, len(times))) + 1)
+        rates = numpy.diff(numpy.interp(edges, times, done)) / max(edges[1] - edges[0], 1e-9)
+        y = Scale(0, float(rates.max()) * 1.05, height - 6, 8)
+        points = [
+            (self.x(float(t)), y(float(rate)))
+            for pair, rate in zip(itertools.pairwise(edges), rates, strict=True)
+            for t in pair
+        ]
+        return Plot(height, [(y(tick), f"{tick:.4g}") for tick in y.ticks(3)], {"own": _points(points)})
 
     def _participants(self) -> Plot:
         run, height = self._run, 90
-        y = Scale(0, run.plan.job.replicas, height - 6, 8)
+        least = run.plan.expect.min_participants or run.plan.min_replicas
+        lowest = min([least, *(commit.participants for commit in run.surviving)])
+        y = Scale(max(0, lowest - 2), run.plan.job.replicas, height - 6, 8)
         points: list[tuple[float, float]] = []
         for commit in run.surviving:
             level = y(commit.participants)
             if not points or level != points[-1][1]:
                 points += [(self.x(commit.t), points[-1][1])] if points else []
                 points.append((self.x(commit.t), level))
-        points += [(RIGHT, level) for _, level in points[-1:]]
-        floor = y(run.plan.expect.min_participants or run.plan.min_replicas)
-        lines = {"floor": _points([(LEFT, floor), (RIGHT, floor)]), "own": _points(points)}
+        points += [(SPAN, level) for _, level in points[-1:]]
+        floor = y(least)
+        lines = {"floor": _points([(0, floor), (SPAN, floor)]), "own": _points(points)}
         return Plot(height, [(y(tick), f"{tick:g}") for tick in y.ticks(4, least=1)], lines)
 
-    def _loss(self) -> Plot | None:
+    def _loss(self, tolerance: float) -> Plot | None:
         run, height = self._run, 220
         curve, when = run.curve(), {commit.step: commit.t for commit in run.surviving}
         own = {step: loss for step, loss in curve.loss.items() if math.isfinite(loss)}
@@ -165,7 +175,12 @@ class Charts:
             for step, loss in held_out
             if math.isfinite(loss)
         ]
-        return Plot(height, [(y(tick), f"{tick:.4g}") for tick in y.ticks(5)], lines, dots)
+        upper, lower = (
+            [(self.x(t), y(loss * (1 + side * tolerance))) for t, loss in series["baseline"]]
+            for side in (1, -1)
+        )
+        band = _points(upper + lower[::-1]) if tolerance else ""
+        return Plot(height, [(y(tick), f"{tick:.4g}") for tick in y.ticks(5)], lines, dots, band)
 
 
 def _thinned(losses: dict[int, float], when: dict[int, float], size: int) -> list[tuple[float, float]]:
@@ -175,4 +190,4 @@ def _thinned(losses: dict[int, float], when: dict[int, float], size: int) -> lis
 
 
 def _points(points: Sequence[tuple[float, float]]) -> str:
-    return " ".join(f"{x:g},{y:g}" for x, y in points)
+    return " ".join(f"{x:.7g},{y:.4g}" for x, y in points)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,9 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from trainquake.checks.result import Result
+from trainquake.comparison import Comparison
 from trainquake.history import events as ev
+from trainquake.history.goodput import CAUSES
 from trainquake.render.text import printable
 from trainquake.scenario.plan import Plan
 from trainquake.wire import LIGHTHOUSE
@@ -139,6 +141,64 @@ def print_result(out: Console, result: Result, report: Path | None) -> None:
         out.print(printable(f"repeat: {result.repeat}"))
 
 
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(len(printable(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    for first, *rest in rows:
+        cells = [
+            first.ljust(widths[0]),
+            *(cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)),
+        ]
+        print(printable("  " + "  ".join(cells).rstrip()))
+
+
+def print_goodput(results: Sequence[Result]) -> None:
+    """A column for each run."""
+    columns = [
+        [
+            "",
+            "verdict",
+            "goodput",
+            "step efficiency",
+            "participation",
+            "training efficiency",
+            "productive",
+            *CAUSES,
+            "wall clock",
+        ]
+    ]
+    for result in results:
+        good = result.goodput
+        shares = (good.share, good.step_efficiency, good.participation, good.training_efficiency)
+        times = (good.productive, *good.lost.values(), result.seconds)
+        columns.append(
+            [
+                result.orchestrator,
+                result.verdict,
+                *(f"{each:.1%}" for each in shares),
+                *(f"{each:,.2f} s" for each in times),
+            ]
+        )
+    print_table(list(zip(*columns, strict=True)))
+
+
+def print_comparison(comparison: Comparison) -> None:
+    for name, results in comparison.rivals.items():
+        print(printable(name))
+        print_goodput(results)
+    for series in comparison.series:
+        print(printable(series.name))
+        rows = [["started", "verdict", *(trend.measure.name for trend in series.trends), "changed"]]
+        for night, result in enumerate(series.results):
+            shown = (
+                "" if (value := each.values[night]) is None else each.measure.show(value)
+                for each in series.trends
+            )
+            rows.append([result.started, result.verdict, *shown, ", ".join(series.changes[night])])
+        print_table(rows)
+    for line in comparison.regressions:
+        print(printable(f"regression: {line}"))
+
+
 def print_plan(plan: Plan) -> None:
     job, expect, cap = plan.job, plan.expect, plan.schedule.max_down
     what = shlex.join(job.command) if job.command else f"{job.workload}, {job.sync}"
@@ -159,6 +219,7 @@ def print_plan(plan: Plan) -> None:
     for index, occurrence in enumerate(plan.occurrences):
         fault = plan.fault_of(index)
         when = f"step {fault.at_step}" if occurrence.at is None else seconds(occurrence.at)
+        when += f", {fault.when}" if fault.when else ""
         lasts = (
             ""
             if not fault.lasts

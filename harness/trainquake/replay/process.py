@@ -31,13 +31,15 @@ def _function(name: str) -> Callable[[Any], Replayable]:
     return found
 
 
-def _widest_gap(each: Round, parameters: list[Any], optimizers: list[Any]) -> tuple[str, float]:
+def _widest_gap(each: Round, parameters: list[Any], optimizers: list[Any], sync: str) -> tuple[str, float]:
     assert each.sketch is not None
     own, gaps = sketch(parameters, optimizers), {}
     for part in own.keys() | each.sketch.keys():
         ours, theirs = own.get(part), each.sketch.get(part)
         apart = max(abs(a - b) for a, b in zip(ours, theirs, strict=True)) if ours and theirs else math.inf
-        gaps[part] = apart / max(ours[0] if ours else 0, 1e-30)
+        # An outer optimizer's state is made of differences of weights, so it has their rounding errors.
+        size = own.get(part if sync == "ddp" else PARAMETERS)
+        gaps[part] = apart / max(size[0] if size else 0, 1e-30)
     if each.weights is not None:
         held, mine = (
             torch.frombuffer(bytearray(Path(each.weights).read_bytes()), dtype=torch.float32),
@@ -58,7 +60,7 @@ def main() -> None:
     gaps = {}
     for each, synced in (simulation.ddp if script.sync == "ddp" else simulation.local)(make, script.rounds):
         if each.sketch is not None:
-            gaps[each.step] = _widest_gap(each, *synced)
+            gaps[each.step] = _widest_gap(each, *synced, script.sync)
             if gaps[each.step][1] > TOLERANCE:
                 break
     Path(sys.argv[2]).write_bytes(msgspec.json.encode(gaps))

@@ -148,7 +148,7 @@ def _key(plan: Plan, run: Timeline, seed: int) -> str | None:
         inherited = {name: value for name, value in os.environ.items() if not _VOLATILE.fullmatch(name)}
     shape = {
         "job": plan.job.model_dump(
-            exclude={"steps", "duration", "timeouts", "min_replicas", *_OF_THE_ORCHESTRATOR}
+            exclude={"steps", "duration", "timeouts", "min_replicas", "digest_every", *_OF_THE_ORCHESTRATOR}
         ),
         "folder": plan.folder if plan.job.command else None,
         "seed": seed,

@@ -13,8 +13,8 @@ from trainquake.checks.result import FaultResult, RunVerdict, judge
 from trainquake.errors import BadInput
 from trainquake.history import store
 from trainquake.history.goodput import Goodput
-from trainquake.history.timeline import Timeline
-from trainquake.render import html, junit
+from trainquake.history.timeline import Timeline, without_collections
+from trainquake.render import html, junit, markdown, trace
 from trainquake.scenario.models import Expect
 from trainquake.scenario.values import choose
 
@@ -32,7 +32,8 @@ class Run:
     def __init__(self, folder: Path, timeline: Timeline) -> None:
         self.folder = folder
         self._timeline = timeline
-        self._result = judge(timeline)
+        with without_collections():
+            self._result = judge(timeline)
         #: The checks that a test has said it expects not to pass.
         self._declared: set[str] = set()
 
@@ -191,6 +192,9 @@ class Run:
         return "\n".join([*lines, f"repeat: {result.repeat}"] if result.repeat else lines)
 
     def _write_reports(self) -> None:
-        store.write_json(self.folder / store.RESULT, self._result)
-        store.write_file(self.folder / junit.FILE, junit.for_run(self._result))
-        store.write_file(self.report, html.run_page(self._timeline, self._result))
+        with without_collections():
+            store.write_json(self.folder / store.RESULT, self._result)
+            store.write_file(self.folder / junit.FILE, junit.for_run(self._result))
+            store.write_file(self.folder / markdown.FILE, markdown.for_run(self._result))
+            store.write_file(self.folder / trace.FILE, trace.for_run(self._timeline))
+            store.write_file(self.report, html.run_page(self._timeline, self._result))

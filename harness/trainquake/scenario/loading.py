@@ -19,11 +19,14 @@ from trainquake.words import suggestion
 MAX_BYTES = 1_000_000
 
 
-def ready_scenarios() -> dict[str, Path]:
+def shipped(name: str) -> Path:
+    """A wheel carries these files inside the package; a checkout has them at its top."""
     package = Path(__file__).parents[1]
-    # A wheel carries them inside the package; a checkout has them at its top.
-    folder = package / "faults" if (package / "faults").is_dir() else package.parents[1] / "faults"
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+    return (package / "shipped" if (package / "shipped").is_dir() else package.parents[1]) / name
+
+
+def ready_scenarios() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped("faults").glob("*.toml"))}
 
 
 def load_scenario(source: str | os.PathLike[str]) -> Scenario:

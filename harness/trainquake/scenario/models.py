@@ -104,6 +104,7 @@ class Job(Model):
     ] = "restart"
     restart_delay: Duration = 0.0
     monarch: MonarchSettings = Field(default_factory=MonarchSettings)
+    digest_every: Count = 1
     #: For checkpoint-restart of a built-in workload.
     checkpoint_every: Count = 10
     checkpoint_folder: Absolute | None = None

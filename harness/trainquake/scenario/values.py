@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
@@ -119,7 +120,7 @@ def choose(value: object, choices: Iterable[str], what: str) -> str:
 
 
 def one_of(choices: Iterable[str], what: str) -> Any:
-    return BeforeValidator(lambda value: choose(value, choices, what))
+    return BeforeValidator(functools.partial(choose, choices=choices, what=what))
 
 
 Duration = Annotated[float, BeforeValidator(parse_duration)]

@@ -42,13 +42,12 @@ class _OutOfTime(Exception):
 
 class Searcher:
     def __init__(
-        self, scenario: Scenario, profile: Profile, folder: Path, say: Callable[[str], None], flags: list[str]
+        self, scenario: Scenario, profile: Profile, say: Callable[[str], None], flags: list[str]
     ) -> None:
         self.findings: dict[str, Finding] = {}
         self.verdicts: Counter[str] = Counter()
         self._scenario = _for_searching(scenario)
         self._profile = profile
-        self._folder = folder
         self._say = say
         self._flags = flags
         self._numbers = itertools.count(1)
@@ -59,6 +58,7 @@ class Searcher:
 
     def search(
         self,
+        folder: Path,
         budget: float,
         seed: int,
         guided: bool = True,
@@ -66,7 +66,7 @@ class Searcher:
     ) -> str:
         """Returns why nothing could be searched, if the job does not pass even without faults."""
         self._began, self._deadline = time.monotonic(), time.monotonic() + budget
-        dice = random.Random(seed)
+        self._folder, dice = folder, random.Random(seed)
         run, symptom = self._run(())
         if run.verdict != "pass":
             if symptom is not None:

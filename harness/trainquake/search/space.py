@@ -46,7 +46,8 @@ class Variant:
         return "duration" in self.model.model_fields
 
     def fault(self, **keys: Any) -> Fault:
-        return self.model(**keys | dict(self.settings))
+        keys.update(self.settings)
+        return self.model(**keys)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,77 @@
+"""`check` and `report` on a day of 256 ranks, against the time that decoding its history takes."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+from generated import generate
+from targets import leave, report
+
+from trainquake.history.events import AnyEvent
+
+
+def decoding(folder: Path) -> float:
+    """Line by line into typed events, with the quickest decoder that we know of, keeping none."""
+    decode, began = msgspec.json.Decoder(AnyEvent).decode, time.perf_counter()
+    with (folder / "history.jsonl").open("rb") as file:
+        for line in file:
+            decode(line)
+    return time.perf_counter() - began
+
+
+def parsing(folder: Path) -> float:
+    began = time.perf_counter()
+    with (folder / "history.jsonl").open("rb") as file:
+        for line in file:
+            json.loads(line)
+    return time.perf_counter() - began
+
+
+def command(*words: object) -> tuple[float, float]:
+    """Its seconds and its peak memory in MB, start-up and all."""
+    began = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, "-m", "trainquake", *map(str, words)], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, "the generated run has to pass"
+    return time.perf_counter() - began, usage.ru_maxrss / 1024
+
+
+def main(parent: Path) -> None:
+    large, small = parent / "large", parent / "small"
+    generate(large)
+    generate(small, steps=864, faults=48)
+    sizes = [(folder / "history.jsonl").stat().st_size for folder in (large, small)]
+    report("the history", sizes[0] / 1e6, " MB")
+    report("decoding it with msgspec", decoded := decoding(large), " s")
+    report("decoding it with json", parsed := parsing(large), " s")
+    for name in ("check", "report"):
+        (seconds, memory), (few_seconds, little_memory) = command(name, large), command(name, small)
+        report(f"{name}, over decoding with msgspec", seconds / decoded, "×", most=3)
+        report(f"{name}, over decoding with json", seconds / parsed, "×")
+        report(f"{name}, memory", memory, " MB", most=1000)
+        report(
+            f"{name}, growth of time from a tenth, over the history's",
+            seconds / few_seconds * sizes[1] / sizes[0],
+            "×",
+            most=1,
+        )
+        report(
+            f"{name}, growth of memory from a tenth, over the history's",
+            memory / little_memory * sizes[1] / sizes[0],
+            "×",
+            most=1,
+        )
+    report("the page", (large / "report.html").stat().st_size / 1e6, " MB", most=5)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
+    leave()

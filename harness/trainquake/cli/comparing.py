@@ -1,0 +1,112 @@
+"""`trainquake compare`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from trainquake import comparison
+from trainquake.checks.result import Result
+from trainquake.cli.options import (
+    EXIT_STATUS,
+    BackendOption,
+    ClusterOption,
+    OutOption,
+    SeedOption,
+    SetOption,
+    TimeScaleOption,
+)
+from trainquake.cli.running import plan_of, watch
+from trainquake.errors import BadInput
+from trainquake.history import store
+from trainquake.history.events import FORMAT
+from trainquake.render import html, terminal
+from trainquake.render.text import printable
+from trainquake.runner import folders
+from trainquake.runner.outcome import open_run
+
+
+def compare(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="DIR... | SCENARIO", help="Folders of runs, or one scenario.")
+    ],
+    out: OutOption = None,
+    backend: BackendOption = None,
+    cluster: ClusterOption = None,
+    seed: SeedOption = None,
+    time_scale: TimeScaleOption = 1.0,
+    settings: SetOption = None,
+) -> None:
+    """Show trends over stored runs, and exit 1 on a regression. Or run a scenario both with peer healing and
+    with checkpoint-restart, and set the two side by side.
+    """
+    if len(sources) == 1 and not Path(sources[0]).is_dir():
+        healing = plan_of(sources[0], backend, cluster, seed, time_scale, settings)
+        if healing.job.orchestrator not in ("restart", "monarch"):
+            raise BadInput("is to be the one that heals from peers: restart or monarch", "job.orchestrator")
+        whole = plan_of(
+            sources[0],
+            backend,
+            cluster,
+            seed,
+            time_scale,
+            [*(settings or []), "job.orchestrator=checkpoint-restart"],
+        )
+        folder = folders.claim(out, f"compare-{healing.name}")
+        (folder / store.LOGS).rmdir()
+        runs = [watch(plan, folders.claim(folder / plan.job.orchestrator, "")) for plan in (healing, whole)]
+        found = comparison.compare([(healing.name, run._result) for run in runs])
+        status = next(
+            (EXIT_STATUS[each] for each in ("fail", "inconclusive") if each in {run.verdict for run in runs}),
+            0,
+        )
+    else:
+        if backend or cluster or settings or seed is not None or time_scale != 1:
+            raise BadInput("stored runs take no option but --out")
+        found = comparison.compare(_stored(list(map(Path, sources))))
+        if not (found.series or found.rivals):
+            raise BadInput("no two of these runs are of the same scenario, so there is nothing to compare")
+        folder = folders.claim(out, "compare")
+        (folder / store.LOGS).rmdir()
+        status = int(bool(found.regressions))
+    store.write_file(folder / html.FILE, html.comparison_page(found))
+    terminal.print_comparison(found)
+    print(printable(f"report: {folder / html.FILE}"))
+    raise typer.Exit(status)
+
+
+def _stored(sources: list[Path]) -> list[tuple[str, Result]]:
+    """Each is a run folder, a pytest invocation's folder, or a folder of either."""
+    runs: dict[Path, None] = {}
+    for source in sources:
+        patterns = (f"{'*/' * depth}{store.PLAN}" for depth in range(3))
+        plans = [
+            path
+            for pattern in patterns
+            for path in sorted(source.glob(pattern))
+            if path.parent.parent.name != "baselines"
+        ]
+        if not plans:
+            raise BadInput("has no run folder in it" if source.is_dir() else "no such folder", str(source))
+        # `latest` is a link to one of the others.
+        runs |= dict.fromkeys(path.parent.resolve() for path in plans)
+    results = [(folder, _result_in(folder)) for folder in runs]
+    # A test may make several runs, and two files may have tests of one name. Its folders tell them apart.
+    return [
+        (folder.name if result.repeat.startswith("pytest ") else result.name, result)
+        for folder, result in results
+    ]
+
+
+def _result_in(folder: Path) -> Result:
+    try:
+        result = msgspec.json.decode((folder / store.RESULT).read_bytes(), type=Result)
+        if result.format == FORMAT:
+            return result
+    except (OSError, ValueError):
+        pass
+    # An earlier release wrote it, or its run was cut short.
+    return open_run(folder)._result

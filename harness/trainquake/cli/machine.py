@@ -1,0 +1,84 @@
+"""The commands about this machine, and about trainquake itself."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import sys
+import textwrap
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trainquake import scratch, starter
+from trainquake.backends import ledger
+from trainquake.doctor import examine
+from trainquake.errors import BackendError, TrainquakeError
+from trainquake.render.text import printable
+from trainquake.scenario.faults import KINDS
+from trainquake.scenario.loading import load_scenario, ready_scenarios
+from trainquake.scenario.schema import scenario_schema
+from trainquake.words import counted
+
+_HANGING: dict[str, Any] = {"subsequent_indent": " " * 11, "break_on_hyphens": False}
+
+
+def list_ready() -> None:
+    """List the ready scenarios and the kinds of fault."""
+    print("Ready scenarios:")
+    for name, path in ready_scenarios().items():
+        print(f"  {name:<34}{load_scenario(path).description}")
+    print("Kinds of fault:")
+    for kind, model in KINDS.items():
+        print(f"  {kind:<34}{(model.__doc__ or '').splitlines()[0]}")
+
+
+def doctor() -> None:
+    """Say which backends and faults work on this machine, and how to get the others."""
+    lines = list(examine())
+    for section, group in itertools.groupby(lines, lambda line: line.section):
+        print(section)
+        for line in group:
+            print(textwrap.fill(line.what, 100, initial_indent=f"  {line.status:<9}", **_HANGING))
+            if line.advice:
+                print(textwrap.fill(line.advice, 100, initial_indent=" " * 11, **_HANGING))
+    raise typer.Exit(int(any(line.status == "broken" for line in lines)))
+
+
+def cleanup(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """Remove the containers, jobs, pods, processes and files that your dead runs left. Run folders stay."""
+    folders_left, stuck = list(scratch.abandoned()), False
+    for folder in folders_left:
+        what = f"{folder} and {counted(len(scratch.strays(folder)), 'process', 'processes')}"
+        what += f", and whatever the {run} holds" if (run := ledger.holder(folder)) else ""
+        try:
+            if dry_run:
+                print(f"would remove {what}")
+                continue
+            ledger.sweep(folder)
+            if not scratch.remove(folder):
+                raise BackendError("a process does not die")
+            print(f"removed {what}")
+        except TrainquakeError as error:
+            print(f"error: {folder}: {error}; try again later", file=sys.stderr)
+            stuck = True
+    if not folders_left:
+        print("nothing was left behind")
+    raise typer.Exit(int(stuck))
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The top of your repository.")] = Path(),
+) -> None:
+    """Copy starter suites, scenarios and a profile into your own repository."""
+    for name in starter.write(folder):
+        print(printable(f"made {folder / name}"))
+    print("Now run, in that folder: pytest suites/ -k recovery")
+
+
+def schema() -> None:
+    """Print the JSON Schema of scenario files."""
+    print(json.dumps(scenario_schema(), indent=1))

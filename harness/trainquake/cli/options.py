@@ -1,0 +1,46 @@
+"""What several commands have in common."""
+
+from __future__ import annotations
+
+import signal
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from trainquake.render import terminal
+from trainquake.runner.outcome import Run
+
+EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
+
+ScenarioArgument = Annotated[str, typer.Argument(help="A TOML file, or the name of a ready scenario.")]
+FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+BackendOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="local (the default), docker, slurm, kubernetes or ssh.")
+]
+ClusterOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A profile: backend, defaults and budgets.")
+]
+SeedOption = Annotated[int | None, typer.Option(metavar="N", help="Replaces the scenario's seed.")]
+TimeScaleOption = Annotated[
+    float, typer.Option(metavar="X", help="Divides the fault schedule and the job's duration.")
+]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Changes a key, as in job.replicas=4.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+OutOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="A new folder. The default is in reports/.")
+]
+
+
+def stop_on_signals() -> None:
+    # A shell starts background jobs with SIGINT ignored, but whoever sends it means it. nohup's wish stands.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+
+def conclude(outcome: Run, page: Path | None) -> NoReturn:
+    terminal.print_result(terminal.console(), outcome._result, page)
+    raise typer.Exit(EXIT_STATUS[outcome.verdict])

@@ -1,0 +1,83 @@
+"""`trainquake search`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from trainquake.cli.options import (
+    EXIT_STATUS,
+    BackendOption,
+    ClusterOption,
+    OutOption,
+    ScenarioArgument,
+    SetOption,
+    stop_on_signals,
+)
+from trainquake.errors import BadInput
+from trainquake.history import store
+from trainquake.render.text import printable
+from trainquake.runner import folders
+from trainquake.scenario.loading import load_profile, load_scenario, with_settings
+from trainquake.scenario.values import parse_duration, positive
+from trainquake.search.searcher import Searcher
+from trainquake.words import counted
+
+
+def search(
+    scenario: ScenarioArgument,
+    budget: Annotated[str, typer.Option(metavar="TIME", help="No run is begun after this long.")] = "10m",
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Decides which plans are tried.")] = None,
+    out: OutOption = None,
+    backend: BackendOption = None,
+    cluster: ClusterOption = None,
+    settings: SetOption = None,
+) -> None:
+    """Look for faults that the scenario's job does not survive. Exit 1 if there are findings."""
+    try:
+        limit = positive(parse_duration(budget))
+    except ValueError as error:
+        raise BadInput(str(error), "--budget") from None
+    source = with_settings(load_scenario(scenario), settings or [])
+    flags = ["--backend", backend] if backend else ["--cluster", str(cluster)] if cluster else []
+    searcher = Searcher(
+        source, load_profile(cluster, backend), lambda line: print(printable(line), flush=True), flags
+    )
+    if source.faults:
+        print("the scenario's own faults are left out")
+    folder = folders.claim(out, f"search-{source.name}")
+    (folder / store.LOGS).rmdir()
+    stop_on_signals()
+    try:
+        obstacle = searcher.search(folder, limit, source.seed if seed is None else seed)
+    except KeyboardInterrupt:
+        obstacle = "the search was interrupted"
+    searcher.write_summary()
+    verdicts = searcher.verdicts
+    print(
+        f"{counted(verdicts.total(), 'run')}: "
+        + ", ".join(f"{count} {name}" for name, count in verdicts.items())
+    )
+    print(
+        "covered: "
+        + ", ".join(
+            f"{some} of {every:,} {name}" for name, (some, every) in searcher.coverage.figures().items()
+        )
+    )
+    for finding in searcher.findings.values():
+        print(
+            printable(
+                f"finding: {finding.symptom.name}; {counted(len(finding.faults), 'fault')},"
+                f" in {finding.rate} runs"
+            )
+        )
+        print(printable(f"  {folder / 'findings' / finding.name}.toml"))
+    # Finding nothing says something only if faults were survived.
+    if not (obstacle or searcher.coverage.landed):
+        obstacle = "no fault was tried; give a longer --budget"
+    elif not obstacle and verdicts["inconclusive"]:
+        obstacle = f"{counted(verdicts['inconclusive'], 'run')} could not be judged; see {folder / 'runs'}"
+    if obstacle:
+        print(printable(obstacle))
+    raise typer.Exit(EXIT_STATUS["fail" if searcher.findings else "inconclusive" if obstacle else "pass"])

@@ -1,0 +1,68 @@
+"""The commands that read a run folder."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated
+
+import msgspec
+import typer
+
+from trainquake.cli.options import EXIT_STATUS, FolderArgument, JsonOption, conclude
+from trainquake.errors import BadInput
+from trainquake.history.goodput import FAILURES_PER_NODE_DAY, GPUS_PER_NODE, mttf, project
+from trainquake.render import terminal
+from trainquake.runner.outcome import open_run
+from trainquake.words import counted, seconds
+
+
+def check(folder: FolderArgument, as_json: JsonOption = False) -> None:
+    """Judge a stored run again. Nothing in its folder changes."""
+    outcome = open_run(folder)
+    if as_json:
+        print(json.dumps(msgspec.to_builtins(outcome._result), indent=1))
+        raise typer.Exit(EXIT_STATUS[outcome.verdict])
+    conclude(outcome, outcome.report if outcome.report.exists() else None)
+
+
+def report(folder: FolderArgument) -> None:
+    """Judge a stored run again, and write its result.json, report.html and junit.xml anew."""
+    outcome = open_run(folder)
+    try:
+        outcome._write_reports()
+    except OSError as error:
+        raise BadInput(f"the reports cannot be written: {error.strerror}", str(folder)) from None
+    conclude(outcome, outcome.report)
+
+
+def goodput(
+    folder: FolderArgument,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, max=10**8, metavar="N", help="Project to a cluster of this size.")
+    ] = None,
+    gpus_per_replica: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="There. The default is this run's ranks.")
+    ] = None,
+    per_node_day: Annotated[
+        float, typer.Option(metavar="RATE", help=f"Failures a day of a node of {GPUS_PER_NODE} GPUs.")
+    ] = FAILURES_PER_NODE_DAY,
+) -> None:
+    """Show where a stored run's time went, and project it to another cluster."""
+    outcome = open_run(folder)
+    run = outcome._timeline
+    if not 0 < per_node_day <= 1e6:
+        raise BadInput("must be above 0, such as 0.0065", "--per-node-day")
+    if gpus is not None and (
+        outcome.verdict != "pass" or not any(each.seconds is not None for each in run.recoveries)
+    ):
+        raise BadInput("a projection needs a run that passed, and that recovered from a fault", str(folder))
+    terminal.print_goodput([outcome._result])
+    if gpus is not None:
+        replicas = max(1, gpus // (gpus_per_replica or run.plan.job.ranks_per_replica or 1))
+        found = project(run, outcome.goodput, replicas, mttf(gpus, per_node_day))
+        print(
+            "projection, not a measurement:"
+            f" {counted(gpus, 'GPU')} in {counted(replicas, 'replica')} fail every"
+            f" {seconds(found.mttf)}. At this run's {seconds(found.lost_per_failure)} a"
+            f" failure, goodput is {found.share:.2%}"
+        )
