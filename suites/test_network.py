@@ -32,15 +32,9 @@ def test_a_flapping_link(chaos, past_heartbeat):
 
 
 def test_a_short_cut_between_two_groups(chaos, past_heartbeat):
-    """A long one is torchft's livelock: see the next test."""
+    """A long one is torchft's livelock: see test_known_defects.py."""
     cut = Partition(target="replica:0,1", cut_from="replica:2,3", at_step=6, duration=past_heartbeat)
     chaos.run(Job(replicas=4, min_replicas=3, sync="ddp"), cut).assert_recovery_time()
-
-
-def test_torchft_livelocks_when_a_replica_reaches_only_the_lighthouse(chaos):
-    """A defect of torchft 0.2.0. This test fails when it is fixed."""
-    cut = Partition(target="replica:2", cut_from="peers", at_step=12, duration="forever")
-    chaos.run(three_replicas(), cut).assert_fails("quorum-continuity", match="livelock")
 
 
 @pytest.mark.parametrize("sync", ["ddp", "diloco"])

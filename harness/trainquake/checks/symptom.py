@@ -45,10 +45,12 @@ def first_symptom(run: Timeline, result: Result) -> Symptom | None:
     for found in in_telling_order([check for check in result.checks if check.verdict == "fail"]):
         if found.name == "blast-radius":
             death = next(death for death in run.deaths if death.aimed is None)
-            # The type and the line. The message has addresses and ids in it.
-            where = re.match(r"\w+ in \S+?:\d+", death.cause)
+            # The line alone: the message has addresses and ids in it, and one line can fail in several ways.
+            where = re.match(r"\w+ (in \S+?:\d+)", death.cause)
             return Symptom(
-                found.name, where[0] if where else re.sub(r"\d{3,}", "N", death.cause)[:80], death.t
+                found.name,
+                f"crash {where[1]}" if where else re.sub(r"\d{3,}", "N", death.cause)[:80],
+                death.t,
             )
         cause = next((name for phrase, name in _WAYS.items() if phrase in found.summary), "")
         return Symptom(found.name, cause, _when(run, found.figures.get("first_bad_step"), cause))

@@ -99,6 +99,8 @@ class Endings:
         )
         if self._firing.next_due < math.inf or in_line or watch.lagging():
             return None
+        if any(now < hit.start + 2 * self._plan.expect.max_stall for hit in watch.festering()):
+            return None
         for index in (*self._firing.armed, *self._firing.unfired):
             at_step, due = self._plan.fault_of(index).at_step, self._records.due.get(index)
             if at_step is not None and watch.step < at_step + SETTLE_STEPS:

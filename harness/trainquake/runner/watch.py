@@ -77,6 +77,24 @@ class Watch:
         """Hits that are still in force, or whose recovery is not decided."""
         return (hit for hit in self._open if hit not in self._written_off)
 
+    def festering(self) -> Iterator[Hit]:
+        """Faults that never end, whose victims have been in a quorum since. A few good steps prove little."""
+        for hit in self._written_off:
+            if (
+                hit.landed
+                and hit.fault.blocks
+                and hit.fault.on_host
+                and not hit.fault.fatal
+                and math.isinf(hit.fault.lasts)
+            ):
+                lives = self.records.leaders[hit.replica][-1:]
+                if any(
+                    each.quorum.t > hit.start + self.plan.timeout("heartbeat")
+                    for life in lives
+                    for each in life.rounds[-1:]
+                ):
+                    yield hit
+
     def is_up(self, replica: int) -> bool:
         incarnation = self.records.current(replica)
         dying = (hit for hit in self._open if hit.replica == replica and hit.fault.fatal and not hit.missed)

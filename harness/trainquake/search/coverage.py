@@ -16,6 +16,12 @@ def _combinations(cell: Cell) -> list[tuple[str, ...]]:
     return [each for size in (1, 2) for each in itertools.combinations(cell.features, size)]
 
 
+def _aim(cell: Cell) -> tuple[str, ...]:
+    """All but the phase."""
+    kind, _, role, overlap = cell.features
+    return kind, role, overlap
+
+
 class Coverage:
     def __init__(self, cells: Sequence[Cell]) -> None:
         self._cells = cells
@@ -25,16 +31,19 @@ class Coverage:
     def newest(self, cells: Sequence[Cell], dice: random.Random) -> Cell:
         """The one whose features, alone and in pairs, have been planned least."""
         candidates = dice.sample(cells, min(_CANDIDATES, len(cells)))
-        best = max(
-            candidates,
-            key=lambda cell: sum(1 / (1 + self._planned[each]) ** 2 for each in _combinations(cell)),
-        )
-        self._planned.update(_combinations(best))
+
+        def novelty(cell: Cell) -> tuple[int, float]:
+            return -self._planned[_aim(cell)], sum(
+                1 / (1 + self._planned[each]) ** 2 for each in _combinations(cell)
+            )
+
+        best = max(candidates, key=novelty)
+        self._planned.update([*_combinations(best), _aim(best)])
         return best
 
     def forget(self, cell: Cell) -> None:
         """The run ended before this one's turn."""
-        self._planned.subtract(_combinations(cell))
+        self._planned.subtract([*_combinations(cell), _aim(cell)])
 
     def shun(self, cell: Cell) -> None:
         """It leads to a failure that is known already, which would cut another run short."""

@@ -48,7 +48,8 @@ def write(finding: Finding, folder: Path, flags: list[str]) -> Path:
     folder.mkdir(exist_ok=True)
     path = folder / f"{finding.name}.toml"
     text = tomli_w.dumps(_scenario(finding))
-    write_file(path, f"# Reproduced in {finding.rate} runs.\n{text}")
+    unfinished = " Shrinking ran out of time." * (finding.shrunk_after is None and bool(finding.faults))
+    write_file(path, f"# Reproduced in {finding.rate} runs.{unfinished}\n{text}")
     write_file(
         path.with_suffix(".md"), _report(finding, text, shlex.join(["trainquake", "run", path.name, *flags]))
     )
@@ -81,6 +82,9 @@ def _scenario(finding: Finding) -> dict[str, Any]:
 def _without_none(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_none(each) for key, each in value.items() if each is not None}
+    if isinstance(value, float):
+        # Not 0.7000000000000001.
+        return float(f"{value:.12g}")
     return list(map(_without_none, value)) if isinstance(value, list) else value
 
 

@@ -28,8 +28,10 @@ from trainquake.search.shrinking import Faults, shrink
 from trainquake.search.space import Episode, Space
 from trainquake.words import counted, seconds
 
-#: Episodes in one job, besides a last one that never ends.
-EPISODES = 3
+#: Episodes in one job, besides a last one that never ends. A job that is slow to start gets more.
+EPISODES = 4
+#: One finding is shrunk for at most this share of the budget.
+SHRINKING_SHARE = 0.2
 #: The first fault waits for this step, so that there is progress to lose.
 FIRST_STEP = 4
 #: How often the smallest plan is run, to see how well it repeats.
@@ -72,9 +74,15 @@ class Searcher:
             if symptom is not None:
                 self._write(self._note(symptom, run, ()))
             return f"without any fault, {run.summary}"
+        self._shrinking_time = SHRINKING_SHARE * budget
+        # Only one fault of a run can be one that never ends. Where a start is cheap, those get runs of
+        # their own.
+        start_up = round(run.goodput.lost["start-up"] / 3) if self._is_cold(run) else 0
         with contextlib.suppress(_OutOfTime):
-            while True:
-                if (finding := self._try(self._episodes(dice, guided))) and enough(finding):
+            for count in itertools.cycle((EPISODES + start_up, start_up, start_up)):
+                if (
+                    finding := self._try(self._episodes(dice, count if guided else EPISODES, guided))
+                ) and enough(finding):
                     break
         return ""
 
@@ -96,8 +104,8 @@ class Searcher:
         summary = {"format": 1, "runs": self.verdicts, "coverage": self.coverage.figures(), "findings": found}
         store.write_json(self._folder / "search.json", summary)
 
-    def _episodes(self, dice: random.Random, guided: bool) -> list[Episode]:
-        cells = [self.space.cells_for(last=False)] * EPISODES
+    def _episodes(self, dice: random.Random, count: int, guided: bool) -> list[Episode]:
+        cells = [self.space.cells_for(last=False)] * min(count, 30)
         endless = [cell for cell in self.space.cells if cell.overlap == "forever"]
         cells.append(endless if guided and endless else self.space.cells)
         chosen = [self.coverage.newest(each, dice) if guided else dice.choice(each) for each in cells]
@@ -139,9 +147,15 @@ class Searcher:
             self.findings[symptom.name].seen += 1
             return None
         finding = self._note(symptom, run, faults)
+        deadline, self._deadline = (
+            self._deadline,
+            min(self._deadline, time.monotonic() + self._shrinking_time),
+        )
         try:
-            self._shrink(finding, [episode.faults for episode in reached] or [faults])
+            with contextlib.suppress(_OutOfTime):
+                self._shrink(finding, [episode.faults for episode in reached] or [faults])
         finally:
+            self._deadline = deadline
             self._write(finding)
         return finding
 
@@ -212,6 +226,10 @@ class Searcher:
         except BadInput:
             return False
         return True
+
+    @staticmethod
+    def _is_cold(run: Run) -> bool:
+        return not any(each.warm for each in run._timeline.records.current(0).spawned)
 
     def _check_time(self) -> None:
         if time.monotonic() > self._deadline:

@@ -148,6 +148,8 @@ class Space:
                     )
 
     def _can_be_aimed(self, variant: Variant, role: str) -> bool:
+        if self._job.replicas < 2 and dict(variant.settings).get("cut_from") == "peers":
+            return False
         if role == "lighthouse" and (
             variant.model.in_rank or dict(variant.settings).get("cut_from", "all") != "all"
         ):

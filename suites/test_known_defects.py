@@ -1,0 +1,45 @@
+"""Each known defect of the stack, as a strict expected failure: when upstream fixes one, its test turns red.
+
+docs/known-defects.md describes them. A run that fails in any other way than the one named fails its test.
+"""
+
+import pytest
+
+
+class KnownDefect(Exception):
+    pass
+
+
+#: The check that shows each, with its verdict and its cause, and how many runs a race is given to show.
+DEFECTS = {
+    "ddp-survivor-crash": ("blast-radius", "fail", r"torchft/ddp\.py", 1),
+    "forked-lineage": ("quorum-continuity", "fail", "forked", 1),
+    "peer-partition-livelock": ("quorum-continuity", "fail", "livelock", 1),
+    "lighthouse-restart": ("blast-radius", "fail", r"TimeoutError in torchft/manager\.py", 1),
+    "silent-lighthouse": ("blast-radius", "fail", r"host-loss\(lighthouse\): TimeoutError", 1),
+    "stale-quorum": ("quorum-continuity", "fail", "began again at step 0", 3),
+    "unsaved-scheduler": ("replica-agreement", "fail", "learning rate", 1),
+    "first-step-scale": ("exact-replay", "fail", "at step 1 ", 1),
+    "streaming-unrepeatable": ("exact-replay", "fail", "at step [12] ", 3),
+    "titan-stale-lr": ("replica-agreement", "fail", "learning rate", 1),
+    "titan-no-heal-state": ("quorum-continuity", "inconclusive", "no step was committed", 1),
+    "titan-fused-qkv": ("blast-radius", "fail", "", 1),
+    "titan-donor-race": ("blast-radius", "fail", "DTensor", 10),
+}
+
+
+@pytest.mark.xfail(strict=True, raises=KnownDefect, reason="a known defect")
+@pytest.mark.parametrize("name", DEFECTS)
+def test_known_defect(chaos, name):
+    check, verdict, cause, tries = DEFECTS[name]
+    if (
+        chaos.profile.backend != "local"
+        or chaos.profile.device != "cpu"
+        or chaos.profile.job.workload == "titan"
+    ):
+        pytest.skip("these scenarios are timed for the laptop profile")
+    for number in range(1, tries + 1):
+        run = chaos.run(f"defect-{name}")
+        if run.verdict != "pass":
+            (run.assert_fails if verdict == "fail" else run.assert_inconclusive)(check, match=cause)
+            raise KnownDefect(f"seen in run {number} of at most {tries}: {run.checks[check].summary}")
