@@ -6,7 +6,7 @@ ARGS ?=
 
 LABS := test-docker test-slurm test-kubernetes test-ssh
 
-.PHONY: chaos suites test test-slow test-soak $(LABS) lint repeat bench
+.PHONY: chaos suites test test-slow test-soak $(LABS) lint repeat repeat-stack bench bench-checks
 
 ## Break a real torchft job, and judge its recovery.
 chaos: $(VENV)/installed
@@ -40,9 +40,20 @@ lint: $(VENV)/installed
 repeat: $(VENV)/installed
 	for round in 1 2 3 4 5 6 7 8 9 10; do $(BIN)/pytest -q suites/ -k recovery $(ARGS) || exit 1; done
 
-## Exits 1 on a missed target.
+## The same for Monarch, torchft and TorchTitan together.
+repeat-stack: $(VENV)/installed
+	for round in 1 2 3 4 5 6 7 8 9 10; do \
+		$(BIN)/trainquake run whole-stack --cluster containers/profiles/cpu-stack.toml || exit 1; done
+
+## Speed. Exits 1 on a missed target, after running them all.
 bench: $(VENV)/installed
-	$(BIN)/python benchmarks/fault_timing.py
+	status=0; for name in fault_timing probe_overhead cycles intake large_history; do \
+		$(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+
+## How well the checks and the search find what is wrong. It takes hours.
+bench-checks: $(VENV)/installed
+	status=0; for name in planted_bugs false_alarms search_speed defect_rates; do \
+		$(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trainquake needs Python 3.11 or later: make PYTHON=python3.11")'

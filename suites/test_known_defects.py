@@ -3,6 +3,8 @@
 docs/known-defects.md describes them. A run that fails in any other way than the one named fails its test.
 """
 
+import re
+
 import pytest
 
 
@@ -23,8 +25,14 @@ DEFECTS = {
     "streaming-unrepeatable": ("exact-replay", "fail", "at step [12] ", 3),
     "titan-stale-lr": ("replica-agreement", "fail", "learning rate", 1),
     "titan-no-heal-state": ("quorum-continuity", "inconclusive", "no step was committed", 1),
-    "titan-fused-qkv": ("blast-radius", "fail", "", 1),
+    "titan-fused-qkv": ("quorum-continuity", "inconclusive", "no step was committed", 1),
     "titan-donor-race": ("blast-radius", "fail", "DTensor", 10),
+}
+
+#: Where nothing was committed, the cause shows only in the logs.
+LOGGED = {
+    "titan-no-heal-state": "user state_dict is not initialized",
+    "titan-fused-qkv": "Timed out waiting for rlock|timed out",
 }
 
 
@@ -42,4 +50,5 @@ def test_known_defect(chaos, name):
         run = chaos.run(f"defect-{name}")
         if run.verdict != "pass":
             (run.assert_fails if verdict == "fail" else run.assert_inconclusive)(check, match=cause)
+            assert any(re.search(LOGGED.get(name, ""), log.read_text()) for log in run.folder.glob("logs/*"))
             raise KnownDefect(f"seen in run {number} of at most {tries}: {run.checks[check].summary}")

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import trainquake
 from histories import STEP, Model
-from support import TIMEOUTS, events, verdicts
+from support import TIMEOUTS, cli, events, verdicts
 from trainquake import CollectiveError, Expect, Job, Kill, Scenario
 from trainquake.history import events as ev
 from trainquake.history.goodput import efficiencies, goodput, mttf, project
@@ -96,3 +96,20 @@ def test_a_checkpoint_that_is_not_resumed_from_fails():
     for replica in range(3):
         model.kill(replica).start(replica)
     assert "though step 10 had been saved" in model.train(12).end().check("quorum-continuity").summary
+
+
+@pytest.mark.slow
+def test_compare_sets_checkpoint_restart_beside_peer_healing(tmp_path):
+    settings = ["--set=job.checkpoint_every=7", "--set=expect.skip=loss-parity"]
+    done = cli("compare", "kill-one-replica", *settings, "--out", tmp_path / "out")
+    assert done.returncode == 0, done.stdout + done.stderr
+    healing, whole = (
+        trainquake.open_run(tmp_path / "out" / name) for name in ("restart", "checkpoint-restart")
+    )
+    assert [(each.victim, each.step) for each in healing.faults] == [
+        (each.victim, each.step) for each in whole.faults
+    ]
+    for cause in ("checkpoint writes", "redone steps"):
+        assert healing.goodput.lost[cause] == 0 < whole.goodput.lost[cause]
+        assert cause in done.stdout and cause in (tmp_path / "out/report.html").read_text()
+    assert "projection, not a measurement" in cli("goodput", whole.folder, "--gpus=16384").stdout

@@ -27,7 +27,7 @@ def on_the_stack(folder, *faults, expect=None, **job):
 
 @pytest.mark.slow
 def test_monarch_torchft_and_titan_survive_a_kill(tmp_path):
-    run = on_the_stack(tmp_path, KILL)
+    run = trainquake.run("whole-stack", out=tmp_path / "run", profile=STACK)
     run.assert_passed()
     for check in ("recovery-time", "loss-parity", "replica-agreement", "peer-heal"):
         assert verdicts(run)[check] == "pass"

@@ -13,6 +13,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from trainquake.history import events as ev
 from trainquake.scenario.faults import Fault
 from trainquake.scenario.plan import Plan
@@ -253,10 +255,9 @@ class Records:
         if quorum.members is None:
             members = rounds[-1].members
         else:
-            members, quorum.members = (
-                self._members.setdefault(tuple(quorum.members), tuple(quorum.members)),
-                None,
-            )
+            members = self._members.setdefault(tuple(quorum.members), tuple(quorum.members))
+            # Each rank's own copy of the names would take more room than all else.
+            quorum = msgspec.structs.replace(quorum, members=None)
         if not rounds:
             rounds.append(Round(rank, rank.joined.t, quorum, members))
             return
