@@ -1,10 +1,13 @@
 """Digests are over bits."""
 
+import pickle
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainquake.probe import disk
 from trainquake.probe.digest import digest, fold
 from trainquake.probe.losses import Losses
 
@@ -45,3 +48,11 @@ def test_a_recorded_loss_replaces_the_inferred_one_even_if_it_comes_after_backwa
     losses.backward(torch.tensor(100.0))
     losses.recorded(2.0)
     assert losses.so_far() == {"loss": 2.0, "inferred": False}
+
+
+def test_a_watched_torch_load_can_be_pickled(monkeypatch):
+    monkeypatch.setattr(torch, "load", torch.load)
+    monkeypatch.setattr(torch.serialization, "load", torch.serialization.load)
+    monkeypatch.setattr(disk.imports, "after", lambda *_: None)
+    disk.watch(print)
+    assert pickle.loads(pickle.dumps(torch.load)) is torch.load

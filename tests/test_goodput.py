@@ -74,7 +74,11 @@ def restarting_whole(tmp_path, *faults, sync="ddp", **job):
 @pytest.mark.parametrize(("sync", "kind"), [("ddp", Kill), ("diloco", CollectiveError)])
 def test_checkpoint_restart_redoes_the_steps_since_its_checkpoint_bit_for_bit(tmp_path, sync, kind):
     run = restarting_whole(
-        tmp_path, kind(target="replica:1", at_step=9, phase="before-allreduce"), sync=sync, sync_every=2
+        tmp_path,
+        kind(target="replica:1", at_step=9, phase="before-allreduce"),
+        sync=sync,
+        sync_every=2,
+        restart_delay=0.3,
     )
     run.assert_passed()
     assert [verdicts(run)[name] for name in ("quorum-continuity", "peer-heal")] == ["skipped"] * 2
@@ -88,6 +92,16 @@ def test_checkpoint_restart_redoes_the_steps_since_its_checkpoint_bit_for_bit(tm
             for n in (0, 1)
         )
         assert first[5:8] == again[:3]
+
+
+def test_a_restart_of_the_whole_job_that_no_fault_explains_fails():
+    model = Model(min_replicas=3, orchestrator="checkpoint-restart").train(10).train(refusing={0, 1, 2})
+    for replica in range(3):
+        model.add(ev.RankEnded, replica, clean=False)
+        model.add(ev.Exited, replica, code=-9, requested=True)
+        model.start(replica)
+    found = model.train(12).end().check("blast-radius")
+    assert found.verdict == "fail" and "no fault explains" in found.summary
 
 
 def test_a_checkpoint_that_is_not_resumed_from_fails():

@@ -4,6 +4,7 @@ The backends themselves are tested in their labs.
 """
 
 import contextlib
+import itertools
 import threading
 
 import pytest
@@ -25,8 +26,10 @@ from trainquake import (
     scratch,
 )
 from trainquake.agent import host
-from trainquake.backends import Waiting, backend_named, slurm_commands
+from trainquake.backends import Waiting, backend_named, ledger, slurm_commands
+from trainquake.backends.channel import Channel
 from trainquake.backends.placement import Placement
+from trainquake.backends.slurm import SlurmBackend
 from trainquake.checks.result import judge
 from trainquake.errors import BackendError
 from trainquake.history import events as ev
@@ -82,21 +85,35 @@ def test_a_profile_s_secrets_are_not_stored():
     assert "abcdefgh" not in str(Redactor(plan.variables).plan(plan.model_dump(mode="json")))
 
 
-def test_pyxis_makes_its_container_once_and_then_joins_it():
+def test_pyxis_leaves_no_named_container():
     """No lab has Pyxis. These are the flags of its README."""
     place = Profile(
         backend="slurm", slurm={"container": "pyxis", "image": "a b.sqsh", "mounts": ["/a:/b:ro", "/c"]}
     ).slurm
     making = ["--container-image=a b.sqsh", "--container-mounts=/a:/b:ro,/c:/c"]
-    assert slurm_commands.python_in_wrapper(place, "rocm", "run", "n", True) == [
-        "--container-name=n",
-        *making,
-        "python3",
+    assert slurm_commands.python_in_wrapper(place, "rocm", "run", "n", True) == [*making, "python3"]
+    assert slurm_commands.python_in_wrapper(place, "rocm", "run", "n", False) == ["python3"]
+
+
+def test_the_lighthouse_is_given_no_gpu_by_extra_flags():
+    flags = ["--gres", "gpu:8", "--exclusive", "--reservation", "night", "--gpus=8", "--constraint=ib"]
+    plan = make_plan(Scenario(), Profile(backend="slurm", slurm={"flags": flags}))
+    assert slurm_commands.request(plan, False)[-7:] == flags
+    assert slurm_commands.request(plan, True)[-4:] == [
+        "--ntasks-per-node=1",
+        "--reservation",
+        "night",
+        "--constraint=ib",
     ]
-    assert slurm_commands.python_in_wrapper(place, "rocm", "run", "n", False) == [
-        "--container-name=n",
-        "python3",
-    ]
+    with pytest.raises(BadInput, match="use nodes_per_replica"):
+        Profile(backend="slurm", slurm={"flags": ["-N2"]})
+
+
+def test_docker_under_slurm_needs_whole_nodes_for_gpus(monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    profile = Profile(backend="slurm", device="rocm", slurm={"container": "docker", "image": "x"})
+    with pytest.raises(BadInput, match="needs --exclusive"):
+        SlurmBackend.vet(make_plan(Scenario(), profile))
 
 
 def waiting(seconds=60):
@@ -217,3 +234,31 @@ def test_a_spool_delivers_each_message_once_wherever_its_streams_are_cut(streams
     assert sender.settle(0)
     with pytest.raises(ValueError, match="came after"):
         receiver.take(b"%d {}" % (put + 2))
+
+
+def test_a_host_that_was_silent_before_it_was_lost_is_inconclusive(quake, monkeypatch):
+    take, votes = Channel._take, itertools.count()
+
+    def fall_silent(channel, line):
+        if b'"vote"' in line and b'"replica":1' in line.replace(b" ", b"") and next(votes) == 5:
+            channel._take = lambda line: None
+        take(channel, line)
+
+    monkeypatch.setattr(Channel, "_take", fall_silent)
+    run = quake(HostLoss(target="replica:1", at="6s"), steps=None, duration="8s")
+    assert run.verdict == "inconclusive" and "had fallen silent" in run.summary
+
+
+def test_the_reaper_takes_over_an_interrupted_sweep_and_holds_no_secret(tmp_path, monkeypatch):
+    def interrupt(folder):
+        raise KeyboardInterrupt
+
+    books = ledger.Ledger(
+        Profile(backend="ssh", ssh={"env": {"HF_TOKEN": "hush"}, "workdir": "/hush"}), tmp_path
+    )
+    books.open()
+    assert "hush" not in (books._folder / ledger.HOLDINGS).read_text()
+    monkeypatch.setattr(ledger, "sweep", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        books.close()
+    eventually(lambda: not books._folder.exists())

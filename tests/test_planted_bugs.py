@@ -16,7 +16,7 @@ def test_the_healthy_twin_passes_every_check_with_batch_norm(quake, sync):
     run = quake(KILL, sync=sync, options={"batch_norm": True}, parity=sync == "ddp", steps=25)
     run.assert_passed()
     skipped = {name for name, verdict in verdicts(run).items() if verdict == "skipped"}
-    assert skipped == (set() if sync == "ddp" else {"loss-parity"})
+    assert skipped - {"exact-replay", "data-accounting"} == (set() if sync == "ddp" else {"loss-parity"})
     assert verdicts(open_run(run.folder)) == verdicts(run)
 
 

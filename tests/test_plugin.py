@@ -62,7 +62,7 @@ def test_only_declared_outcomes_are_green_and_one_report_has_them_all(pytester, 
     latest = pytester.path / "reports" / "latest"
     page = html.parse(latest / "report.html").getroot()
     assert page.xpath("string(//h1)").startswith("FAIL")
-    assert [(latest / link).is_file() for link in page.xpath("//a/@href")] == [True] * 5
+    assert [(latest / link).is_file() for link in set(page.xpath("//a/@href"))] == [True] * 5
     suites = etree.parse(latest / "junit.xml").getroot()
     red = {suite.get("name").partition("::")[2] for suite in suites if suite.xpath(".//failure | .//error")}
     assert red == {"test_unasserted", "test_partly_declared", "test_bad_input", "test_run_in_teardown"}

@@ -9,6 +9,7 @@ from histories import Model
 from support import JOBS, TIMEOUTS
 from trainquake import BadInput, BitFlip, CollectiveError, Expect, Job, Kill, Scenario, open_run
 from trainquake.history import events as ev
+from trainquake.runner import replaying
 
 
 @pytest.fixture
@@ -69,6 +70,29 @@ def test_a_command_can_bring_its_own_replay(tmp_path, flags, verdict):
     assert (run.verdict, run.checks["exact-replay"].verdict) == (verdict, verdict)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("sync", ["local_sgd", "diloco"])
+def test_parameter_groups_may_be_in_any_order(tmp_path, sync):
+    job = Job(command=[sys.executable, "grouped.py", sync], folder=JOBS, replicas=2, steps=5)
+    expect = Expect(replay=f"grouped.py:{sync}", skip=["loss-parity"])
+    trainquake.run(Scenario(job=job, expect=expect), out=tmp_path / "run").assert_exact_replay()
+
+
+def test_a_replay_that_hangs_is_inconclusive(tmp_path, monkeypatch):
+    (tmp_path / "hangs.py").write_text("import time; time.sleep(600)")
+    monkeypatch.setattr(replaying, "_TIME_TO_START", 0)
+    job = Job(replicas=1, steps=2, options={"layers": 1})
+    expect = Expect(replay=f"{tmp_path}/hangs.py:f", skip=["loss-parity"])
+    run = trainquake.run(Scenario(job=job, expect=expect), out=tmp_path / "run")
+    run.assert_inconclusive("exact-replay", match="did not finish")
+
+
+def test_sampled_digests_give_each_fragment_its_turn(llama):
+    run = llama(sync="diloco", options={"layers": 2, "fragments": 2}, digest_every=10, steps=22)
+    rounds = run._timeline.records.ranks[0].rounds
+    assert [each.step for each in rounds if each.digest and each.digest.state][4:8] == [10, 11, 20, 21]
+
+
 def test_a_replay_that_is_not_there_is_refused(tmp_path):
     with pytest.raises(BadInput, match=r"expect.replay: there is no"):
         trainquake.run(Scenario(expect=Expect(replay="none.py:f")), out=tmp_path / "run")
@@ -113,10 +137,36 @@ def test_samples_are_counted_by_replica_and_by_fault():
         (lambda replica, _, sent, step: 3 * step + replica, "pass", "0 repeated"),
         (lambda replica, _, sent, step: 3 * sent + replica, "fail", "from step 14 on replica 2"),
         (lambda replica, _, sent, step: step, "fail", "from step 1 on replica 1"),
-        (lambda replica, _, sent, step: 3 * (step % 6) + replica, "pass", "another epoch"),
+        (lambda replica, _, sent, step: 3 * (step % 6) + replica, "pass", "over 4 epochs"),
+        (lambda replica, _, sent, step: 3 * ((step - 1) % 10) + replica, "pass", "over 3 epochs"),
+        (lambda replica, _, sent, step: replica, "fail", "from step 2 on replica 0"),
+        (
+            lambda replica, life, sent, step: 3 * (sent if life and sent > 1 else step) + replica,
+            "fail",
+            "on replica 2",
+        ),
+        (
+            lambda replica, life, sent, step: 3 * (sent if life else (step - 1) % 12) + replica,
+            "pass",
+            "over 2 epochs",
+        ),
     ],
-    ids=["healed position", "position reset", "one shard for all", "several epochs"],
+    ids=[
+        "healed position",
+        "position reset",
+        "one shard for all",
+        "several epochs",
+        "a refusal between epochs",
+        "one batch for ever",
+        "reset after a prefetched batch",
+        "reset just as an epoch begins",
+    ],
 )
 def test_repeats(position, verdict, said):
     found = with_samples(faulted(), position)
     assert found.verdict == verdict and said in found.summary
+
+
+def test_with_a_limit_on_repeats_no_epoch_is_assumed():
+    found = with_samples(faulted(max_repeated="1%"), lambda replica, _, sent, step: 3 * (step % 6) + replica)
+    assert found.verdict == "fail" and "from step 7" in found.summary

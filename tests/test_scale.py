@@ -115,7 +115,7 @@ def test_a_digest_on_a_device_is_read_off_the_trainer_s_thread(monkeypatch):
     )
     link = SimpleNamespace(event=lambda kind, **fields: sent.append(fields), guard=contextlib.nullcontext)
     weights = torch.arange(5000.0)
-    Commits(link, None).report(7, 1, lambda: ([weights], []))
+    Commits(link, SimpleNamespace(outer=())).report(7, 1, lambda: ([weights], []))
     before = digest.Digest([weights.clone()])
     weights += 1
     eventually(lambda: sent)

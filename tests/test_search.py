@@ -156,3 +156,28 @@ def test_a_rerun_puts_each_timed_random_fault_where_it_landed(quake, tmp_path):
     assert again.faults[0].step == first.faults[0].step
     # The controller's count of a timed fault's step can be one behind the victim's.
     assert again.faults[1].step - first.faults[1].step in (0, 1, 2) and again.faults[1].phase is not None
+
+
+def test_a_rerun_tries_again_a_fault_that_never_landed(quake):
+    first = quake(Kill(target="healer", at_step=1), steps=4, expect={"max_recovery": "2s"})
+    first.assert_inconclusive("faults-landed")
+    assert [fault.label() for fault in plan_to_repeat(first.folder, None).faults] == [
+        fault.label() for fault in first._timeline.plan.faults
+    ]
+
+
+def test_shrinking_may_not_kill_the_only_copy_of_the_weights():
+    frozen = calm(Freeze, target="replica:1", duration=5)
+    faults = (frozen, Kill(target="donor", at_step=1, when="trouble"))
+    assert Space(Job(replicas=3)).is_survivable(faults)
+    assert not Space(Job(replicas=2)).is_survivable(faults)
+    assert not Space(Job(orchestrator="none")).is_survivable([calm(Kill)])
+
+
+def test_a_run_whose_replay_fails_is_not_counted_as_survived(tmp_path):
+    (tmp_path / "broken.py").write_text("def replica(seed):\n    raise RuntimeError('no such data')\n")
+    job = Job(options={"layers": 1}, timeouts=TIMEOUTS)
+    expect = Expect(replay=f"{tmp_path}/broken.py:replica")
+    searcher = Searcher(Scenario(job=job, expect=expect), Profile(), print, [])
+    assert "no such data" in searcher.search(tmp_path, 60, seed=0)
+    assert searcher.verdicts == {"inconclusive": 1}

@@ -54,8 +54,9 @@ from trainquake.agent.main import main
 main(head, server)
 """
 # It hands its streams to the agent, so no byte passes through it. After a SIGTERM the agent still needs them.
+# It may run outside the agent's container, on any Python 3.
 _RELAY = f"""
-import signal, socket, sys, time
+import signal, socket, struct, sys, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 deadline = time.monotonic() + float(sys.argv[2])
 while True:
@@ -65,7 +66,7 @@ while True:
     if time.monotonic() > deadline:
         sys.exit("{NO_AGENT}")
     time.sleep(0.02)
-socket.send_fds(agent, [b"."], [0, 1])
+agent.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("2i", 0, 1))])
 agent.recv(1)
 """
 _HOST_SIDE = (

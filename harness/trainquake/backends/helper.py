@@ -15,11 +15,14 @@ _BOOT = (
 )
 
 
-def start_helper(module: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
+def start_helper(
+    module: str, *arguments: str, outlives: bool = False, **options: Any
+) -> subprocess.Popen[bytes]:
     # Its own session keeps Ctrl-C from reaching it before the controller has cleaned up.
     argv = [sys.executable, "-P", "-c", _BOOT, PACKAGE_ROOT, module, *arguments]
     process = subprocess.Popen(argv, stdin=subprocess.PIPE, start_new_session=True, **options)
-    atexit.register(end_helper, process)
+    if not outlives:
+        atexit.register(end_helper, process)
     return process
 
 

@@ -19,9 +19,12 @@ from trainquake.backends import backend_named
 from trainquake.backends.helper import end_helper, start_helper
 from trainquake.errors import BackendError, TrainquakeError
 from trainquake.scenario.models import Profile
+from trainquake.wire import in_background
 
 #: A line for the run, then one for each thing that its id alone would not find.
 HOLDINGS = "holdings.jsonl"
+#: A profile's other keys may hold secrets.
+_FOR_SWEEPING = {"kubeconfig", "context", "namespace", "user", "port", "identity", "options", "python"}
 
 
 class Ledger:
@@ -37,11 +40,11 @@ class Ledger:
         """Call this before anything is made."""
         self._folder = Path(tempfile.mkdtemp(prefix=scratch.PREFIX, dir=scratch.parent()))
         self._hold = scratch.hold(str(self._folder))
-        place = self._profile.place.model_dump(mode="json", exclude={"env"})
+        place = self._profile.place.model_dump(mode="json", include=_FOR_SWEEPING)
         profile = {"backend": self._profile.backend, self._profile.backend: place}
         self._append({"run": self.run, "profile": profile})
         self._reaper = start_helper(
-            __name__, str(self._folder), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            __name__, str(self._folder), outlives=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )
 
     def enter(self, *entry: str) -> None:
@@ -56,11 +59,13 @@ class Ledger:
             return
         try:
             sweep(self._folder)
+            end_helper(self._reaper)
         except TrainquakeError as error:
             raise BackendError(f"{self.run} may not be all gone ({error}); run: trainquake cleanup") from None
         finally:
-            # Not before: if the controller dies during the sweep, the reaper has to finish it.
-            end_helper(self._reaper)
+            # After an error or a second Ctrl-C the reaper is still there, and this sets it to work.
+            if self._reaper.returncode is None:
+                in_background(self._reaper.communicate)
             os.close(self._hold)
         scratch.remove(self._folder)
 

@@ -29,6 +29,7 @@ _FATES = {
 }
 #: A job that is pending for one of these will never start.
 _HOPELESS = re.compile(r"Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid|Max\w+PerJob")
+_WHOLE_NODES = "a Docker container sees all of a node's GPUs, and not the job's, so the job needs --exclusive"
 
 
 class SlurmBackend:
@@ -47,12 +48,19 @@ class SlurmBackend:
     @staticmethod
     def vet(plan: Plan) -> None:
         vet_remote(plan, isolated=False, lighthouse_keeps_its_address=bool(_shared_job(plan)))
+        if _sees_every_gpu(plan) and not _shared_job(plan) and "--exclusive" not in plan.profile.slurm.flags:
+            raise BadInput(_WHOLE_NODES, "slurm.flags")
 
     @staticmethod
     def reach(plan: Plan) -> None:
         try:
             if job := _shared_job(plan):
                 vet_room(plan, len(_nodes_of(job)), _pool(plan))
+                if (
+                    _sees_every_gpu(plan)
+                    and ask("squeue", "--noheader", f"--jobs={job}", "--format=%h").strip() != "NO"
+                ):
+                    raise BadInput(_WHOLE_NODES, "slurm.container")
                 return
             for for_lighthouse in (False, True):
                 ask("sbatch", "--test-only", *commands.request(plan, for_lighthouse), "--wrap=true")
@@ -151,6 +159,10 @@ def _shared_job(plan: Plan) -> str:
             "slurm.allocation",
         )
     return "" if setting == "own" else job
+
+
+def _sees_every_gpu(plan: Plan) -> bool:
+    return plan.profile.slurm.container == "docker" and plan.profile.device != "cpu"
 
 
 def _pool(plan: Plan) -> list[str]:

@@ -68,9 +68,20 @@ def request(plan: Plan, for_lighthouse: bool) -> list[str]:
         )
         values["mem"] = place.memory and f"{place.memory >> 20}M"
         values["gres" if place.gres else "gpus-per-node"] = place.gres or plan.gpus_per_host
-    # A whole node would be wasted on the lighthouse.
-    extra = [flag for flag in place.flags if not (for_lighthouse and flag.startswith("--exclusive"))]
+    extra = _without_resources(place.flags) if for_lighthouse else place.flags
     return [*(f"--{name}={value}" for name, value in values.items() if value), *extra]
+
+
+def _without_resources(flags: list[str]) -> list[str]:
+    """GPUs or a whole node would be wasted on the lighthouse."""
+    kept, wanted = [], True
+    for word in flags:
+        if word.startswith("-"):
+            wanted = not word.startswith(
+                ("--exclusive", "--gpu", "--gres", "-G", "--mem", "--cpus-per", "-c")
+            )
+        kept += [word] * wanted
+    return kept
 
 
 def step(job: str, node: str, name: str) -> list[str]:
@@ -84,9 +95,12 @@ def python_in_wrapper(place: Slurm, device: str, run: str, name: str, starts: bo
     python = place.python or ["python3" if place.container else sys.executable]
     image, flags = place.image or "", place.container_flags
     if place.container == "pyxis":
+        if not starts:
+            # A container that could be joined needs a name, and Pyxis may leave a named one on the node.
+            return ["python3"]
         mounts = ",".join(f"{each.source}:{each.at}{':ro' * each.read_only}" for each in place.mounts)
         making = [f"--container-image={image}", *[f"--container-mounts={mounts}"] * bool(mounts), *flags]
-        return [f"--container-name={name}", *making * starts, *python]
+        return [*making, *python]
     mounts_given = [
         word
         for each in place.mounts

@@ -6,6 +6,7 @@ import functools
 import os
 import shlex
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from trainquake.backends import Host, Waiting, boot
@@ -30,6 +31,8 @@ class SshBackend:
         self._ledger = ledger
         self._names = Names()
         self._placement = Placement(plan, _machines(self._place), pool_of(plan, here=False))
+        # With ten logins under way, sshd drops further ones at random.
+        self._logins = {each: threading.Semaphore(3) for each in _machines(self._place)}
         ledger.open()
 
     @staticmethod
@@ -85,7 +88,8 @@ class SshBackend:
             socket = full_name(self._ledger.run, name)
             dial = functools.partial(_dial, self._place, slot.machine)
             self._ledger.enter(slot.machine, socket)
-            await_listening(dial(boot.waiting_at(socket, detach=True)), waiting, slot.machine)
+            with self._logins[slot.machine]:
+                await_listening(dial(boot.waiting_at(socket, detach=True)), waiting, slot.machine)
             env = slot.env(self._plan.profile.device)
             hosts.append(
                 Host(

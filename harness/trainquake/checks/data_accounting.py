@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,18 +13,21 @@ from trainquake.words import counted
 
 #: A healer takes its donor's position in the data, which may be this many of its own rounds back.
 ROUNDS_A_HEAL_MAY_REPEAT = 2
+#: A new epoch is believed only of a rank that has been undisturbed for this many rounds, and no sooner
+#: than this many steps after the last.
+_ROUNDS_BEFORE_AN_EPOCH = 4
 _KINDS = ("trained", "repeated", "dropped")
 
 
 @dataclass
 class _Books:
     run: Timeline
-    trained: set[int] = field(default_factory=set)
+    #: How many epochs have had each sample.
+    trained: Counter[int] = field(default_factory=Counter)
     by_replica: dict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     by_fault: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     first_repeat: Round | None = None
-    #: When the job began to repeat samples with no fault to explain it.
-    next_epoch: float = math.inf
+    epochs: int = 1
 
     def enter(self, kind: str, attempt: Round, count: int) -> None:
         self.by_replica[attempt.rank.replica][kind] += count
@@ -62,7 +64,7 @@ def check(run: Timeline) -> Finding:
     }
     for problem in _over_budget(books, totals, max(len(_samples(each)) for each in attempts)):
         return finding("fail", problem, evidence, **figures)
-    epochs = "; it began another epoch, from which on repeats are not counted" * (books.next_epoch < math.inf)
+    epochs = f", over {books.epochs} epochs" * (books.epochs > 1)
     return finding("pass", f"samples: {_told(totals)}{epochs}", evidence, **figures)
 
 
@@ -77,38 +79,50 @@ def _told(counts: dict[str, int]) -> str:
 
 
 def _enter_trained(books: _Books) -> None:
-    run = books.run
-    #: For each rank's life: its last round that was trained on, and whether that had repeats.
-    last: dict[int, tuple[Round, bool]] = {}
-    before = {
-        id(b): a for rank in run.records.ranks for a, b in zip(rank.rounds, rank.rounds[1:], strict=False)
-    }
+    run, steady, batches = books.run, _steady(books.run), _batches(books.run)
+    #: The lives of ranks whose last batch had repeats in it.
+    repeating: set[int] = set()
+    epoch_began = 0
     for commit in run.surviving:
+        parts = [(each, batches.get(id(each), [])) for each in commit.rounds if each.own_gradient]
+        if run.plan.expect.max_repeated is None and commit.step - epoch_began > _ROUNDS_BEFORE_AN_EPOCH:
+            fresh = (ids for each, ids in parts if id(each) in steady and id(each.rank) not in repeating)
+            if any(books.trained[sample] == books.epochs for ids in fresh for sample in ids):
+                books.epochs, epoch_began = books.epochs + 1, commit.step - 1
         this_step: set[int] = set()
-        for attempt in (each for each in commit.rounds if each.own_gradient):
-            samples, earlier = list(_samples(attempt)), before.get(id(attempt))
-            kept = earlier
-            # LocalSGD keeps what it learnt before a refused sync.
-            while run.sync == "local-sgd" and kept and not kept.committed and not kept.healed:
-                samples, kept = samples + _samples(kept), before.get(id(kept))
+        for attempt, samples in parts:
             ids = set(samples)
-            again, twins = len(ids & books.trained), len((ids & this_step) - books.trained)
-            previous, was_repeating = last.get(id(attempt.rank), (None, False))
-            if (
-                again
-                and not was_repeating
-                and previous is not None
-                and previous is earlier
-                and previous.committed
-            ):
-                books.next_epoch = min(books.next_epoch, commit.t)
-            last[id(attempt.rank)] = attempt, bool(again)
-            repeats = twins + again * (commit.t < books.next_epoch)
+            repeats = {each for each in ids if each in this_step or books.trained[each] == books.epochs}
+            (repeating.add if repeats else repeating.discard)(id(attempt.rank))
             books.enter("trained", attempt, len(samples))
-            books.enter("repeated", attempt, repeats)
+            books.enter("repeated", attempt, len(repeats))
             books.first_repeat = books.first_repeat or (attempt if repeats else None)
+            books.trained.update(ids - repeats)
             this_step |= ids
-        books.trained |= this_step
+
+
+def _steady(run: Timeline) -> set[int]:
+    """The rounds that did not closely follow their rank's start, or a heal."""
+    found = set()
+    for rank in run.records.ranks:
+        quiet = 0
+        for attempt in rank.rounds:
+            quiet = 0 if attempt.healed and attempt.step > 1 else quiet + 1
+            if quiet > _ROUNDS_BEFORE_AN_EPOCH:
+                found.add(id(attempt))
+    return found
+
+
+def _batches(run: Timeline) -> dict[int, list[int]]:
+    """The samples that each round would have trained on."""
+    found = {}
+    for rank in run.records.ranks:
+        kept: list[int] = []
+        for attempt in rank.rounds:
+            found[id(attempt)] = samples = kept + _samples(attempt) if kept else _samples(attempt)
+            # LocalSGD keeps what it learnt before a refused sync.
+            kept = samples if run.sync == "local-sgd" and not (attempt.committed or attempt.healed) else []
+    return found
 
 
 def _over_budget(books: _Books, totals: dict[str, int], largest_round: int) -> Iterator[str]:

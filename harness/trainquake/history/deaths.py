@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trainquake.history.events import Exited
 from trainquake.history.records import Hit, Incarnation, Rank, Records
@@ -41,7 +41,7 @@ def deaths(records: Records, recoveries: list[Recovery], last_step: int, end: fl
         for known in records.incarnations.values()
         for each in known.values()
         for death in _deaths_of(each, list(lives[each.replica, each.number].values()), last_step)
-        if death.t <= end and not _stopped_with_the_rest(records, each)
+        if death.t <= end
     ]
     # A victim is excused until it has recovered. One that had no proof yet may have died too fast to give it.
     until = {recovery.hit: recovery.until for recovery in recoveries}
@@ -53,15 +53,30 @@ def deaths(records: Records, recoveries: list[Recovery], last_step: int, end: fl
             in_time = hit.fired.t <= death.t <= until.get(hit, math.inf)
             if in_time and hit.aims_at(death.replica, death.incarnation, death.born):
                 death.aimed = hit
+    if records.plan.job.orchestrator == "checkpoint-restart":
+        found = list(_without_bystanders(records, found, until))
     return sorted(found, key=lambda death: death.t)
 
 
-def _stopped_with_the_rest(records: Records, incarnation: Incarnation) -> bool:
-    """Under checkpoint-restart the orchestrator ends every bystander, by design."""
-    if records.plan.job.orchestrator != "checkpoint-restart" or not incarnation.exits:
-        return False
+def _without_bystanders(records: Records, found: list[Death], until: dict[Hit, float]) -> Iterator[Death]:
+    """Under checkpoint-restart the orchestrator ends every bystander, by design.
+
+    But something must have led to it.
+    """
+    stopped = [each for each in found if _was_stopped(records.incarnation(each.replica, each.incarnation))]
+    others = [each for each in found if not any(each is one for one in stopped)]
+    yield from others
+    for death in stopped:
+        hit = any(each.fired.t <= death.t <= until.get(each, math.inf) for each in records.hits.values())
+        if not hit and not any(death.born <= each.t <= death.t for each in others):
+            yield replace(
+                death, cause="the whole job was restarted after a refused step that no fault explains"
+            )
+
+
+def _was_stopped(incarnation: Incarnation) -> bool:
     crashed = any(rank.crashed for rank in incarnation.ranks.values())
-    return not crashed and all(end.requested for end in incarnation.exits)
+    return bool(incarnation.exits) and not crashed and all(end.requested for end in incarnation.exits)
 
 
 def _deaths_of(incarnation: Incarnation, lives: list[list[Rank]], last_step: int) -> Iterator[Death]:

@@ -88,6 +88,7 @@ class Lineage:
         self._end = end
         # By the identity of the members, which is far quicker to hash.
         groups: dict[tuple[int, int, int], list[Round]] = defaultdict(list)
+        displaced = []
         for rank in records.ranks:
             for attempt in rank.rounds:
                 quorum, vote = attempt.quorum, attempt.vote
@@ -95,7 +96,7 @@ class Lineage:
                 group = groups[quorum.quorum_id, id(attempt.members), step]
                 # A restarted lighthouse can give a refused round's key again. The later round is the one.
                 if group and group[-1].rank is rank:
-                    group.pop()
+                    displaced.append(group.pop())
                 group.append(attempt)
         self.rounds = {group[0].key: group for group in groups.values()}
         commits = (_commit_of(key, rounds, records) for key, rounds in self.rounds.items())
@@ -106,6 +107,9 @@ class Lineage:
             for attempt in commit.rounds:
                 attempt.commit = commit
         self.by_key = {commit.key: commit for commit in self.commits}
+        # A job that rolls itself back within one quorum commits the same key twice.
+        for attempt in displaced:
+            attempt.commit = self.by_key.get(attempt.key)
         #: The time and the step of each round that was voted on and that nobody committed.
         self.refused = sorted(
             (min(votes), key[2])

@@ -161,9 +161,7 @@ class Hit:
 
 
 class Uneventful:
-    """What is kept of one step's uneventful rounds on ranks other than 0, which are most of a large
-    history.
-    """
+    """What is kept of a step's uneventful rounds on ranks other than 0: most of a large history."""
 
     __slots__ = ("counts", "losses", "states")
 

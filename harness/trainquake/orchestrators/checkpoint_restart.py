@@ -18,6 +18,12 @@ class CheckpointRestart(Restart):
         ):
             self._take_all_down()
 
+    def tick(self, now: float) -> None:
+        # They start together, after the last one's delay.
+        waiting = self._due.keys() - {LIGHTHOUSE}
+        self._due |= dict.fromkeys(waiting, max((self._due[each] for each in waiting), default=now))
+        super().tick(now)
+
     def will_run(self, replica: int) -> bool:
         return super().will_run(replica) and not self._is_stuck()
 

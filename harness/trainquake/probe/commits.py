@@ -31,7 +31,7 @@ class Commits:
         """`synced` gives what the replicas now share, where that is not everything."""
         if quorum != self._quorum:
             self._quorum, self._quorum_since = quorum, step
-        if step % self._every and step - self._quorum_since >= _AFTER_A_CHANGE:
+        if not self._is_turn(step, self._every) and step - self._quorum_since >= _AFTER_A_CHANGE:
             self._link.event("digest", state=None, sampled_out=True, **more)
             return
         state = State(*synced()) if synced else self._optimizers.state()
@@ -47,19 +47,25 @@ class Commits:
         self, step: int, quorum: int, synced: Callable[[], Synced] | None, anchor_every: int
     ) -> Message:
         """With `anchor_every`, this rank is the one that sends the whole weights now and then."""
-        parameters, optimizers = (
-            synced() if synced else (self._optimizers.parameters(), self._optimizers.inner())
-        )
+        parameters, optimizers = self._optimizers.parameters(), self._optimizers.inner()
+        if synced:
+            # A replay knows only the optimizers' parameters, in their order, and those come first.
+            shared, optimizers = synced()
+            if optimizers:
+                parameters = shared[: sum(len(group["params"]) for group in optimizers[0].param_groups)]
         if (
             not 0 < sum(each.numel() for each in parameters) <= sketch.MOST_WEIGHTS
             or not parameters[0].is_cpu
         ):
             return {}
-        # While fragments stream, each has its turn in a run of consecutive steps.
-        if anchor_every and step % anchor_every < max(1, len(self._optimizers.outer)):
+        if anchor_every and self._is_turn(step, anchor_every):
             weights = base64.b64encode(sketch.flat(parameters).numpy().tobytes()).decode()
             self._link.send({"op": "weights", "step": step, "quorum": quorum, "weights": weights})
         return {"sketch": sketch.sketch(parameters, optimizers)}
+
+    def _is_turn(self, step: int, every: int) -> bool:
+        # While fragments stream, each has its turn in a run of consecutive steps.
+        return step % every < max(1, len(self._optimizers.outer))
 
     def _report_later(self, waiting: queue.SimpleQueue[tuple[int, State]]) -> None:
         """The trainer goes on while the device works."""

@@ -35,9 +35,10 @@ def watch(seen: Callable[[object], None]) -> None:
             seen(state_dict)
             return fill(state_dict, *args, **kwargs)
 
-        checkpoints.load = filled
+        checkpoints.load = vars(sys.modules[fill.__module__])[fill.__name__] = filled
 
-    torch.load = watched
+    # Under its defining module's name too, or it could not be pickled for a data loader's workers.
+    torch.load = torch.serialization.load = watched
     imports.after("torch.distributed.checkpoint", watch_distributed)
 
 

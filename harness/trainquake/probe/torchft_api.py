@@ -280,7 +280,15 @@ class _Wrappers:
         committed = original(fragment)
         if committed:
             # The live weights differ by design while fragments stream.
-            self.observer.updated(
-                lambda: (list(fragment.original_parameters.values()), [fragment._outer_optimizer])
-            )
+            self.observer.updated(lambda: (_last_synced(fragment), [fragment._outer_optimizer]))
         return committed
+
+
+def _last_synced(fragment: Any) -> list[Any]:
+    """A fragment's weights as of its last sync, in its outer optimizer's order."""
+    groups = fragment._outer_optimizer.param_groups
+    place = {id(each): n for n, each in enumerate(each for group in groups for each in group["params"])}
+    named = sorted(
+        fragment._model_fragment.named_parameters(), key=lambda item: place.get(id(item[1]), len(place))
+    )
+    return [fragment.original_parameters[name] for name, _ in named]

@@ -34,6 +34,8 @@ _TICK = 0.02
 _URGENT = ("exited", "listening", "hello", "granted", "released", "service", "fault-landed")
 #: Whatever takes a host away may have reached its ranks this long before its agent.
 _FORERUN = 1.0
+#: An agent answers a ping each second.
+_SILENCE = 3.0
 
 
 class _HostGone(BackendError):
@@ -193,22 +195,26 @@ class Conductor:
 
     def _closed(self, replica: int, node: int, message: Message) -> None:
         last, running = self._cluster.closed(replica, node), self._journal.records.ending is None
-        if replica in self._host_losses:
+        channel, signalled = self._cluster.channels[replica][node], self._signalled.get((replica, node))
+        heard = self._journal.time_of(channel.last_heard)
+        # A host that had fallen silent before we gave it up has taken events with it.
+        if replica in self._host_losses and heard > self._host_losses.since(replica) - _SILENCE:
             if last and running and (hit := self._host_losses.closed(replica)):
                 self._firing.applied(hit.fired.hit)
             return
-        channel, signalled = self._cluster.channels[replica][node], self._signalled.get((replica, node))
         if not running and message["clean"] and not signalled:
             return
-        why = channel.host.fate() or (
-            f"it got {signalled['signal']}" if signalled else "; ".join(message["errors"][-3:])
-        )
+        if replica in self._host_losses:
+            why = "it had fallen silent before its host was given up"
+        else:
+            said = f"it got {signalled['signal']}" if signalled else "; ".join(message["errors"][-3:])
+            why = channel.host.fate() or said
         reason = self._journal.redactor.text(
             f"the agent on {channel.host.name} was lost{': ' if why else ''}{why}"
         )
         if running:
             # Its ranks' deaths, and how the others fared without them, say nothing about the job.
-            since = self._journal.time_of(signalled["t"] if signalled else channel.last_heard)
+            since = self._journal.time_of(signalled["t"]) if signalled else heard
             raise _HostGone(reason, max(0.0, since - _FORERUN))
         self._journal.note(ev.Gap, reason=reason)
 

@@ -35,11 +35,15 @@ class Endings:
         self._ran_its_length = False
 
     def decide(self, now: float) -> End | None:
-        if now - self._watch.began > self._plan.timeout("run"):
+        if now - self._watch.began > self._plan.timeout("run") + self._queued(now):
             return End("timeout", f"the run passed job.timeouts.run ({seconds(self._plan.timeout('run'))})")
         if self._watch.advanced is None:
             return self._failed_to_start(now)
         return self._by_itself() or self._completed(now) or self._stalled(now)
+
+    def _queued(self, now: float) -> float:
+        """Time in the queue for a replacement host is bounded by the profile's `wait`."""
+        return max(self._records.queued(replica, self._watch.began, now) for replica in self._replicas)
 
     def _failed_to_start(self, now: float) -> End | None:
         for replica in (LIGHTHOUSE, *self._replicas):

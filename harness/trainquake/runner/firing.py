@@ -158,6 +158,9 @@ class Firing:
             for each in self._candidates(index, at_phase)
             if self._watch.is_up(each) and self._cluster.has_host(each)
         ]
+        # What a host has not yet been able to report would go with it.
+        if self._plan.fault_of(index).kind == "host-loss" and not self._cluster.all_attached:
+            return []
         down = self._watch.troubled()
         if (cap := self._plan.schedule.max_down) is not None and len(
             (down | {*victims}) - {LIGHTHOUSE}

@@ -29,6 +29,9 @@ class HostLosses:
     def __contains__(self, replica: int) -> bool:
         return replica in self._losses
 
+    def since(self, replica: int) -> float:
+        return self._losses[replica].since
+
     def begin(self, replica: int, hit: Hit | None = None) -> None:
         since = self._journal.now()
         self._losses[replica] = _Loss(hit, since, self._cluster.lose(replica))

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,9 +25,12 @@ from trainquake.replay.script import Incomplete, Script, rounds_of
 from trainquake.runner.secrets import Redactor
 from trainquake.scenario.plan import Plan
 from trainquake.wire import Connection
+from trainquake.words import seconds
 from trainquake.workloads import workload_named
 
 _MODULE = "trainquake.replay.process"
+#: A replay's time limit is this, and three times what all the ranks had.
+_TIME_TO_START = 300.0
 
 
 def vet(plan: Plan) -> None:
@@ -41,7 +45,9 @@ def replay(plan: Plan, run: Timeline, folder: Path) -> Replay | None:
     if not found.unfit:
         try:
             argument = plan.seed if plan.expect.replay else plan.workload_settings
-            found = _carry_out(plan, Script(_function(plan), argument, run.sync, rounds_of(run, folder)))
+            script = Script(_function(plan), argument, run.sync, rounds_of(run, folder))
+            ranks = len({(each.replica, each.joined.rank) for each in run.records.ranks})
+            found = _carry_out(plan, script, _TIME_TO_START + 3 * run.end * ranks)
         except Incomplete as error:
             found.problem = str(error)
     store.write_json(folder / store.REPLAY, found)
@@ -69,11 +75,14 @@ def _unfit(plan: Plan, run: Timeline) -> str:
     return ""
 
 
-def _carry_out(plan: Plan, script: Script) -> Replay:
+def _carry_out(plan: Plan, script: Script, limit: float) -> Replay:
     with tempfile.TemporaryDirectory() as folder:
         told, answer, log = (Path(folder, name) for name in ("script", "gaps", "log"))
         told.write_bytes(msgspec.json.encode(script))
-        _run([sys.executable, "-m", _MODULE, str(told), str(answer)], plan, log)
+        try:
+            _run([sys.executable, "-m", _MODULE, str(told), str(answer)], plan, log, limit)
+        except (subprocess.TimeoutExpired, TimeoutError):
+            return Replay(problem=f"the replay did not finish in {seconds(limit)}")
         if not answer.exists():
             said = (log.read_text(errors="replace").strip().splitlines() or ["it was killed"])[-1]
             return Replay(problem=Redactor(plan.variables).text(f"the replay failed: {said}"))
@@ -83,16 +92,25 @@ def _carry_out(plan: Plan, script: Script) -> Replay:
     )
 
 
-def _run(argv: list[str], plan: Plan, log: Path) -> None:
+def _run(argv: list[str], plan: Plan, log: Path, limit: float) -> None:
     env = {**os.environ, **warm.IMPORT_ENV, **(plan.variables if plan.profile.backend == "local" else {})}
     with log.open("wb") as output:
         if plan.expect.replay or (parent := warm_parent(plan)) is None:
             subprocess.run(
-                argv, env=env, cwd=plan.folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                argv,
+                env=env,
+                cwd=plan.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                timeout=limit,
             )
             return
         # Importing torch would take longer than most replays do.
         with contextlib.closing(Connection.to(parent)) as shepherd:
+            shepherd.socket.settimeout(limit)
             socket.send_fds(shepherd.socket, [b"."], [output.fileno()])
             shepherd.send({"argv": argv, "env": env, "cwd": plan.folder})
-            next((message for message in shepherd.receive() if "code" in message), None)
+            deadline = time.monotonic() + limit
+            if not any("code" in message for message in shepherd.receive()) and time.monotonic() >= deadline:
+                raise TimeoutError

@@ -26,9 +26,13 @@ def plan_to_repeat(folder: Path, profile: Profile | None) -> Plan:
     # An occurrence that hit a group of replicas together is one fault.
     hits = list({each.hit.fired.occurrence: each.hit for each in reversed(run.recoveries)}.values())[::-1]
     hits.sort(key=lambda hit: hit.start)
-    job = old.job.model_dump() | {"folder": old.folder, "env": _with_secrets(old.job.env)}
+    # A run that was copied from another machine may not need the folder that it had there.
+    needs_folder = old.job.command or old.expect.replay or old.expect.baseline or os.path.isdir(old.folder)
+    job = old.job.model_dump() | {"folder": old.folder if needs_folder else None}
+    job["env"] = _with_secrets(old.job.env)
     if old.job.steps or old.job.duration:
-        job |= {"steps": old.job.steps or max(1, run.last_step), "duration": None}
+        steps = [1, *(commit.step for commit in run.lineage.commits), *(hit.fired.step for hit in hits)]
+        job |= {"steps": old.job.steps or max(steps), "duration": None}
     if profile is None:
         place = old.profile.place.model_copy(update={"env": _with_secrets(old.profile.place.env)})
         profile = old.profile.model_copy(update={old.profile.backend: place})
@@ -37,18 +41,19 @@ def plan_to_repeat(folder: Path, profile: Profile | None) -> Plan:
             "its command held a secret, which was not stored; run its scenario instead", str(folder)
         )
     faults = [_pinned(run, hit, hits[index - 1] if index else None) for index, hit in enumerate(hits)]
+    if run.records.ending and run.records.ending.reason in ("completed", "job-ended"):
+        # Without the faults that missed, a rerun could pass where the run had proved nothing.
+        landed = {old.occurrences[hit.fired.occurrence].entry for hit in hits}
+        faults += [fault.given() for entry, fault in enumerate(old.faults) if entry not in landed]
     own: dict[str, Any] = {"job": job, "faults": faults}
     scenario = Scenario(name=old.name, description=old.description, seed=old.seed, expect=old.expect, **own)
     plan = prepare(
         scenario, profile, seed=None, time_scale=1, repeat=shlex.join(["trainquake", "rerun", str(folder)])
     )
     # The same draws, so that the same bit flips.
-    draws = [old.occurrences[hit.fired.occurrence].draw for hit in hits]
-    return plan.model_copy(
-        update={
-            "occurrences": [each.model_copy(update={"draw": draws[each.entry]}) for each in plan.occurrences]
-        }
-    )
+    draws = dict(enumerate(old.occurrences[hit.fired.occurrence].draw for hit in hits))
+    drawn = [each.model_copy(update={"draw": draws.get(each.entry, each.draw)}) for each in plan.occurrences]
+    return plan.model_copy(update={"occurrences": drawn})
 
 
 def _with_secrets(env: dict[str, str]) -> dict[str, str]:

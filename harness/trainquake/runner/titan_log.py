@@ -17,7 +17,7 @@ from trainquake.scenario.files import read_text
 from trainquake.scenario.plan import Plan
 
 MAX_BYTES = 500_000_000
-_STEP = re.compile(r"(?<!validate )\bstep:\s*([\d,]{1,12})\s+loss:\s*(-?\d+\.?\d*|-?nan|-?inf)(?=\s)")
+_STEP = re.compile(r"(?<!validate )\bstep:\s*(\d[\d,]{0,11})\s+loss:\s*(-?\d+\.?\d*|-?nan|-?inf)(?=\s)")
 _MESH = re.compile(r"dp_replicate=(\d+), dp_shard=(\d+), cp=(\d+)")
 _BATCHES = re.compile(r"local batch size (\d+), global batch size (\d+), gradient accumulation steps (\d+)")
 _START = re.compile(r"Training starts at step (\d+)")

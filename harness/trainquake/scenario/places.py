@@ -15,7 +15,7 @@ from trainquake.scenario.values import Count, Interval, Text, Whole, brief, choo
 BACKENDS = ("local", "docker", "slurm", "kubernetes", "ssh")
 #: What `containers/cpu.Dockerfile` is built as.
 DEFAULT_IMAGE = "trainquake-cpu"
-_SIZE = re.compile(r"(\d+\.?\d*)\s*([kmgt]?)i?b?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,18}\.?\d{0,18})\s*([kmgt]?)i?b?", re.IGNORECASE)
 
 
 def _words(value: object) -> object:
@@ -174,6 +174,8 @@ class Slurm(Remote, Divided):
         for flag in self.flags:
             if flag.startswith(("-J", "--job-name")):
                 raise BadInput("cannot set the job's name, by which trainquake finds its own jobs", "flags")
+            if flag.startswith(("-N", "--nodes")):
+                raise BadInput("cannot set the number of nodes; use nodes_per_replica", "flags")
         return self
 
 

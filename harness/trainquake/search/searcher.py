@@ -48,7 +48,7 @@ class Searcher:
     ) -> None:
         self.findings: dict[str, Finding] = {}
         self.verdicts: Counter[str] = Counter()
-        self._scenario = _for_searching(scenario)
+        self._scenario = _for_searching(scenario, profile)
         self._profile = profile
         self._say = say
         self._flags = flags
@@ -135,10 +135,8 @@ class Searcher:
                 reached.append(episode)
             elif symptom is not None:
                 self.coverage.forget(episode.cell)
-        self._say(
-            f"{self._clock}  {counted(len(landed), 'fault')}:"
-            f" {symptom.name if symptom else 'survived' if not timeline.gaps else run.summary}"
-        )
+        outcome = "survived" if self._last_verdict == "survived" else run.summary
+        self._say(f"{self._clock}  {counted(len(landed), 'fault')}: {symptom.name if symptom else outcome}")
         if symptom is None:
             return None
         for episode in reached[-1:]:
@@ -174,7 +172,8 @@ class Searcher:
         def fails(faults: Faults) -> bool:
             # A failure that does not always repeat gets more chances, or a smaller plan would be dropped by
             # luck.
-            return any(shows_it(faults) for _ in range(1 if all(finding.repeats) else REPEATS))
+            tries = 1 if all(finding.repeats) else REPEATS
+            return self.space.is_survivable(faults) and any(shows_it(faults) for _ in range(tries))
 
         last = self._plain.job.replicas - 1
         best = shrink(episodes, fails, last)
@@ -208,8 +207,10 @@ class Searcher:
         run = carry_out(self._plan(faults), folder)
         symptom = first_symptom(run._timeline, run._result)
         # A second fault that had no chance to land makes a run inconclusive, and is no matter here.
-        unclear = run._timeline.gaps and symptom is None
-        self.verdicts["failed" if symptom else "inconclusive" if unclear else "survived"] += 1
+        unjudged = {each.name for each in run._result.checks if each.verdict == "inconclusive"}
+        unclear = symptom is None and bool(run._timeline.gaps or unjudged - {"faults-landed"})
+        self._last_verdict = "failed" if symptom else "inconclusive" if unclear else "survived"
+        self.verdicts[self._last_verdict] += 1
         if not (symptom or unclear) and faults:
             shutil.rmtree(folder)
         return run, symptom
@@ -240,11 +241,11 @@ class Searcher:
         return f"{seconds(round(time.monotonic() - self._began)):>11}"
 
 
-def _for_searching(scenario: Scenario) -> Scenario:
+def _for_searching(scenario: Scenario, profile: Profile) -> Scenario:
     """As short as its faults allow. Baselines would take most of the budget, so the loss is not compared."""
     data = scenario.given()
     job = {key: value for key, value in data.get("job", {}).items() if key != "duration"}
     expect = data.get("expect", {})
-    expect = expect | {"skip": [*{*expect.get("skip", ()), "loss-parity"}]}
+    expect = expect | {"skip": [*{*scenario.expect.over(profile.expect).skip, "loss-parity"}]}
     data |= {"faults": [], "schedule": {}, "job": job | {"steps": FIRST_STEP + 1}, "expect": expect}
     return Scenario(**data)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +45,12 @@ class Variant:
     @property
     def lasts(self) -> bool:
         return "duration" in self.model.model_fields
+
+    @property
+    def deadly(self) -> bool:
+        """It may cost the victim its state, as whatever is raised inside a rank may."""
+        raised = self.model.in_rank and not self.lasts
+        return self.model.fatal or raised or ("group", "ranks") in self.settings
 
     def fault(self, **keys: Any) -> Fault:
         keys.update(self.settings)
@@ -122,14 +129,32 @@ class Space:
     def _opening(self, cell: Cell, choose: Choose, at_step: int) -> Fault:
         """The fault during whose recovery the cell's own one lands."""
         victims = [role for role in ("other", "first") if role != cell.role]
-        # Between them, the two must leave one copy of the weights.
-        may_lose_two = self._job.replicas > 2 or cell.role in ("healer", "lighthouse")
-        kinds = ["kill"] * (self._restarts and may_lose_two) + ["freeze"]
-        kind = choose(kinds)
-        keys = {"duration": choose(self.lengths[1:])} if kind == "freeze" else {}
+        kind = choose(self._openings(cell))
+        lengths = self.lengths[2 if cell.phase in PHASES[4:] else 1 :]
+        keys = {"duration": choose(lengths)} if kind == "freeze" else {}
         return KINDS[kind](
             target=self._target(choose(victims)), at_step=at_step, phase="after-commit", when="calm", **keys
         )
+
+    def _openings(self, cell: Cell) -> list[str]:
+        # Between them, the two must leave one copy of the weights.
+        may_lose_two = self._job.replicas > 2 or cell.role in ("healer", "lighthouse")
+        may_kill = self._restarts and (may_lose_two or not cell.variant.deadly)
+        # If the others wait for a frozen replica, it never has to rejoin.
+        may_freeze = self._spare > 0 or cell.phase not in PHASES[4:]
+        return ["kill"] * may_kill + ["freeze"] * may_freeze
+
+    def is_survivable(self, faults: Sequence[Fault]) -> bool:
+        """For a plan that was made by changing one of this space's."""
+        for fault in faults:
+            variant = Variant(fault.kind, tuple((k, v) for k, v in fault.given().items() if k in _VARIED))
+            role = "first" if fault.aim.replicas else fault.target
+            overlap = (
+                "forever" if math.isinf(fault.lasts) else "second" if fault.when == "trouble" else "alone"
+            )
+            if not self._is_survivable(variant, role, overlap):
+                return False
+        return True
 
     @property
     def _restarts(self) -> bool:
@@ -143,9 +168,8 @@ class Space:
             for role in ("other", "first", "lighthouse", "donor", "healer"):
                 if self._can_be_aimed(variant, role):
                     overlaps = [name for name in OVERLAPS if self._is_survivable(variant, role, name)]
-                    yield from (
-                        Cell(variant, phase, role, name) for name in overlaps for phase in _phases(role, name)
-                    )
+                    cells = (Cell(variant, at, role, name) for name in overlaps for at in _phases(role, name))
+                    yield from (cell for cell in cells if cell.overlap != "second" or self._openings(cell))
 
     def _can_be_aimed(self, variant: Variant, role: str) -> bool:
         if self._job.replicas < 2 and dict(variant.settings).get("cut_from") == "peers":
@@ -157,11 +181,7 @@ class Space:
         return self._allowed(variant.fault(target=self._target(role), at_step=1))
 
     def _is_survivable(self, variant: Variant, role: str, overlap: str) -> bool:
-        model, replicas = variant.model, self._job.replicas
-        # It may cost the victim its state, as whatever is raised inside a rank may.
-        deadly = (
-            model.fatal or (model.in_rank and not variant.lasts) or ("group", "ranks") in variant.settings
-        )
+        model, replicas, deadly = variant.model, self._job.replicas, variant.deadly
         if deadly and not self._restarts:
             return False
         if overlap == "forever":
