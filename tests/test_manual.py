@@ -27,7 +27,7 @@ def examples(language):
             yield pytest.param(text, id=f"{page.stem}-{number}")
 
 
-@pytest.mark.parametrize("text", examples("toml"))
+@pytest.mark.parametrize("text", [*examples("toml")])
 def test_each_scenario_and_profile_in_the_docs_loads(text, tmp_path):
     (path := tmp_path / "example.toml").write_text(text)
     if "backend" in (data := tomllib.loads(text)):
@@ -37,7 +37,7 @@ def test_each_scenario_and_profile_in_the_docs_loads(text, tmp_path):
         jsonschema.validate(data, scenario_schema())
 
 
-@pytest.mark.parametrize("text", examples("python"))
+@pytest.mark.parametrize("text", [*examples("python")])
 def test_each_piece_of_python_in_the_docs_compiles_and_imports_only_what_exists(text):
     compile(text, "example", "exec")
     for names in re.findall(r"^from trainquake import (.+)", text, re.MULTILINE):
