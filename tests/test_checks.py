@@ -229,6 +229,18 @@ def test_only_refused_syncs_can_put_a_job_ahead_of_its_baseline(sync, refusals, 
     assert model.check("loss-parity", curves=[behind]).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("fragments", "refusals", "verdict"), [(2, 3, "pass"), (2, 0, "fail"), (1, 3, "fail")]
+)
+def test_only_refused_fragments_can_put_a_job_behind_its_baseline(fragments, refusals, verdict):
+    ahead = Curve(0, {step: loss_at(step + 3) for step in range(-3, 100)})
+    model = Model(sync="diloco").train(refusals, refusing={0, 1, 2}).train(50).end()
+    for event in model.events:
+        if isinstance(event, ev.Ready):
+            event.fragments = fragments
+    assert model.check("loss-parity", curves=[ahead]).verdict == verdict
+
+
 def test_min_loss_drop():
     verdicts = [Model(min_loss_drop=drop).train(50).end().check("loss-parity").verdict for drop in (0.4, 0.6)]
     assert verdicts == ["pass", "fail"]

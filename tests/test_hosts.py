@@ -236,7 +236,8 @@ def test_a_spool_delivers_each_message_once_wherever_its_streams_are_cut(streams
         receiver.take(b"%d {}" % (put + 2))
 
 
-def test_a_host_that_was_silent_before_it_was_lost_is_inconclusive(quake, monkeypatch):
+@pytest.mark.slow
+def test_a_silent_host_is_neither_blamed_nor_lost_unnoticed(quake, monkeypatch):
     take, votes = Channel._take, itertools.count()
 
     def fall_silent(channel, line):
@@ -245,8 +246,11 @@ def test_a_host_that_was_silent_before_it_was_lost_is_inconclusive(quake, monkey
         take(channel, line)
 
     monkeypatch.setattr(Channel, "_take", fall_silent)
-    run = quake(HostLoss(target="replica:1", at="6s"), steps=None, duration="8s")
-    assert run.verdict == "inconclusive" and "had fallen silent" in run.summary
+    monkeypatch.setattr("trainquake.backends.channel.LEASE", 8.0)
+    run = quake(
+        HostLoss(target="replica:1", at="5s"), steps=None, duration="6s", expect={"max_recovery": "2s"}
+    )
+    assert run.verdict == "inconclusive" and "host-1 was lost" in run.summary
 
 
 def test_the_reaper_takes_over_an_interrupted_sweep_and_holds_no_secret(tmp_path, monkeypatch):

@@ -62,6 +62,15 @@ def test_the_first_step_is_scaled_wrongly_on_all_replicas_alike(llama, sync):
 
 
 @pytest.mark.slow
+def test_a_round_that_failed_before_its_allreduce_is_replayed_too(llama):
+    second = Kill(target="healer", phase="reconfigure", at_step=1, when="trouble")
+    run = llama(Kill(target="replica:1", at_step=3), second, sync="diloco")
+    rounds = [each for rank in run._timeline.records.ranks for each in rank.rounds if each.contribution]
+    assert any(not each.contribution.counts and not each.quorum.donor for each in rounds)
+    run.assert_exact_replay()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "verdict"), [([], "pass"), (["--halved"], "fail")])
 def test_a_command_can_bring_its_own_replay(tmp_path, flags, verdict):
     job = Job(command=[sys.executable, "replayed.py", "{seed}", *flags], folder=JOBS, replicas=2, steps=8)

@@ -47,7 +47,12 @@ def test_the_page_has_verdicts_lanes_and_charts_and_loads_nothing(failing):
         check.verdict for check in failing.checks.values()
     ]
     lanes = page.xpath("//*[@class='lane']")
-    assert [lane.findtext("text") for lane in lanes] == ["lighthouse", "replica 0", "replica 1", "replica 2"]
+    assert page.xpath("//*[@id='lanes']/text/text()")[:4] == [
+        "lighthouse",
+        "replica 0",
+        "replica 1",
+        "replica 2",
+    ]
     assert {"fault", "restart", "rejoin", "heal", "first-commit"} <= set(lanes[2].xpath("rect/@class"))
     assert lanes[1].xpath("path[@class='death']")
     assert page.xpath("//*[@id='loss']/polyline/@class") == ["baseline", "own"]

@@ -20,6 +20,8 @@ from trainquake.wire import Message, encode, in_background
 #: An agent that hears nothing for this long undoes its faults and ends what it started.
 LEASE = 60.0
 _PING_EVERY = 1.0
+#: A host that has said nothing for this long may have news that we lack.
+SILENCE = 3 * _PING_EVERY
 _FIRST_PINGS = 5
 
 
@@ -47,6 +49,10 @@ class Channel:
         self._readings: collections.deque[tuple[float, float]] = collections.deque(maxlen=30)
         self._reader = in_background(self._run)
         in_background(self._renew_lease)
+
+    @property
+    def is_heard(self) -> bool:
+        return self.attached and time.monotonic() - self.last_heard < SILENCE
 
     def send(self, message: Message) -> None:
         self._spool.put(message)

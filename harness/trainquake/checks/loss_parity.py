@@ -41,8 +41,10 @@ def check(run: Timeline) -> Finding:
 
     tolerance, origin = _tolerance(run, windows)
     ahead = _head_starts(run)
+    streams = any(rank.ready and rank.ready.fragments > 1 for rank in run.records.ranks)
     targets = [
-        _nearest(ahead, curve, reference, window, mine) for window, mine in zip(windows, own, strict=True)
+        _nearest(ahead, streams, curve, reference, window, mine)
+        for window, mine in zip(windows, own, strict=True)
     ]
     gaps = list(map(_gap, own, targets))
     lines = [
@@ -149,16 +151,20 @@ def _head_starts(run: Timeline) -> list[int]:
     return [key[2] for key in moved if key not in run.lineage.by_key]
 
 
-def _nearest(head_starts: list[int], curve: Curve, reference: Curve, window: Window, own: float) -> float:
+def _nearest(
+    head_starts: list[int], streams: bool, curve: Curve, reference: Curve, window: Window, own: float
+) -> float:
     """The baseline's mean over the window.
 
     A refused step can put the job one step ahead: DiLoCo and LocalSGD keep some of its local training, and
     TorchTitan's schedule moves on. Then this is the nearest mean that the baseline has within that lead.
+    While fragments stream it can also put the job a step behind, since the refused fragment goes back
+    further than the one step that is redone.
     """
     lead = sum(step <= window[-1] for step in head_starts)
     means = [
         statistics.fmean(_loss_of(curve.by_replica[step], reference, step + shift) for step in window)
-        for shift in range(0, lead + 1, max(1, lead // 10))
+        for shift in {0, *range(-lead * streams, lead + 1, max(1, lead // 10))}
         if all(step + shift in reference.loss for step in window)
     ]
     return min(max(own, min(means)), max(means))

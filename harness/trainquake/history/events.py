@@ -211,6 +211,8 @@ class Ready(RankEvent):
     sync: str
     device: str
     step: int
+    #: Of DiLoCo.
+    fragments: int = 0
     gpu: str = ""
     #: Of ROCm and RCCL, or of CUDA and NCCL, as loaded.
     versions: dict[str, str] = {}

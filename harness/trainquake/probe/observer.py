@@ -129,7 +129,13 @@ class Observer:
         """Without this barrier the quickest replicas would train alone, and no two runs would match."""
         from trainquake.probe.training import accelerator
 
-        self.link.event("ready", sync=self.sync, step=self._step - 1, **accelerator())
+        self.link.event(
+            "ready",
+            sync=self.sync,
+            fragments=len(self.optimizers.outer),
+            step=self._step - 1,
+            **accelerator(),
+        )
         if not self._released.is_set():
             announce()
             self.link.send({"op": "waiting"})

@@ -220,7 +220,12 @@ class _Wrappers:
     def allreduce(self, proceed: Callable[[], Any]) -> Any:
         self.reducing.first = not self.contributed
         try:
-            return proceed()
+            work = proceed()
+            if self.reducing.first:
+                # After an error torchft sends nothing. The round's samples have still been used.
+                self.contributed = True
+                self.observer.contributes(False)
+            return work
         finally:
             self.reducing.first = False
 

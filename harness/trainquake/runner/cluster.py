@@ -90,10 +90,12 @@ class Cluster:
         return [channel.host for channel in self.channels[replica]]
 
     @property
-    def all_attached(self) -> bool:
+    def all_are_heard(self) -> bool:
+        """Hosts that are yet to greet us have no news, and nor have those that are gone."""
         return all(
-            channel.attached or channel.doomed or not self.has_host(replica)
-            for replica, channel in self._every()
+            channel.is_heard or not (channel.doomed or self.has_host(replica))
+            for replica, nodes in self._open.items()
+            for channel in (self.channels[replica][node] for node in nodes)
         )
 
     def lose(self, replica: int) -> str:

@@ -11,6 +11,7 @@ from typing import Protocol
 
 import trainquake
 from trainquake.backends import backend_named
+from trainquake.backends.channel import SILENCE
 from trainquake.backends.ledger import Ledger
 from trainquake.errors import BackendError
 from trainquake.history import events as ev
@@ -34,8 +35,6 @@ _TICK = 0.02
 _URGENT = ("exited", "listening", "hello", "granted", "released", "service", "fault-landed")
 #: Whatever takes a host away may have reached its ranks this long before its agent.
 _FORERUN = 1.0
-#: An agent answers a ping each second.
-_SILENCE = 3.0
 
 
 class _HostGone(BackendError):
@@ -116,7 +115,7 @@ class Conductor:
             self._host_losses.tick(now, self._orchestrator.wants_host_since)
             self._orchestrator.tick(now)
             # Nothing is decided while some host's news is missing.
-            if self._cluster.all_attached and (end := self._endings.decide(now)):
+            if self._cluster.all_are_heard and (end := self._endings.decide(now)):
                 return end
             self._firing.tick(now)
             self._journal.flush()
@@ -198,7 +197,7 @@ class Conductor:
         channel, signalled = self._cluster.channels[replica][node], self._signalled.get((replica, node))
         heard = self._journal.time_of(channel.last_heard)
         # A host that had fallen silent before we gave it up has taken events with it.
-        if replica in self._host_losses and heard > self._host_losses.since(replica) - _SILENCE:
+        if replica in self._host_losses and heard > self._host_losses.since(replica) - 2 * SILENCE:
             if last and running and (hit := self._host_losses.closed(replica)):
                 self._firing.applied(hit.fired.hit)
             return

@@ -159,7 +159,7 @@ class Firing:
             if self._watch.is_up(each) and self._cluster.has_host(each)
         ]
         # What a host has not yet been able to report would go with it.
-        if self._plan.fault_of(index).kind == "host-loss" and not self._cluster.all_attached:
+        if self._plan.fault_of(index).kind == "host-loss" and not self._cluster.all_are_heard:
             return []
         down = self._watch.troubled()
         if (cap := self._plan.schedule.max_down) is not None and len(
