@@ -55,8 +55,8 @@ def test_the_page_has_verdicts_lanes_and_charts_and_loads_nothing(failing):
     ]
     assert {"fault", "restart", "rejoin", "heal", "first-commit"} <= set(lanes[2].xpath("rect/@class"))
     assert lanes[1].xpath("path[@class='death']")
-    assert page.xpath("//*[@id='loss']/polyline/@class") == ["baseline", "own"]
-    assert page.xpath("//*[@id='participants']/polyline[@class='own']")
+    assert page.xpath("//*[@id='loss']//polyline/@class") == ["baseline", "own"]
+    assert page.xpath("//*[@id='participants']//polyline[@class='own']")
 
 
 def test_junit_has_one_case_for_each_check(failing):
