@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trainquake.checks.finding import Finding, finding
-from trainquake.history.records import Round
+from trainquake.history.subjects import Round
 from trainquake.history.timeline import Timeline
 from trainquake.words import counted
 

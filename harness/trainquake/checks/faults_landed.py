@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from trainquake.checks.finding import Finding, finding, first_of
-from trainquake.history.records import Hit
+from trainquake.history.subjects import Hit
 from trainquake.history.timeline import Timeline
 from trainquake.words import counted, seconds
 

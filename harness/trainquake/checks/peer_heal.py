@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from trainquake.checks.finding import Finding, finding, first_of
 from trainquake.checks.states import differences, rate_pair
 from trainquake.history.events import Vote
-from trainquake.history.records import Rank, Round
+from trainquake.history.subjects import Rank, Round
 from trainquake.history.timeline import Timeline
 from trainquake.wire import LIGHTHOUSE
 from trainquake.words import counted

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from trainquake.history.events import Exited
-from trainquake.history.records import Hit, Incarnation, Rank, Records
+from trainquake.history.records import Records
 from trainquake.history.recoveries import Recovery
+from trainquake.history.subjects import Hit, Incarnation, Rank
 from trainquake.words import exit_status
 
 #: Replicas may finish this many steps apart, and still have ended together.

@@ -8,7 +8,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from trainquake.history.records import Rank, Records, Round, RoundKey, Uneventful
+from trainquake.history.records import Records
+from trainquake.history.subjects import Rank, Round, RoundKey, Uneventful
 
 
 @dataclass(eq=False, slots=True)

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from trainquake.history.lineage import Lineage
-from trainquake.history.records import Hit, Incarnation, Records, Round
+from trainquake.history.records import Records
+from trainquake.history.subjects import Hit, Incarnation, Round
 from trainquake.wire import LIGHTHOUSE
 
 PHASES = ("detect", "restart", "rejoin", "heal", "first commit")

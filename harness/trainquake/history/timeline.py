@@ -12,10 +12,11 @@ from trainquake.history import store
 from trainquake.history.deaths import deaths
 from trainquake.history.events import Event
 from trainquake.history.lineage import Lineage
-from trainquake.history.records import Hit, Records
+from trainquake.history.records import Records
 from trainquake.history.recoveries import recoveries
 from trainquake.history.stalls import stalls, usual_interval
 from trainquake.history.store import Baseline, Curve, Replay
+from trainquake.history.subjects import Hit
 from trainquake.scenario.plan import Plan
 from trainquake.words import seconds
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 if TYPE_CHECKING:
-    from trainquake.history.records import Round as Attempt
+    from trainquake.history.subjects import Round as Attempt
     from trainquake.history.timeline import Timeline
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from trainquake.history.records import Hit, Records
+from trainquake.history.records import Records
+from trainquake.history.subjects import Hit
 from trainquake.injectors import ON_HOST
 from trainquake.injectors.network import NO_TRAFFIC
 from trainquake.runner.cluster import Cluster

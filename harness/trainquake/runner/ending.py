@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trainquake import words
 from trainquake.history.events import EndReason
-from trainquake.history.records import Incarnation
+from trainquake.history.subjects import Incarnation
 from trainquake.orchestrators import Orchestrator
 from trainquake.runner.firing import Firing
 from trainquake.runner.watch import SETTLE_STEPS, Watch

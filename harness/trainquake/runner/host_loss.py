@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainquake.history.events import Exited, FaultEnded, FaultLanded, FaultMissed, RankEnded
-from trainquake.history.records import Hit
+from trainquake.history.subjects import Hit
 from trainquake.runner.cluster import Cluster
 from trainquake.runner.journal import Journal
 

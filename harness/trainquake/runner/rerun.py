@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainquake.errors import BadInput
-from trainquake.history.records import Hit
+from trainquake.history.subjects import Hit
 from trainquake.history.timeline import Timeline
 from trainquake.runner.run import prepare
 from trainquake.runner.secrets import HIDDEN

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from trainquake.checks.peer_heal import FOLLOWED_STEPS
 from trainquake.history.events import ClockStarted, Event, FaultFired, Healed, Joined, Vote, Warned
-from trainquake.history.records import Hit, RoundKey
 from trainquake.history.recoveries import first_round_back, is_owed
+from trainquake.history.subjects import Hit, RoundKey
 from trainquake.runner.journal import Journal
 from trainquake.scenario.vetting import join_warning
 
