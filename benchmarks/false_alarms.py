@@ -13,20 +13,23 @@ from trainquake import Job, Scenario
 from trainquake.search.space import Space
 
 MODES = (
-    ("ddp", {}),
-    ("diloco", {}),
-    ("local-sgd", {}),
-    ("diloco", {"fragments": 2, "fragment_sync_delay": 1}),
+    ("ddp", 1, {}),
+    ("diloco", 1, {}),
+    ("local-sgd", 1, {}),
+    ("diloco", 1, {"fragments": 2, "fragment_sync_delay": 1}),
+    ("ddp", 2, {}),
+    ("diloco", 2, {}),
 )
 
 
 def main(runs: int, first_seed: int, parent: Path) -> None:
     alarms, gaps, faults_landed = 0, [0.0], 0
     for seed in range(first_seed, first_seed + runs):
-        dice, (sync, options) = random.Random(seed), MODES[seed % len(MODES)]
+        dice, (sync, ranks, options) = random.Random(seed), MODES[seed % len(MODES)]
         timeouts = {"heartbeat": "700ms", "collective": "1s", "join": "1500ms"}
         job = Job(
             replicas=3,
+            ranks_per_replica=ranks,
             min_replicas=2,
             sync=sync,
             sync_every=4,

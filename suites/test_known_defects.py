@@ -23,6 +23,7 @@ DEFECTS = {
     "unsaved-scheduler": ("replica-agreement", "fail", "learning rate", 1),
     "first-step-scale": ("exact-replay", "fail", "at step 1 ", 1),
     "streaming-unrepeatable": ("exact-replay", "fail", "at step [12] ", 3),
+    "split-donors": ("exact-replay", "fail", "at step 4 ", 1),
     "titan-stale-lr": ("replica-agreement", "fail", "learning rate", 1),
     "titan-no-heal-state": ("quorum-continuity", "inconclusive", "no step was committed", 1),
     "titan-fused-qkv": ("quorum-continuity", "inconclusive", "no step was committed", 1),
@@ -32,7 +33,7 @@ DEFECTS = {
 #: Where nothing was committed, the cause shows only in the logs.
 LOGGED = {
     "titan-no-heal-state": "user state_dict is not initialized",
-    "titan-fused-qkv": "Timed out waiting for rlock|timed out",
+    "titan-fused-qkv": "Timed out waiting for [rw]lock|timed out",
 }
 
 

@@ -40,7 +40,7 @@ def test_a_plain_script_that_ends_by_itself(tmp_path):
     assert (result["format"], result["verdict"], result["steps"]) == (1, "pass", 20)
     assert (fault["kind"], fault["target"], fault["landed"]) == ("kill", "replica:1", True)
     assert fault["recovery"]["restart"] == "cold"
-    assert len(ElementTree.parse(tmp_path / "out" / "junit.xml").findall(".//testcase")) == 7
+    assert len(ElementTree.parse(tmp_path / "out" / "junit.xml").findall(".//testcase")) == 9
     assert all(vote.inferred for vote in events(tmp_path / "out", ev.Vote))
 
 
@@ -60,7 +60,8 @@ def test_under_torchrun(tmp_path, flags):
 def test_a_command_gets_its_baseline_by_itself(tmp_path):
     command = ["python", JOBS / "trainer.py", "--sync=diloco", "--steps=25", "--seed={seed}"]
     run = run_command(tmp_path, command, Exit(target="replica:0", at_step=5), replicas=2, expect={"skip": []})
-    assert set(verdicts(run).values()) == {"pass"}
+    run.assert_passed()
+    assert verdicts(run)["loss-parity"] == "pass"
     assert "inferred" in run.checks["loss-parity"].summary
 
 

@@ -26,7 +26,7 @@ def llama(tmp_path):
 
 @pytest.mark.parametrize(
     ("sync", "options", "ranks"),
-    [("ddp", {}, 2), ("local-sgd", {}, 1), ("diloco", {"fragments": 2, "fragment_sync_delay": 1}, 1)],
+    [("ddp", {}, 2), ("local-sgd", {}, 2), ("diloco", {"fragments": 2, "fragment_sync_delay": 1}, 1)],
 )
 def test_a_healthy_job_is_replayed_through_refusals_and_heals(llama, sync, options, ranks):
     faults = [

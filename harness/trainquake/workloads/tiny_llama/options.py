@@ -22,6 +22,7 @@ WORKAROUNDS = (
     "unsaved-scheduler",
     "first-step-scale",
     "streaming-unrepeatable",
+    "split-donors",
 )
 
 

@@ -5,8 +5,10 @@ Comments mark each place where the obvious code would meet a defect of torchft 0
 """
 
 import copy
+import functools
 import os
 import socket
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -40,7 +42,10 @@ class Trainer(Recipe):
         super().__init__(settings, device)
         self.position = 0
         self.saved = ["model", "optimizer", *["scheduler"] * self.avoids("unsaved-scheduler")]
+        self.healed = False
         self.manager = self.join()
+        if settings.sync != "ddp" and dist.get_world_size() > 1 and self.avoids("split-donors"):
+            self.manager.start_quorum = functools.partial(self.follow_rank_0, self.manager.start_quorum)
         self.checkpoint = Path(settings.checkpoints, "latest.pt") if "checkpoints" in vars(settings) else None
         if self.checkpoint is not None and self.checkpoint.exists():
             self.resume(torch.load(self.checkpoint, map_location="cpu"))
@@ -81,7 +86,18 @@ class Trainer(Recipe):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self.saved:
             getattr(self, name).load_state_dict(state[name])
-        self.position = state["position"]
+        self.position, self.healed = state["position"], True
+
+    def follow_rank_0(self, start_quorum: Callable[[], None]) -> None:
+        """Each rank heals from another replica, and between syncs those hold different weights."""
+        start_quorum()
+        # Every rank asks each time, since a heal can fail on some of them only.
+        healed, self.healed = torch.tensor([int(self.healed)], device=self.device), False
+        dist.all_reduce(healed, dist.ReduceOp.MIN)
+        for parameter in self.model.parameters() if healed.item() else ():
+            moments = [value for _, value in sorted(self.optimizer.state[parameter].items()) if value.dim()]
+            for tensor in (parameter.data, *moments):
+                dist.broadcast(tensor, src=0)
 
     def save(self, path: Path) -> None:
         with writing_checkpoint(self.manager.current_step()):
