@@ -19,8 +19,17 @@ ODD = "a b 'c' \"d\" $HOME $(id) $$ `x` \\n ü"
 NO_BASELINE = Expect(skip=["loss-parity"])
 
 
+@pytest.fixture
+def left_behind():
+    """The folders of runs that have died since the test began."""
+    before = set(scratch.abandoned())
+    return lambda: set(scratch.abandoned()) - before
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_to_the_controller_leaves_nothing_and_spares_a_bystander(site, controller, number):
+def test_a_signal_to_the_controller_leaves_nothing_and_spares_a_bystander(
+    site, controller, left_behind, number
+):
     with site.bystander():
         process, out = controller(IDLE)
         all_up(out)
@@ -28,16 +37,16 @@ def test_a_signal_to_the_controller_leaves_nothing_and_spares_a_bystander(site, 
         os.killpg(process.pid, number)
         assert process.wait(120) == (3 if number == signal.SIGINT else -9)
         # Well within an agent's lease, so this is the controller's or the reaper's doing.
-        eventually(lambda: not site.ours() and not list(scratch.abandoned()), 45)
+        eventually(lambda: not site.ours() and not left_behind(), 45)
     assert cli("check", out).returncode == 3
 
 
-def test_a_sigkill_while_hosts_are_being_made_leaves_nothing(site, controller):
+def test_a_sigkill_while_hosts_are_being_made_leaves_nothing(site, controller, left_behind):
     process, _ = controller(IDLE)
     eventually(site.ours)
     process.kill()
     process.wait()
-    eventually(lambda: not list(scratch.abandoned()) and not site.ours(), 45)
+    eventually(lambda: not left_behind() and not site.ours(), 45)
 
 
 def test_cleanup_finishes_what_a_killed_reaper_could_not(site, controller):

@@ -41,6 +41,10 @@ class Coverage:
         self._planned.update([*_combinations(best), _aim(best)])
         return best
 
+    def has_tried(self, cells: Sequence[Cell], times: int) -> bool:
+        """Whether each kind among them has been aimed at each role that often, in whatever phase."""
+        return all(self._planned[_aim(cell)] >= times for cell in cells)
+
     def forget(self, cell: Cell) -> None:
         """The run ended before this one's turn."""
         self._planned.subtract([*_combinations(cell), _aim(cell)])

@@ -57,6 +57,7 @@ class Searcher:
         self._plain = self._plan(())
         self.space = Space(self._plain.job, self._can_run)
         self.coverage = Coverage(self.space.cells)
+        self._endless = [cell for cell in self.space.cells if cell.overlap == "forever"]
 
     def search(
         self,
@@ -75,14 +76,15 @@ class Searcher:
                 self._write(self._note(symptom, run, ()))
             return f"without any fault, {run.summary}"
         self._shrinking_time = SHRINKING_SHARE * budget
-        # Only one fault of a run can be one that never ends. Where a start is cheap, those get runs of
-        # their own.
+        # Only one fault of a run can be one that never ends. Where a start is cheap, those get runs of their
+        # own, until each has been tried twice.
         start_up = round(run.goodput.lost["start-up"] / 3) if self._is_cold(run) else 0
         with contextlib.suppress(_OutOfTime):
             for count in itertools.cycle((EPISODES + start_up, start_up, start_up)):
-                if (
-                    finding := self._try(self._episodes(dice, count if guided else EPISODES, guided))
-                ) and enough(finding):
+                if count == 0 and self.coverage.has_tried(self._endless, times=2):
+                    continue
+                finding = self._try(self._episodes(dice, count if guided else EPISODES, guided))
+                if finding and enough(finding):
                     break
         return ""
 
@@ -106,8 +108,7 @@ class Searcher:
 
     def _episodes(self, dice: random.Random, count: int, guided: bool) -> list[Episode]:
         cells = [self.space.cells_for(last=False)] * min(count, 30)
-        endless = [cell for cell in self.space.cells if cell.overlap == "forever"]
-        cells.append(endless if guided and endless else self.space.cells)
+        cells.append(self._endless if guided and self._endless else self.space.cells)
         chosen = [self.coverage.newest(each, dice) if guided else dice.choice(each) for each in cells]
         return [self.space.episode(cell, dice.choice, FIRST_STEP) for cell in chosen]
 
