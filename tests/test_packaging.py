@@ -28,8 +28,11 @@ def install(tmp_path, requirement):
 def test_a_wheel_runs_a_ready_scenario_in_an_empty_folder(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
     command = install(tmp_path, next(tmp_path.glob("*.whl")))
+    (tmp_path / "quick.toml").write_text('backend = "local"\nbaseline_runs = 1')
     subprocess.run(
-        [command, "run", "rccl-every-180s", "--time-scale", "60"], cwd=tmp_path / "empty", check=True
+        [command, "run", "rccl-every-180s", "--time-scale", "60", "--cluster", tmp_path / "quick.toml"],
+        cwd=tmp_path / "empty",
+        check=True,
     )
     (path,) = (tmp_path / "empty").glob("reports/*/result.json")
     faults = json.loads(path.read_text())["faults"]

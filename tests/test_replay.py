@@ -79,7 +79,7 @@ def test_a_command_can_bring_its_own_replay(tmp_path, flags, verdict):
     assert (run.verdict, run.checks["exact-replay"].verdict) == (verdict, verdict)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize("sync", ["local_sgd", "diloco"])
 def test_parameter_groups_may_be_in_any_order(tmp_path, sync):
     job = Job(command=[sys.executable, "grouped.py", sync], folder=JOBS, replicas=2, steps=5)
