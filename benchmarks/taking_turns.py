@@ -30,7 +30,7 @@ def main(settings: str, answer: str) -> None:
         for _ in sys.stdin:
             print(step(), flush=True)
         os._exit(0)
-    lighthouse = lighthouse_server()(bind="127.0.0.1:0", min_replicas=1, quorum_tick_ms=20)
+    lighthouse = lighthouse_server()(bind="0.0.0.0:0", min_replicas=1, quorum_tick_ms=20)
     env = {name: value for name, value in os.environ.items() if not name.startswith("TRAINQUAKE_")}
     env |= {"TORCHFT_LIGHTHOUSE": lighthouse.address(), "MASTER_PORT": str(int(env["MASTER_PORT"]) + 1)}
     twin = subprocess.Popen(

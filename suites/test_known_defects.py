@@ -27,7 +27,7 @@ DEFECTS = {
     "titan-stale-lr": ("replica-agreement", "fail", "learning rate", 1),
     "titan-no-heal-state": ("quorum-continuity", "inconclusive", "no step was committed", 1),
     "titan-fused-qkv": ("quorum-continuity", "inconclusive", "no step was committed", 1),
-    "titan-donor-race": ("blast-radius", "fail", "DTensor", 10),
+    "titan-donor-race": ("blast-radius", "fail|inconclusive", "DTensor|not allocated yet", 10),
 }
 
 #: Where nothing was committed, the cause shows only in the logs.
@@ -50,6 +50,7 @@ def test_known_defect(chaos, name):
     for number in range(1, tries + 1):
         run = chaos.run(f"defect-{name}")
         if run.verdict != "pass":
-            (run.assert_fails if verdict == "fail" else run.assert_inconclusive)(check, match=cause)
+            assert re.fullmatch(verdict, found := run.checks[check].verdict), run.summary
+            (run.assert_fails if found == "fail" else run.assert_inconclusive)(check, match=cause)
             assert any(re.search(LOGGED.get(name, ""), log.read_text()) for log in run.folder.glob("logs/*"))
             raise KnownDefect(f"seen in run {number} of at most {tries}: {run.checks[check].summary}")

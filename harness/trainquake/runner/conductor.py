@@ -32,6 +32,8 @@ from trainquake.scenario.plan import Plan
 from trainquake.wire import LIGHTHOUSE, Message
 
 _TICK = 0.02
+#: With this many messages unread, what looks like a stall may be the controller's own.
+_BACKLOG = 1000
 _URGENT = ("exited", "listening", "hello", "granted", "released", "service", "fault-landed")
 #: Whatever takes a host away may have reached its ranks this long before its agent.
 _FORERUN = 1.0
@@ -114,8 +116,8 @@ class Conductor:
             self._watch.tick(now)
             self._host_losses.tick(now, self._orchestrator.wants_host_since)
             self._orchestrator.tick(now)
-            # Nothing is decided while some host's news is missing.
-            if self._cluster.all_are_heard and (end := self._endings.decide(now)):
+            informed = self._cluster.all_are_heard and self._cluster.inbox.qsize() < _BACKLOG
+            if end := self._endings.decide(now, informed):
                 return end
             self._firing.tick(now)
             self._journal.flush()

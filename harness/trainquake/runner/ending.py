@@ -34,9 +34,12 @@ class Endings:
         self._replicas = range(watch.plan.job.replicas)
         self._ran_its_length = False
 
-    def decide(self, now: float) -> End | None:
+    def decide(self, now: float, informed: bool) -> End | None:
+        """Only the time limit applies while some host's news is missing or unread."""
         if now - self._watch.began > self._plan.timeout("run") + self._queued(now):
             return End("timeout", f"the run passed job.timeouts.run ({seconds(self._plan.timeout('run'))})")
+        if not informed:
+            return None
         if self._watch.advanced is None:
             return self._failed_to_start(now)
         return self._by_itself() or self._completed(now) or self._stalled(now)

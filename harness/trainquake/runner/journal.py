@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -21,6 +21,8 @@ from trainquake.wire import Message
 _FREE_TEXT = ("tail", "error", "traceback", "reason", "proof", "detail", "text")
 _HAS_FREE_TEXT = {"exited", "crashed", "gap", "fault-landed", "fault-missed", "warned"}
 _TAIL_LINES = 20
+#: Converting to the union would work out its tags anew for each event.
+_KINDS = {kind.__struct_config__.tag: kind for kind in get_args(AnyEvent)}
 
 
 class Journal:
@@ -48,7 +50,7 @@ class Journal:
         if message["type"] in _HAS_FREE_TEXT:
             message |= {key: self.redactor.data(message[key]) for key in _FREE_TEXT if key in message}
         try:
-            event = msgspec.convert(message, AnyEvent)
+            event = msgspec.convert(message, _KINDS.get(message["type"], AnyEvent))
         except msgspec.ValidationError as error:
             event = Gap(t=self.now(), reason=f"a {message['type']} event was malformed: {error}")
         self._add(event)
