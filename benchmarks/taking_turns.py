@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from trainquake.probe.torchft_api import lighthouse_server
 from trainquake.workloads.tiny_llama.train import Trainer
 
-STEPS = 300
+STEPS = 70
 
 
 def main(settings: str, answer: str) -> None:

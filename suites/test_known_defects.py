@@ -50,7 +50,8 @@ def test_known_defect(chaos, name):
     for number in range(1, tries + 1):
         run = chaos.run(f"defect-{name}")
         if run.verdict != "pass":
-            assert re.fullmatch(verdict, found := run.checks[check].verdict), run.summary
+            found = run.checks[check].verdict
+            assert re.fullmatch(verdict, found), run.summary
             (run.assert_fails if found == "fail" else run.assert_inconclusive)(check, match=cause)
             assert any(re.search(LOGGED.get(name, ""), log.read_text()) for log in run.folder.glob("logs/*"))
             raise KnownDefect(f"seen in run {number} of at most {tries}: {run.checks[check].summary}")

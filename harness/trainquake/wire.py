@@ -15,8 +15,11 @@ Message = dict[str, Any]
 LIGHTHOUSE = -1
 
 
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
 def encode(message: Message) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+    return _to_json(message).encode() + b"\n"
 
 
 def in_background(work: Callable[..., object], *arguments: Any) -> threading.Thread:

@@ -12,6 +12,8 @@ import torch
 
 _CHUNK = 1 << 24
 _ROW = 1024
+#: One type for any tensor's memory: making a type for each size costs more than most tensors' digests.
+_Memory = ctypes.c_char * (1 << 44)
 
 
 class Digest:
@@ -37,7 +39,7 @@ class Digest:
             elif size := tensor.nbytes:
                 # The name keeps a copy alive while its memory is read.
                 tensor = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
-                self._crc = zlib.crc32((ctypes.c_char * size).from_address(tensor.data_ptr()), self._crc)
+                self._crc = zlib.crc32(memoryview(_Memory.from_address(tensor.data_ptr()))[:size], self._crc)
         if on_device:
             sums = torch.stack([total.to(on_device[0].device) for total in on_device])
             self._sums = sums.to("cpu", non_blocking=True)

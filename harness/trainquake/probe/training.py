@@ -76,7 +76,10 @@ def _state_values(optimizer: Any) -> Iterator[Any]:
     for parameter in _parameters(optimizer):
         state = optimizer.state.get(parameter, {})
         for key in sorted(state, key=str):
-            yield from _leaves(state[key])
+            if type(value := state[key]) is torch.Tensor:
+                yield value
+            else:
+                yield from _leaves(value)
 
 
 def _leaves(value: Any) -> Iterator[Any]:
