@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import json
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -12,13 +14,13 @@ from trainquake.cli.options import EXIT_STATUS, FolderArgument, JsonOption, conc
 from trainquake.errors import BadInput
 from trainquake.history.goodput import FAILURES_PER_NODE_DAY, GPUS_PER_NODE, mttf, project
 from trainquake.render import terminal
-from trainquake.runner.outcome import open_run
+from trainquake.runner.outcome import Run, open_run
 from trainquake.words import counted, seconds
 
 
 def check(folder: FolderArgument, as_json: JsonOption = False) -> None:
     """Judge a stored run again. Nothing in its folder changes."""
-    outcome = open_run(folder)
+    outcome = _open_for_good(folder)
     if as_json:
         print(json.dumps(msgspec.to_builtins(outcome._result), indent=1))
         raise typer.Exit(EXIT_STATUS[outcome.verdict])
@@ -27,7 +29,7 @@ def check(folder: FolderArgument, as_json: JsonOption = False) -> None:
 
 def report(folder: FolderArgument) -> None:
     """Judge a stored run again, and write its result.json, report.html and junit.xml anew."""
-    outcome = open_run(folder)
+    outcome = _open_for_good(folder)
     try:
         outcome._write_reports()
     except OSError as error:
@@ -48,7 +50,7 @@ def goodput(
     ] = FAILURES_PER_NODE_DAY,
 ) -> None:
     """Show where a stored run's time went, and project it to another cluster."""
-    outcome = open_run(folder)
+    outcome = _open_for_good(folder)
     run = outcome._timeline
     if not 0 < per_node_day <= 1e6:
         raise BadInput("must be above 0, such as 0.0065", "--per-node-day")
@@ -66,3 +68,11 @@ def goodput(
             f" {seconds(found.mttf)}. At this run's {seconds(found.lost_per_failure)} a"
             f" failure, goodput is {found.share:.2%}"
         )
+
+
+def _open_for_good(folder: Path) -> Run:
+    """Collecting a large history's objects, now or at exit, would take seconds and free nothing of use."""
+    gc.disable()
+    outcome = open_run(folder)
+    gc.freeze()
+    return outcome

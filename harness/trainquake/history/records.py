@@ -28,6 +28,7 @@ class Records:
         self._live: dict[tuple[int, int, int], Rank] = {}
         #: One tuple for each list of members, so that its identity can stand for it.
         self._members: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._last_members: tuple[str, ...] = ()
         self.started: ev.RunStarted | None = None
         self.hosts: list[ev.HostReady] = []
         #: For each replica, from when until when it was waiting for the backend to give it a host.
@@ -101,7 +102,10 @@ class Records:
         if quorum.members is None:
             members = rounds[-1].members
         else:
-            members = self._members.setdefault(tuple(quorum.members), tuple(quorum.members))
+            # Every rank reports the same change, and comparing is quicker than hashing.
+            if (members := tuple(quorum.members)) != self._last_members:
+                self._last_members = self._members.setdefault(members, members)
+            members = self._last_members
             # Each rank's own copy of the names would take more room than all else.
             quorum = msgspec.structs.replace(quorum, members=None)
         if not rounds:

@@ -98,7 +98,8 @@ def _batches(path: Path) -> Iterator[list[Event]]:
             try:
                 events: list[Any] = decoder.decode_lines(chunk)
                 # The lines that need a closer look are rare.
-                plain = chunk.endswith(b"\n") and len(events) == chunk.count(b"\n") and b'"run-' not in chunk
+                whole = chunk.endswith(b"\n") and len(events) == chunk.count(b"\n")
+                plain = whole and {RunStarted, RunEnded}.isdisjoint(map(type, events))
             except ValueError:
                 plain = False
             lines = [] if plain else io.BytesIO(chunk).readlines()

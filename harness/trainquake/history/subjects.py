@@ -7,6 +7,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from trainquake.history import events as ev
 from trainquake.scenario.faults import Fault
 from trainquake.wire import LIGHTHOUSE
@@ -18,8 +20,7 @@ if TYPE_CHECKING:
 RoundKey = tuple[int, tuple[str, ...], int]
 
 
-@dataclass(eq=False, slots=True)
-class Round:
+class Round(msgspec.Struct, eq=False):
     """One rank's attempt at one step."""
 
     rank: Rank
