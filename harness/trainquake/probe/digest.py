@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import time
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+
+try:
+    # The same sums, many times as fast. A user's image may not have it.
+    from zlib_ng.zlib_ng import crc32
+except ImportError:
+    from zlib import crc32
 
 _CHUNK = 1 << 24
 _ROW = 1024
@@ -29,7 +34,7 @@ class Digest:
         on_device = []
         for value in values:
             if not isinstance(value, torch.Tensor):
-                self._crc = zlib.crc32(repr(value).encode(), self._crc)
+                self._crc = crc32(repr(value).encode(), self._crc)
                 continue
             tensor = getattr(value, "_local_tensor", value)
             if tensor.is_sparse:
@@ -39,7 +44,7 @@ class Digest:
             elif size := tensor.nbytes:
                 # The name keeps a copy alive while its memory is read.
                 tensor = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
-                self._crc = zlib.crc32(memoryview(_Memory.from_address(tensor.data_ptr()))[:size], self._crc)
+                self._crc = crc32(memoryview(_Memory.from_address(tensor.data_ptr()))[:size], self._crc)
         if on_device:
             sums = torch.stack([total.to(on_device[0].device) for total in on_device])
             self._sums = sums.to("cpu", non_blocking=True)
@@ -53,7 +58,7 @@ class Digest:
     def result(self) -> str:
         while self._copied is not None and not self._copied.query():
             time.sleep(0.001)
-        crc = self._crc if self._sums is None else zlib.crc32(repr(self._sums.tolist()).encode(), self._crc)
+        crc = self._crc if self._sums is None else crc32(repr(self._sums.tolist()).encode(), self._crc)
         return f"{crc:08x}"
 
 
