@@ -1,7 +1,9 @@
 """exact-replay and data-accounting, on real runs of tiny-llama."""
 
+import copy
 import sys
 
+import msgspec
 import pytest
 
 import trainquake
@@ -9,7 +11,10 @@ from histories import Model
 from support import JOBS, TIMEOUTS
 from trainquake import BadInput, BitFlip, CollectiveError, Expect, Job, Kill, Scenario, open_run
 from trainquake.history import events as ev
+from trainquake.replay import TOLERANCE, feed, process
+from trainquake.replay.script import Script, rounds_of
 from trainquake.runner import replaying
+from trainquake.scenario.plan import make_plan
 
 
 @pytest.fixture
@@ -59,6 +64,42 @@ def test_the_first_step_is_scaled_wrongly_on_all_replicas_alike(llama, sync):
     run.assert_replica_agreement()
     run.assert_fails("exact-replay", match="^at step 1 ")
     assert "averaged over replica 0; torchft divided by 3" in run.checks["exact-replay"].evidence[0]
+
+
+def test_what_is_replayed_beside_the_job_counts_only_if_the_run_ends_so(llama, tmp_path, monkeypatch):
+    run = llama(steps=None, duration="2s")
+    subject = replaying._subject(make_plan(Scenario(job=Job(options={"layers": 1}))), "ddp")
+    script, answer = tmp_path / "script", tmp_path / "answer"
+    argv = ["replay", str(run.folder), str(script), str(answer), msgspec.json.encode(subject).decode()]
+    monkeypatch.setattr(sys, "argv", argv)
+    monkeypatch.setattr(feed, "_HEAD_START", 0)
+    so_far = feed.Feed._so_far
+
+    def gaps_if_it_ends_as(rounds):
+        def and_then_it_ends(self):
+            seen.extend(early := so_far(self))
+            script.write_bytes(msgspec.json.encode(Script(subject, rounds)))
+            return early
+
+        seen = []
+        script.unlink(missing_ok=True)
+        monkeypatch.setattr(feed.Feed, "_so_far", and_then_it_ends)
+        process.main()
+        assert seen
+        return [gap for _, gap in msgspec.json.decode(answer.read_bytes()).values()]
+
+    rounds = rounds_of(run._timeline, run.folder)
+    gaps = gaps_if_it_ends_as(rounds)
+    assert len(gaps) == len(rounds) and max(gaps) <= TOLERANCE
+    revised = copy.deepcopy(rounds)
+    revised[0].parts.pop()
+    assert gaps_if_it_ends_as(revised)[0] > TOLERANCE
+
+
+@pytest.mark.slow
+def test_a_flipped_bit_is_caught_while_the_job_goes_on(llama):
+    flip = BitFlip(target="replica:1", tensor="gradient", at_step=7, phase="before-allreduce")
+    llama(flip, steps=None, duration="6s").assert_fails("exact-replay", match="^at step 7 ")
 
 
 @pytest.mark.slow

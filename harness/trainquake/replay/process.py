@@ -1,7 +1,12 @@
-"""The process that replays. Its arguments are the script to read, and the file to write the gaps to."""
+"""The process that replays.
+
+Its arguments are the run's folder, the script to read, the file to write the gaps to, and, if it is to begin
+before there is a script, the subject.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import math
@@ -17,7 +22,8 @@ import torch
 
 from trainquake.probe.sketch import PARAMETERS, flat, sketch
 from trainquake.replay import TOLERANCE, Replayable, simulation
-from trainquake.replay.script import Round, Script
+from trainquake.replay.feed import Feed
+from trainquake.replay.script import Round, Subject
 
 
 def _function(name: str) -> Callable[[Any], Replayable]:
@@ -53,17 +59,36 @@ def _widest_gap(each: Round, parameters: list[Any], optimizers: list[Any], sync:
     return part, min(gaps[part], 1e30)
 
 
-def main() -> None:
-    script = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=Script)
-    torch.set_num_threads(1)
-    make = functools.partial(_function(script.function), script.argument)
+def _gaps(subject: Subject, feed: Feed) -> dict[int, tuple[str, float]]:
+    make = functools.partial(_function(subject.function), subject.argument)
     gaps = {}
-    for each, synced in (simulation.ddp if script.sync == "ddp" else simulation.local)(make, script.rounds):
+    for each, synced in (simulation.ddp if subject.sync == "ddp" else simulation.local)(make, feed):
         if each.sketch is not None:
-            gaps[each.step] = _widest_gap(each, *synced, script.sync)
+            gaps[each.step] = _widest_gap(each, *synced, subject.sync)
             if gaps[each.step][1] > TOLERANCE:
                 break
-    Path(sys.argv[2]).write_bytes(msgspec.json.encode(gaps))
+    return gaps
+
+
+def _beside_the_job(subject: Subject, feed: Feed) -> dict[int, tuple[str, float]] | None:
+    """A gap or an error may come of reading too soon, so the script alone decides those."""
+    with contextlib.suppress(Exception):
+        gaps = _gaps(subject, feed)
+        if all(gap <= TOLERANCE for _, gap in gaps.values()) and feed.script().subject == subject:
+            return gaps
+    return None
+
+
+def main() -> None:
+    folder, script, answer = map(Path, sys.argv[1:4])
+    torch.set_num_threads(1)
+    gaps = None
+    if sys.argv[4:]:
+        gaps = _beside_the_job(msgspec.json.decode(sys.argv[4], type=Subject), Feed(script, folder))
+    if gaps is None:
+        feed = Feed(script, folder)
+        gaps = _gaps(feed.script().subject, feed)
+    answer.write_bytes(msgspec.json.encode(gaps))
 
 
 if __name__ == "__main__":

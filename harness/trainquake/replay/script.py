@@ -34,11 +34,17 @@ class Round(msgspec.Struct):
     weights: str | None = None
 
 
-class Script(msgspec.Struct):
+class Subject(msgspec.Struct):
+    """What is replayed."""
+
     function: str
     #: What that is called with.
     argument: int | dict[str, object]
     sync: str
+
+
+class Script(msgspec.Struct):
+    subject: Subject
     rounds: list[Round]
 
 
@@ -46,7 +52,7 @@ class Incomplete(Exception):
     pass
 
 
-def rounds_of(run: Timeline, folder: Path) -> list[Round]:
+def rounds_of(run: Timeline, folder: Path, settled_only: bool = False) -> list[Round]:
     """Under DDP the surviving commits. Otherwise every round, since each replica also trains by itself."""
     from trainquake.history.store import weights_path
 
@@ -54,6 +60,8 @@ def rounds_of(run: Timeline, folder: Path) -> list[Round]:
         raise Incomplete(f"the job began at step {run.surviving[0].step}, from state that no replay has")
     found = []
     for attempts in [commit.rounds for commit in run.surviving] if run.sync == "ddp" else _all_rounds(run):
+        if settled_only and not all(_is_settled(attempt, run.end) for attempt in attempts):
+            break
         key = attempts[0].key
         lives = defaultdict(list)
         for attempt in attempts:
@@ -77,6 +85,12 @@ def rounds_of(run: Timeline, folder: Path) -> list[Round]:
         paths = (weights_path(folder, each.rank.replica, key[0], key[2]) for each in attempts if each.digest)
         made.weights = next((str(path) for path in paths if path.exists()), None)
     return found
+
+
+def _is_settled(attempt: Attempt, now: float) -> bool:
+    """Whether its rank has said all that it will, and the other members have had time to."""
+    rank = attempt.rank
+    return attempt.quorum.t < now - 0.5 and (rank.ended is not None or attempt is not rank.rounds[-1])
 
 
 def _all_rounds(run: Timeline) -> list[list[Attempt]]:

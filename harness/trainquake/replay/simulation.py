@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trainquake.replay import Replayable
+from trainquake.replay.feed import Feed
 from trainquake.replay.script import Round
 
 #: Parameters, and the optimizers whose state goes with them.
@@ -48,7 +49,7 @@ def update(replica: Replayable, batches: list[list[int]]) -> None:
         replica.scheduler.step()
 
 
-def ddp(make: Callable[[], Replayable], rounds: list[Round]) -> Iterator[tuple[Round, Synced]]:
+def ddp(make: Callable[[], Replayable], rounds: Feed) -> Iterator[tuple[Round, Synced]]:
     """Each round with its outcome. What the caller writes into those parameters is trained on from."""
     replica = make()
     for each in rounds:
@@ -110,10 +111,9 @@ class _Life:
             self.shared[index] = mean
 
 
-def local(make: Callable[[], Replayable], rounds: list[Round]) -> Iterator[tuple[Round, Synced]]:
+def local(make: Callable[[], Replayable], rounds: Feed) -> Iterator[tuple[Round, Synced]]:
     """As `ddp`, for LocalSGD and DiLoCo."""
     lives: dict[str, _Life] = {}
-    last_round = {part.life: each for each in rounds for part in each.parts}
     for each in rounds:
         for part in each.parts:
             if part.life not in lives:
@@ -134,6 +134,5 @@ def local(make: Callable[[], Replayable], rounds: list[Round]) -> Iterator[tuple
             if each.weights is not None:
                 for life in committers:
                     life.shared[index] = outcome
-        for part in each.parts:
-            if last_round[part.life] is each:
-                del lives[part.life]
+        for gone in list(filter(rounds.is_over, lives)):
+            del lives[gone]

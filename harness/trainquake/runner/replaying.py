@@ -21,7 +21,7 @@ from trainquake.errors import BadInput
 from trainquake.history import store
 from trainquake.history.store import Replay
 from trainquake.history.timeline import Timeline
-from trainquake.replay.script import Incomplete, Script, rounds_of
+from trainquake.replay.script import Incomplete, Script, Subject, rounds_of
 from trainquake.runner.secrets import Redactor
 from trainquake.scenario.plan import Plan
 from trainquake.wire import Connection
@@ -38,20 +38,86 @@ def vet(plan: Plan) -> None:
         raise BadInput(f"there is no {path}; paths are relative to the scenario", "expect.replay")
 
 
-def replay(plan: Plan, run: Timeline, folder: Path) -> Replay | None:
-    if why_not_replayed(plan) or not run.surviving:
-        return None
-    found = Replay(unfit=_unfit(plan, run))
-    if not found.unfit:
-        try:
-            argument = plan.seed if plan.expect.replay else plan.workload_settings
-            script = Script(_function(plan), argument, run.sync, rounds_of(run, folder))
-            ranks = len({(each.replica, each.joined.rank) for each in run.records.ranks})
-            found = _carry_out(plan, script, _TIME_TO_START + 3 * run.end * ranks)
-        except Incomplete as error:
-            found.problem = str(error)
-    store.write_json(folder / store.REPLAY, found)
-    return found
+class Replayer:
+    """Made before the job starts, since a replay that can fork from a warm parent keeps up with the job."""
+
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self._plan, self._folder = plan, folder.absolute()
+        self._shepherd: Connection | None = None
+        self._own = contextlib.ExitStack()
+        # Importing torch would take longer than most replays do.
+        parent = None if why_not_replayed(plan) or plan.expect.replay else warm_parent(plan)
+        if parent is not None:
+            # The parent removes its folder when the controller goes, however it goes.
+            self._prepare(os.path.dirname(parent))
+            self._shepherd = self._own.enter_context(contextlib.closing(Connection.to(parent)))
+            with self._log.open("wb") as output:
+                socket.send_fds(self._shepherd.socket, [b"."], [output.fileno()])
+            argv = [*self._argv, msgspec.json.encode(_subject(plan, plan.job.sync or "ddp")).decode()]
+            self._shepherd.send({"argv": argv, "env": self._env, "cwd": plan.folder})
+
+    def close(self) -> None:
+        self._own.close()
+
+    def finish(self, run: Timeline) -> Replay | None:
+        if why_not_replayed(self._plan) or not run.surviving:
+            return None
+        found = Replay(unfit=_unfit(self._plan, run))
+        if not found.unfit:
+            try:
+                script = Script(_subject(self._plan, run.sync), rounds_of(run, self._folder))
+                ranks = len({(each.replica, each.joined.rank) for each in run.records.ranks})
+                found = self._carry_out(script, _TIME_TO_START + 3 * run.end * ranks)
+            except Incomplete as error:
+                found.problem = str(error)
+        store.write_json(self._folder / store.REPLAY, found)
+        return found
+
+    def _prepare(self, inside: str | None) -> None:
+        plan = self._plan
+        files = self._own.enter_context(tempfile.TemporaryDirectory(dir=inside, ignore_cleanup_errors=True))
+        self._script, self._answer, self._log = (Path(files, name) for name in ("script", "gaps", "log"))
+        paths = (self._folder, self._script, self._answer)
+        self._argv = [sys.executable, "-m", _MODULE, *map(str, paths)]
+        variables = plan.variables if plan.profile.backend == "local" else {}
+        self._env = {**os.environ, **warm.IMPORT_ENV, **variables}
+
+    def _carry_out(self, script: Script, limit: float) -> Replay:
+        if self._shepherd is None:
+            self._prepare(None)
+        store.write_file(self._script, msgspec.json.encode(script).decode())
+        if not self._ends_within(limit):
+            return Replay(problem=f"the replay did not finish in {seconds(limit)}")
+        if not self._answer.exists():
+            said = (self._log.read_text(errors="replace").strip().splitlines() or ["it was killed"])[-1]
+            return Replay(problem=Redactor(self._plan.variables).text(f"the replay failed: {said}"))
+        gaps = msgspec.json.decode(self._answer.read_bytes(), type=dict[int, tuple[str, float]])
+        anchors = [each.step for each in script.rounds if each.weights and each.step in gaps]
+        return Replay(gaps=gaps, anchors=anchors)
+
+    def _ends_within(self, limit: float) -> bool:
+        if self._shepherd is not None:
+            deadline = time.monotonic() + limit
+            self._shepherd.socket.settimeout(limit)
+            return (
+                any("code" in message for message in self._shepherd.receive()) or time.monotonic() < deadline
+            )
+        with self._log.open("wb") as output, contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run(
+                self._argv,
+                env=self._env,
+                cwd=self._plan.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                timeout=limit,
+            )
+            return True
+        return False
+
+
+def _subject(plan: Plan, sync: str) -> Subject:
+    return Subject(_function(plan), plan.seed if plan.expect.replay else plan.workload_settings, sync)
 
 
 def _function(plan: Plan) -> str:
@@ -73,44 +139,3 @@ def _unfit(plan: Plan, run: Timeline) -> str:
             if (theirs := host.versions.get(name, own).partition("+")[0]) != own:
                 return f"the hosts have {name} {theirs}, and a replay would run on the controller's {own}"
     return ""
-
-
-def _carry_out(plan: Plan, script: Script, limit: float) -> Replay:
-    with tempfile.TemporaryDirectory() as folder:
-        told, answer, log = (Path(folder, name) for name in ("script", "gaps", "log"))
-        told.write_bytes(msgspec.json.encode(script))
-        try:
-            _run([sys.executable, "-m", _MODULE, str(told), str(answer)], plan, log, limit)
-        except (subprocess.TimeoutExpired, TimeoutError):
-            return Replay(problem=f"the replay did not finish in {seconds(limit)}")
-        if not answer.exists():
-            said = (log.read_text(errors="replace").strip().splitlines() or ["it was killed"])[-1]
-            return Replay(problem=Redactor(plan.variables).text(f"the replay failed: {said}"))
-        gaps = msgspec.json.decode(answer.read_bytes(), type=dict[int, tuple[str, float]])
-    return Replay(
-        gaps=gaps, anchors=[each.step for each in script.rounds if each.weights and each.step in gaps]
-    )
-
-
-def _run(argv: list[str], plan: Plan, log: Path, limit: float) -> None:
-    env = {**os.environ, **warm.IMPORT_ENV, **(plan.variables if plan.profile.backend == "local" else {})}
-    with log.open("wb") as output:
-        if plan.expect.replay or (parent := warm_parent(plan)) is None:
-            subprocess.run(
-                argv,
-                env=env,
-                cwd=plan.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                timeout=limit,
-            )
-            return
-        # Importing torch would take longer than most replays do.
-        with contextlib.closing(Connection.to(parent)) as shepherd:
-            shepherd.socket.settimeout(limit)
-            socket.send_fds(shepherd.socket, [b"."], [output.fileno()])
-            shepherd.send({"argv": argv, "env": env, "cwd": plan.folder})
-            deadline = time.monotonic() + limit
-            if not any("code" in message for message in shepherd.receive()) and time.monotonic() >= deadline:
-                raise TimeoutError

@@ -81,9 +81,10 @@ def carry_out(plan: Plan, folder: Path, progress: Progress | None = None) -> Run
         baseline = stored_baseline(plan)
         if progress is not None:
             progress.begin(plan.name)
-        Conductor(plan, folder, progress).conduct()
-        timeline = Timeline.read(folder)
-        timeline.replay = replaying.replay(plan, timeline, folder)
+        with contextlib.closing(replaying.Replayer(plan, folder)) as replayer:
+            Conductor(plan, folder, progress).conduct()
+            timeline = Timeline.read(folder)
+            timeline.replay = replayer.finish(timeline)
         timeline.baseline = baseline or automatic_baseline(plan, timeline, folder, progress)
         if timeline.baseline is not None:
             store.write_json(folder / store.BASELINE, timeline.baseline)

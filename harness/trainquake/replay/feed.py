@@ -1,0 +1,83 @@
+"""Hands a replay its rounds. While the job runs they are a forecast, which the final script must confirm."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from trainquake.history.store import HISTORY
+from trainquake.history.timeline import Timeline
+from trainquake.replay.script import Round, Script, rounds_of
+
+#: A run that is over by then is replayed afterwards, and left alone until then.
+_HEAD_START = 3.0
+#: A replica is forgotten this long after its death.
+_REMEMBERED = 60.0
+
+
+class Revised(Exception):
+    """The run turned out otherwise than what has been replayed."""
+
+
+class Feed:
+    """The rounds of the script at `path`. Until that is written, those of the run in `folder` so far."""
+
+    def __init__(self, path: Path, folder: Path) -> None:
+        self._path, self._folder = path, folder
+        self._given: list[Round] = []
+        self._last_round: dict[str, int] = {}
+        self._may_go_on: set[str] = set()
+        self._forgotten: set[str] = set()
+
+    def script(self) -> Script:
+        """Waits for the job's end."""
+        while not self._is_final(60):
+            pass
+        return msgspec.json.decode(self._path.read_bytes(), type=Script)
+
+    def __iter__(self) -> Iterator[Round]:
+        pause = _HEAD_START
+        while not self._is_final(pause):
+            began = time.process_time()
+            rounds = self._so_far()
+            # Reading takes longer as the history grows, and is held to a tenth of the time.
+            pause = max(0.5, 10 * (time.process_time() - began))
+            if len(rounds) > len(self._given):
+                yield from self._after_those_given(rounds)
+        self._may_go_on = set()
+        yield from self._after_those_given(self.script().rounds)
+
+    def is_over(self, life: str) -> bool:
+        """Whether that replica has no part in a later round."""
+        if life not in self._may_go_on and self._last_round[life] < len(self._given):
+            self._forgotten.add(life)
+        return life in self._forgotten
+
+    def _is_final(self, patience: float) -> bool:
+        deadline = time.monotonic() + patience
+        while not (found := self._path.exists()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return found
+
+    def _so_far(self) -> list[Round]:
+        if not (self._folder / HISTORY).exists():
+            return []
+        run = Timeline.read(self._folder)
+        self._may_go_on = {
+            rank.joined.replica_id
+            for rank in run.records.ranks
+            if rank.ended is None or rank.ended.t > run.end - _REMEMBERED
+        }
+        return rounds_of(run, self._folder, settled_only=True) if run.surviving else []
+
+    def _after_those_given(self, rounds: list[Round]) -> Iterator[Round]:
+        count = len(self._given)
+        self._last_round = {part.life: index for index, each in enumerate(rounds) for part in each.parts}
+        if rounds[:count] != self._given or any(self._last_round[life] >= count for life in self._forgotten):
+            raise Revised
+        for each in rounds[count:]:
+            self._given.append(each)
+            yield each
