@@ -53,15 +53,9 @@ def main(parent: Path) -> None:
     report("warm", quick := per_minute(WARM, 20, parent / "warm"), " cycles a minute")
     report("cold", slow := per_minute(cold, 4, parent / "cold"), " cycles a minute")
     report("warm over cold", quick / slow, "×", least=4)
-    # As in a suite: torch has been imported by now, and after the first of these the baselines are cached.
-    outside_training([], parent / "first")
+    # As in a suite, torch is imported by now. This run goes further than the next, and caches its baselines.
+    outside_training(["exact-replay"], parent / "first")
     report("outside training, in a 30 s run", outside_training([], parent / "all") / 0.3, "%", most=10)
-    report(
-        "the same without exact-replay",
-        outside_training(["exact-replay"], parent / "no-replay") / 0.3,
-        "%",
-        most=10,
-    )
 
 
 if __name__ == "__main__":

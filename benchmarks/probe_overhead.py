@@ -15,8 +15,8 @@ from trainquake.scenario.plan import make_plan
 
 #: Otherwise page faults make two equal processes differ by up to a tenth, either way.
 STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
-#: The same two processes keep a difference of a percent or two, so several pairs are started.
-PAIRS_OF_PROCESSES = 4
+#: The same two processes keep a difference of a percent or two, so many pairs are started.
+PAIRS_OF_PROCESSES = 16
 
 
 def steps(batch: int) -> list[tuple[float, float]]:
@@ -32,9 +32,11 @@ def steps(batch: int) -> list[tuple[float, float]]:
 
 
 if __name__ == "__main__":
-    for batch in (144, 432):
-        pairs = [pair for _ in range(PAIRS_OF_PROCESSES) for pair in steps(batch)]
-        report("a step with no probe", 1000 * statistics.median(plain for plain, _ in pairs), " ms", least=50)
-        added = statistics.median(probed / plain for plain, probed in pairs) - 1
-        report("what the probe adds", 100 * added, "%", most=2)
+    # The probe's cost is fixed, so the shortest step that the target covers is the hardest.
+    runs = [steps(batch=144) for _ in range(PAIRS_OF_PROCESSES)]
+    plain = statistics.median(plain for run in runs for plain, _ in run)
+    report("a step with no probe", 1000 * plain, " ms", least=50)
+    added = [100 * statistics.median(probed / plain - 1 for plain, probed in run) for run in runs]
+    report("what the probe adds", statistics.mean(added), "%", most=2)
+    report("its standard error", statistics.stdev(added) / len(added) ** 0.5, "%")
     leave()
