@@ -1,4 +1,4 @@
-"""A trainer for `probe_overhead.py`. It starts a twin with no probe, and the two take turns at a step."""
+"""For `probe_overhead.py`: starts two trainers, one with no probe, which take turns at a step."""
 
 import json
 import os
@@ -9,40 +9,44 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from trainquake.probe.torchft_api import lighthouse_server
-from trainquake.workloads.tiny_llama.train import Trainer
 
 STEPS = 70
 
 
-def main(settings: str, answer: str) -> None:
+def train(settings: str) -> None:
+    """Takes a step for each line that it reads, and prints its seconds."""
+    from trainquake.workloads.tiny_llama.train import Trainer
+
     trainer = Trainer(SimpleNamespace(**json.loads(settings)))
     model = trainer.replicated()
-
-    def step() -> float:
+    for _ in sys.stdin:
         began = time.perf_counter()
         trainer.manager.start_quorum()
         trainer.backward(model)
         assert trainer.manager.should_commit()
         trainer.update()
-        return time.perf_counter() - began
+        print(time.perf_counter() - began, flush=True)
 
-    if "TRAINQUAKE_INCARNATION" not in os.environ:
-        for _ in sys.stdin:
-            print(step(), flush=True)
-        os._exit(0)
+
+def alternate(settings: str, answer: str) -> None:
     lighthouse = lighthouse_server()(bind="0.0.0.0:0", min_replicas=1, quorum_tick_ms=20)
-    env = {name: value for name, value in os.environ.items() if not name.startswith("TRAINQUAKE_")}
-    env |= {"TORCHFT_LIGHTHOUSE": lighthouse.address(), "MASTER_PORT": str(int(env["MASTER_PORT"]) + 1)}
-    twin = subprocess.Popen(
-        [sys.executable, *sys.argv], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    )
-    pairs = []
-    for _ in range(STEPS):
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("TRAINQUAKE_")}
+    plain |= {"TORCHFT_LIGHTHOUSE": lighthouse.address(), "MASTER_PORT": str(int(plain["MASTER_PORT"]) + 1)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    twins = [
+        subprocess.Popen([sys.executable, __file__, settings], env=env, **pipes) for env in (plain, None)
+    ]
+
+    def step(twin: subprocess.Popen[str]) -> float:
         print(file=twin.stdin, flush=True)
-        pairs.append((float(twin.stdout.readline()), step()))
-    Path(answer).write_text(json.dumps(pairs))
-    os._exit(0)
+        return float(twin.stdout.readline())
+
+    Path(answer).write_text(json.dumps([[step(twin) for twin in twins] for _ in range(STEPS)]))
+    for twin in twins:
+        twin.communicate()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    (alternate if sys.argv[2:] else train)(*sys.argv[1:])
+    sys.stdout.flush()
+    os._exit(0)

@@ -56,3 +56,11 @@ def test_a_watched_torch_load_can_be_pickled(monkeypatch):
     monkeypatch.setattr(disk.imports, "after", lambda *_: None)
     disk.watch(print)
     assert pickle.loads(pickle.dumps(torch.load)) is torch.load
+
+
+def test_a_tensor_with_no_memory_of_its_own_is_not_passed_over():
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    with pytest.raises(TypeError, match="cannot read the bits of a Wrapper"):
+        digest([torch.Tensor._make_wrapper_subclass(Wrapper, (4,))])

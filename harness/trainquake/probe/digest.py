@@ -17,8 +17,8 @@ except ImportError:
 
 _CHUNK = 1 << 24
 _ROW = 1024
-#: One type for any tensor's memory: making a type for each size costs more than most tensors' digests.
-_Memory = ctypes.c_char * (1 << 44)
+#: All memory, from address 1. A view of its own for each tensor would cost more than most tensors' digests.
+_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
 
 
 class Digest:
@@ -44,7 +44,9 @@ class Digest:
             elif size := tensor.nbytes:
                 # The name keeps a copy alive while its memory is read.
                 tensor = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
-                self._crc = crc32(memoryview(_Memory.from_address(tensor.data_ptr()))[:size], self._crc)
+                if (start := tensor.data_ptr() - 1) < 0:
+                    raise TypeError(f"cannot read the bits of a {type(tensor).__name__}")
+                self._crc = crc32(_MEMORY[start : start + size], self._crc)
         if on_device:
             sums = torch.stack([total.to(on_device[0].device) for total in on_device])
             self._sums = sums.to("cpu", non_blocking=True)

@@ -46,7 +46,9 @@ class Losses:
 
 
 def _detached(value: Any) -> Any:
-    return value.detach().clone() if hasattr(value, "detach") else float(value)
+    if not hasattr(value, "detach"):
+        return float(value)
+    return value.item() if value.is_cpu and not hasattr(value, "_local_tensor") else value.detach().clone()
 
 
 def number(value: Any) -> float:
