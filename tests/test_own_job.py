@@ -56,6 +56,13 @@ def test_under_torchrun(tmp_path, flags):
     assert run.checks["blast-radius"].summary.startswith("1 death")
 
 
+def test_torchrun_s_report_does_not_hide_the_trainer_s_error(tmp_path):
+    (tmp_path / "train.py").write_text("raise TypeError('my own mistake')")
+    run = run_command(tmp_path, ["torchrun", "train.py"], steps=5)
+    assert run.verdict == "inconclusive" and run.summary.endswith("TypeError: my own mistake")
+    assert "TypeError: my own mistake" in run._result.log_tail
+
+
 @pytest.mark.slow
 def test_a_command_gets_its_baseline_by_itself(tmp_path):
     command = ["python", JOBS / "trainer.py", "--sync=diloco", "--steps=25", "--seed={seed}"]

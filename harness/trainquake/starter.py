@@ -24,9 +24,12 @@ _OWN_JOB = """\
 [job]
 # It runs once for each replica, in this folder, and is told of the others by torchft's usual variables.
 folder = ".."
-command = ["torchrun", "--nproc-per-node=1", "train.py"]
+command = ["torchrun", "--nproc-per-node=1", "train.py", "--seed={seed}"]
 replicas = 3
 steps = 40
+
+[job.timeouts]
+join = "15s"  # above the timeout of your process group
 
 [[faults]]
 kind = "kill"

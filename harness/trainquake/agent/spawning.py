@@ -13,6 +13,7 @@ from pathlib import Path
 
 from trainquake import scratch
 from trainquake.agent import linux
+from trainquake.agent.tail import LINES_NEEDED, last_words
 from trainquake.agent.uplink import Uplink
 from trainquake.wire import Connection, Message, in_background
 
@@ -33,7 +34,7 @@ class Watched:
         self._uplink = uplink
         self._running = False
         self._stop_requested = False
-        self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+        self._tail: collections.deque[str] = collections.deque(maxlen=LINES_NEEDED)
 
     def stop(self) -> None:
         raise NotImplementedError
@@ -51,7 +52,7 @@ class Watched:
             in_background(self._await_port, self._request["listens"])
 
     def _ended(self, **fields: object) -> None:
-        tail = [line[-500:] for line in list(self._tail)]
+        tail = last_words(self._tail, _TAIL_LINES)
         if "service" in self._request:
             self._uplink.send(
                 {"op": "service", "says": "ended", "name": self._request["service"], "tail": tail, **fields}

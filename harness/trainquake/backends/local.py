@@ -125,5 +125,9 @@ def _find_programs(command: list[str], own_path: str | None, folder: str) -> Non
     is_plain_path = script.endswith(".py") and not script.startswith("-") and "{" not in script
     if launches_python and is_plain_path and not os.path.exists(os.path.join(folder, script)):
         scripts = sorted(name for name in os.listdir(folder) if name.endswith(".py"))[:20]
-        fix = suggestion(script, scripts) if scripts else "commands run in the scenario's folder"
-        raise BadInput(f"cannot find {script!r} in {folder}; {fix}", "job.command")
+        fix = (
+            suggestion(script, scripts)
+            if scripts
+            else "commands run in job.folder, by default the scenario's"
+        )
+        raise BadInput(f"cannot find {script!r} in {os.path.realpath(folder)}; {fix}", "job.command")

@@ -91,7 +91,7 @@ def too_little_loss(run: Timeline, curve: Curve) -> str:
 
 def _unfit_baseline(run: Timeline, curve: Curve) -> str:
     if run.baseline is None:
-        return "no baseline was run"
+        return "no baseline is stored with the run, as when it is interrupted before they are all done"
     if not run.baseline.curves:
         return f"there is no baseline: {run.baseline.problem}"
     reference = run.baseline.curves[0]

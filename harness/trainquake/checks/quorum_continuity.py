@@ -44,7 +44,7 @@ def check(run: Timeline) -> Finding:
     if (last := run.hit_before(run.end)) and last.start > run.surviving[-1].t:
         return finding("inconclusive", f"the job ended before it had committed a step after {last.label}")
     summary = (
-        f"{counted(len(run.surviving), 'step')} in one lineage, never with fewer than"
+        f"{counted(len(run.surviving), 'step')} in one lineage, with no quorum under"
         f" {counted(fewest, 'replica')}; the longest stall was {seconds(longest)},"
         f" of {seconds(budget)} allowed"
     )

@@ -74,8 +74,12 @@ def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The top of your repository.")] = Path(),
 ) -> None:
     """Copy starter suites, scenarios and a profile into your own repository."""
-    for name in starter.write(folder):
+    for name in (made := starter.write(folder)):
         print(printable(f"made {folder / name}"))
+    if not made:
+        print("all the starter files are there already")
+    print(f"pytest reads {starter.PROFILE} by itself; give it to `trainquake run` with --cluster.")
+    print("Runs go to reports/, which belongs in .gitignore.")
     print("Now run, in that folder: pytest suites/ -k recovery")
 
 

@@ -48,6 +48,7 @@ def search(
         print("the scenario's own faults are left out")
     folder = folders.claim(out, f"search-{source.name}")
     (folder / store.LOGS).rmdir()
+    print(printable(f"searching, first with no fault; the results go to {folder}"), flush=True)
     stop_on_signals()
     try:
         obstacle = searcher.search(folder, limit, source.seed if seed is None else seed)

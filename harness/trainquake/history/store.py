@@ -137,6 +137,10 @@ def write_json(path: Path, value: object) -> None:
 def read_plan(folder: Path) -> Plan:
     if not (folder / PLAN).is_file():
         problem = f"has no {PLAN}, so it is not a run folder" if folder.is_dir() else "no such folder"
+        if folder.is_file():
+            problem = "is a file; give its run's folder"
+        elif inner := min(folder.glob(f"*/{PLAN}"), default=None):
+            problem += f"; it holds some, such as {inner.parent}"
         raise BadInput(problem, str(folder))
     data = _read_json(folder / PLAN)
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -36,7 +37,13 @@ def _templates() -> jinja2.Environment:
         ),
     )
     templates.filters |= {"seconds": words.seconds, "counted": words.counted, "percent": "{:.1%}".format}
+    templates.filters["breakable"] = _breakable
     return templates
+
+
+def _breakable(name: str) -> Markup:
+    """A test's name, which then wraps between its words."""
+    return Markup("<wbr>").join(re.split(r"(?<=_)|(?<=::)|(?=\[)", printable(name)))
 
 
 def _render(template: str, **values: object) -> str:

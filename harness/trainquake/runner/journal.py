@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 import msgspec
 
+from trainquake.agent.tail import last_words
 from trainquake.history import store
 from trainquake.history.events import AnyEvent, Event, Gap, RunEnded
 from trainquake.history.records import Records
@@ -62,8 +63,8 @@ class Journal:
     def tail(self, name: str) -> list[str]:
         with contextlib.suppress(OSError), (self.folder / store.LOGS / name).open("rb") as file:
             file.seek(max(0, file.seek(0, 2) - 20_000))
-            lines = file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
-            return [f"The end of {store.LOGS}/{name}:", *(line[-500:] for line in lines)]
+            lines = file.read().decode(errors="replace").splitlines()
+            return [f"The end of {store.LOGS}/{name}:", *last_words(lines, _TAIL_LINES)]
         return [f"{store.LOGS}/{name} is empty."]
 
     def flush(self) -> None:
