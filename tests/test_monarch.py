@@ -65,7 +65,7 @@ def test_a_kill_an_exception_a_freeze_a_lost_host_and_a_dead_lighthouse(tmp_path
     assert "&lt;b&gt;boom" in run.report.read_text() and "in train_ddp" in run.report.read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_command_that_keeps_failing_on_its_host_is_given_another(tmp_path):
     command = [sys.executable, str(JOBS / "trainer.py"), "--min-replicas=2", "--steps=12"]
     job = Job(

@@ -44,8 +44,13 @@ def test_a_plain_script_that_ends_by_itself(tmp_path):
     assert all(vote.inferred for vote in events(tmp_path / "out", ev.Vote))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("flags", [["--standalone"], ["--max-restarts=1"]])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param(["--standalone"], marks=pytest.mark.slow),
+        pytest.param(["--max-restarts=1"], marks=pytest.mark.soak),
+    ],
+)
 def test_under_torchrun(tmp_path, flags):
     ranks = 2 if flags == ["--standalone"] else 1
     command = ["torchrun", *flags, f"--nproc-per-node={ranks}", JOBS / "trainer.py"]
@@ -56,6 +61,7 @@ def test_under_torchrun(tmp_path, flags):
     assert run.checks["blast-radius"].summary.startswith("1 death")
 
 
+@pytest.mark.slow
 def test_torchrun_s_report_does_not_hide_the_trainer_s_error(tmp_path):
     (tmp_path / "train.py").write_text("raise TypeError('my own mistake')")
     run = run_command(tmp_path, ["torchrun", "train.py"], steps=5)
@@ -63,7 +69,7 @@ def test_torchrun_s_report_does_not_hide_the_trainer_s_error(tmp_path):
     assert "TypeError: my own mistake" in run._result.log_tail
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_command_gets_its_baseline_by_itself(tmp_path):
     command = ["python", JOBS / "trainer.py", "--sync=diloco", "--steps=25", "--seed={seed}"]
     run = run_command(tmp_path, command, Exit(target="replica:0", at_step=5), replicas=2, expect={"skip": []})
