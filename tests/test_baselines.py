@@ -59,6 +59,7 @@ def test_runs_at_the_same_time_measure_each_seed_once(quake, tmp_path):
     assert runs[0]._timeline.baseline.curves == runs[1]._timeline.baseline.curves
 
 
+@pytest.mark.slow
 def test_a_stored_run_can_be_the_baseline_unless_it_had_faults(quake):
     stored = quake(steps=20, replicas=2)
     run = quake(Kill(at_step=3), replicas=2, parity=True, expect={"baseline": stored.folder})

@@ -28,7 +28,7 @@ def lab():
 
 
 def test_a_partition_cuts_only_whom_it_names(lab):
-    hit = lab.inject(Partition(duration=1.2, **AIM))
+    hit = lab.inject(Partition(duration=3, **AIM))
     assert lab.ping(1, wait=SILENCE) == []
     assert len(lab.ping(2)) == 5
     assert lab.event("fault-ended", hit)["proof"] == "in all: 5"
@@ -86,11 +86,13 @@ def test_bandwidth_caps_a_transfer(lab):
 
 
 def test_link_down_cuts_everything(lab):
-    hit = lab.inject(LinkDown(duration=1.5, **AIM))
-    assert lab.ping(1, wait=SILENCE) == lab.ping(2, wait=SILENCE) == []
+    hit = lab.inject(LinkDown(duration=0.2, **AIM))
     assert "Network is unreachable" in lab.event("fault-landed", hit)["proof"]
     lab.event("fault-ended", hit)
     eventually(lambda: len(lab.ping(1, wait=SILENCE)) == 5)
+    # On a busy machine, one that ends could do so before the pings have begun.
+    lab.inject(LinkDown(duration="forever", **AIM))
+    assert lab.ping(1, wait=SILENCE) == lab.ping(2, wait=SILENCE) == []
 
 
 def test_a_reset_aborts_both_ends_of_the_named_connections_only(lab):

@@ -24,7 +24,7 @@ def install(tmp_path, requirement):
     return venv / "bin" / "trainquake"
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_wheel_runs_a_ready_scenario_in_an_empty_folder(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
     command = install(tmp_path, next(tmp_path.glob("*.whl")))

@@ -106,6 +106,7 @@ def test_a_failure_is_told_on_the_first_screen_and_its_text_stays_text(show, pol
     assert len({round(line.bounding_box()["x"]) for line in page.locator(".symptom").all()}) == 1
 
 
+@pytest.mark.slow
 def test_light_and_dark(show):
     for scheme, dark in (("light", False), ("dark", True)):
         page = show(page_of(healthy()), color_scheme=scheme)

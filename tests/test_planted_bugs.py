@@ -11,7 +11,14 @@ from trainquake.history.events import Digest, Healed, Quorum
 KILL = Kill(target="replica:2", at_step=6, phase="before-allreduce")
 
 
-@pytest.mark.parametrize("sync", ["ddp", "diloco", "local-sgd"])
+@pytest.mark.parametrize(
+    "sync",
+    [
+        pytest.param("ddp", marks=pytest.mark.slow),
+        "diloco",
+        pytest.param("local-sgd", marks=pytest.mark.slow),
+    ],
+)
 def test_the_healthy_twin_passes_every_check_with_batch_norm(quake, sync):
     run = quake(KILL, sync=sync, options={"batch_norm": True}, parity=sync == "ddp", steps=25)
     run.assert_passed()
@@ -20,6 +27,7 @@ def test_the_healthy_twin_passes_every_check_with_batch_norm(quake, sync):
     assert verdicts(open_run(run.folder)) == verdicts(run)
 
 
+@pytest.mark.slow
 def test_tiny_llama_passes_with_streaming_diloco_and_two_ranks(quake):
     run = quake(
         Kill(target="replica:0/rank:1", at_step=4),
@@ -64,6 +72,7 @@ def test_an_unsaved_scheduler_hides_from_agreement_under_diloco_but_not_from_pee
     assert failed(run) == {"peer-heal"}
 
 
+@pytest.mark.slow
 def test_an_unsaved_optimizer_fails_peer_heal_under_local_sgd(quake):
     run = quake(KILL, bug="unsaved-optimizer", sync="local-sgd")
     run.assert_fails("peer-heal", match="differs from what was sent in .*optimizer state")
@@ -75,6 +84,7 @@ def test_a_replica_that_never_heals_fails(quake):
     run.assert_fails("recovery-time", match="no recovery")
 
 
+@pytest.mark.slow
 def test_a_restart_from_step_0_fails_although_its_loss_matches(quake):
     run = quake(Kill(target="all", at_step=12), parity=True, steps=25, options={"batch_norm": True})
     run.assert_fails("quorum-continuity", match="the job began again at step 0")

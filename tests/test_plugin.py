@@ -46,7 +46,7 @@ def test_unrelated():
 """
 
 
-@pytest.mark.parametrize("workers", [pytest.param([], marks=pytest.mark.slow), ["-n", "2"]])
+@pytest.mark.parametrize("workers", [pytest.param([], marks=pytest.mark.soak), ["-n", "2"]])
 def test_only_declared_outcomes_are_green_and_one_report_has_them_all(pytester, workers):
     pytester.makepyfile(test_mine=PROJECT)
     result = pytester.runpytest_subprocess("-m", "chaos", "--chaos-set", "expect.max_stall=77", *workers)

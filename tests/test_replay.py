@@ -31,7 +31,11 @@ def llama(tmp_path):
 
 @pytest.mark.parametrize(
     ("sync", "options", "ranks"),
-    [("ddp", {}, 2), ("local-sgd", {}, 2), ("diloco", {"fragments": 2, "fragment_sync_delay": 1}, 1)],
+    [
+        ("ddp", {}, 2),
+        pytest.param("local-sgd", {}, 2, marks=pytest.mark.slow),
+        ("diloco", {"fragments": 2, "fragment_sync_delay": 1}, 1),
+    ],
 )
 def test_a_healthy_job_is_replayed_through_refusals_and_heals(llama, sync, options, ranks):
     faults = [
@@ -66,6 +70,7 @@ def test_the_first_step_is_scaled_wrongly_on_all_replicas_alike(llama, sync):
     assert "averaged over replica 0; torchft divided by 3" in run.checks["exact-replay"].evidence[0]
 
 
+@pytest.mark.slow
 def test_what_is_replayed_beside_the_job_counts_only_if_the_run_ends_so(llama, tmp_path, monkeypatch):
     run = llama(steps=None, duration="2s")
     subject = replaying._subject(make_plan(Scenario(job=Job(options={"layers": 1}))), "ddp")
