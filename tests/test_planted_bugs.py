@@ -66,6 +66,11 @@ def test_an_unsaved_scheduler_breaks_agreement_under_ddp_at_the_step_after_the_h
     assert "learning rate" in run.checks["replica-agreement"].summary
 
 
+def test_a_slow_replica_that_goes_wrong_at_the_very_last_step_is_waited_for(quake):
+    run = quake(bug="late-and-wrong", steps=12)
+    run.assert_fails("replica-agreement", match="replica 1 differs from 0 and 2 from step 12 on")
+
+
 def test_an_unsaved_scheduler_hides_from_agreement_under_diloco_but_not_from_peer_heal(quake):
     run = quake(KILL, bug="unsaved-scheduler", sync="diloco")
     run.assert_fails("peer-heal", match="learning rate left the donor's")

@@ -111,6 +111,9 @@ def train(args, **manager_options):
                 manager.wait_quorum()
                 manager.report_error(RuntimeError("no"))
             committed = manager.should_commit()
+            if args.bug == "late-and-wrong" and replica == 1 and manager.current_step() == 12:
+                time.sleep(0.5)
+                model[0].bias.data += 1
             if committed or args.bug == "steps-anyway":
                 optimizer.step()
                 scheduler.step()

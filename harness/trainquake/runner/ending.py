@@ -32,7 +32,8 @@ class Endings:
         self._plan = watch.plan
         self._records = watch.records
         self._replicas = range(watch.plan.job.replicas)
-        self._ran_its_length = False
+        #: The step at which the job had run its length.
+        self._last_step: int | None = None
 
     def decide(self, now: float, informed: bool) -> End | None:
         """Only the time limit applies while some host's news is missing or unread."""
@@ -96,15 +97,15 @@ class Endings:
         # If the fault clock never starts, the job still has to end.
         elapsed = now - (clock if clock is not None else watch.first_commit + self._plan.timeout("start"))
         by_time = job.duration is not None and elapsed >= job.duration
-        if not self._ran_its_length and (by_time or (job.steps is not None and watch.step >= job.steps)):
-            self._ran_its_length = True
+        if self._last_step is None and (by_time or (job.steps is not None and watch.step >= job.steps)):
+            self._last_step = watch.step
             self._firing.wind_down(min(elapsed, job.duration or elapsed))
-        if not self._ran_its_length or any(watch.awaited()) or not watch.settled:
+        if self._last_step is None or any(watch.awaited()) or not watch.settled:
             return None
         in_line = (self._firing.sequence.held and clock is not None) or any(
             self._plan.fault_of(index).when for index in self._firing.armed
         )
-        if self._firing.next_due < math.inf or in_line or watch.lagging():
+        if self._firing.next_due < math.inf or in_line or watch.lagging() or watch.finishing(self._last_step):
             return None
         if any(now < hit.start + 2 * self._plan.expect.max_stall for hit in watch.festering()):
             return None

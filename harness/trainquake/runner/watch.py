@@ -123,6 +123,15 @@ class Watch:
                 return True
         return False
 
+    def finishing(self, step: int) -> bool:
+        """Whether a healthy rank that keeps up has still to report its state after that step."""
+        return any(
+            rank.step >= max(step, self.step)
+            and not any(each.step > step or (each.step == step and each.digest) for each in rank.rounds[-2:])
+            for replica in self.healthy()
+            for rank in self.records.current(replica).ranks.values()
+        )
+
     @property
     def settled(self) -> bool:
         return self.advances >= self._settled_at
