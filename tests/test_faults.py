@@ -36,6 +36,7 @@ def between(run, kind, hit, replica):
     return [event for event in events(run, kind) if event.replica == replica and start < event.t < end]
 
 
+@pytest.mark.slow
 def test_each_deadly_fault_ends_its_victim_in_its_own_way(quake):
     kinds = [Kill, Terminate, Segfault, lambda **aim: Exit(code=42, **aim), RaiseException, Oom]
     faults = [kind(target="replica:1", at_step=2 + 3 * index) for index, kind in enumerate(kinds)]

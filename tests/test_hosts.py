@@ -147,7 +147,7 @@ def test_a_lost_host_moves_to_a_spare_machine(own_claims):
         assert [placed.take(replica, waiting())[0].machine for replica in (0, 1, 0, 1)] == list("abca")
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_xdist_workers_take_turns_at_the_gpus(pytester, monkeypatch):
     """There are GPUs for one run at a time. A job that finds its GPU's folder taken says so."""
     pytester.makefile(".toml", profile='device = "rocm"\n[local]\ngpus = [40]')

@@ -23,7 +23,7 @@ def run_command(tmp_path, command, *faults, expect=None, **job):
     return trainquake.run(scenario, out=tmp_path / "out")
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_plain_script_that_ends_by_itself(tmp_path):
     shutil.copy(JOBS / "trainer.py", tmp_path / "my trainer.py")
     (tmp_path / "mine.toml").write_text(

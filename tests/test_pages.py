@@ -214,6 +214,7 @@ def test_a_regression_is_a_change_for_the_worse_beyond_the_noise(recoveries, sai
     assert all(line.startswith(start) for line, start in zip(series.regressions, said, strict=True))
 
 
+@pytest.mark.slow
 def test_compare_plots_the_nights_names_what_changed_and_exits_1(show, tmp_path):
     for night, result in enumerate(nights(1.0, 1.2, 0.9, 3.0, torch=[3])):
         (folder := tmp_path / "nights" / str(night)).mkdir(parents=True)

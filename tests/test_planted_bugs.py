@@ -102,6 +102,7 @@ def test_an_optimizer_step_after_a_refused_commit_fails(quake):
     run.assert_fails("replica-agreement", match="stepped its optimizer after step [67] was refused")
 
 
+@pytest.mark.slow
 def test_a_slow_heal_fails_recovery_time_and_the_split_shows_why(quake):
     run = quake(KILL, bug="slow-heal", expect={"max_recovery": "1400ms"})
     run.assert_fails("recovery-time", match="over the limit of 1.4 s")

@@ -116,8 +116,13 @@ def test_a_round_that_failed_before_its_allreduce_is_replayed_too(llama):
     run.assert_exact_replay()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("flags", "verdict"), [([], "pass"), (["--halved"], "fail")])
+@pytest.mark.parametrize(
+    ("flags", "verdict"),
+    [
+        pytest.param([], "pass", marks=pytest.mark.soak),
+        pytest.param(["--halved"], "fail", marks=pytest.mark.slow),
+    ],
+)
 def test_a_command_can_bring_its_own_replay(tmp_path, flags, verdict):
     job = Job(command=[sys.executable, "replayed.py", "{seed}", *flags], folder=JOBS, replicas=2, steps=8)
     expect = Expect(replay="replayed.py:replayable", skip=["loss-parity"])

@@ -104,6 +104,7 @@ def test_faults_wait_for_calm_and_for_trouble(quake):
     assert last.at > healer.at + healer.recovery.seconds
 
 
+@pytest.mark.slow
 def test_a_fault_whose_trouble_never_comes_holds_up_no_other(quake):
     faults = [
         CollectiveError(at_step=2),
@@ -128,7 +129,7 @@ def test_the_search_finds_the_survivor_crash_and_writes_a_scenario_that_repeats_
     trainquake.run(path, out=tmp_path / "again").assert_fails("blast-radius", match="ddp.py")
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_job_that_fails_with_no_fault_is_a_finding_and_one_that_cannot_run_is_none(tmp_path):
     done = cli("search", "defect-first-step-scale", "--budget", "1m", "--out", tmp_path / "a")
     assert done.returncode == 1
@@ -138,6 +139,7 @@ def test_a_job_that_fails_with_no_fault_is_a_finding_and_one_that_cannot_run_is_
     assert done.returncode == 3 and "without any fault" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_rerun_puts_each_timed_random_fault_where_it_landed(quake, tmp_path):
     first = quake(
         CollectiveError(at="100ms", phase="before-allreduce"),
@@ -174,6 +176,7 @@ def test_shrinking_may_not_kill_the_only_copy_of_the_weights():
     assert not Space(Job(orchestrator="none")).is_survivable([calm(Kill)])
 
 
+@pytest.mark.slow
 def test_a_run_whose_replay_fails_is_not_counted_as_survived(tmp_path):
     (tmp_path / "broken.py").write_text("def replica(seed):\n    raise RuntimeError('no such data')\n")
     job = Job(options={"layers": 1}, timeouts=TIMEOUTS)

@@ -95,7 +95,7 @@ def test_a_config_and_flags_of_one_s_own(tmp_path):
     assert events(run, ev.Vote)[0].rates == pytest.approx((1e-3 / 4,))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_llama_3_8b_builds_unfused_for_eight_ranks(tmp_path):
     """On the meta device, which needs no memory. It has never trained."""
     script = """

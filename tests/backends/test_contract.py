@@ -20,8 +20,8 @@ def test_a_real_job_recovers_from_five_faults(site, tmp_path):
         Partition(at_step=20, duration=lasts),
         HostLoss(at_step=25),
     ]
-    # Large steps, so that few go by during a cold start.
-    job = Job(replicas=3, min_replicas=2, steps=30, options={"batch": 64})
+    # Slow steps, so that the survivors leave the CPU to a cold start.
+    job = Job(replicas=3, min_replicas=2, steps=30, options={"batch": 32, "pause": "120ms"})
     scenario = Scenario(job=job, faults=faults, schedule={"max_down": 1})
     run = trainquake.run(scenario, out=tmp_path / "run", profile=here)
 

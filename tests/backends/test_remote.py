@@ -137,7 +137,7 @@ def test_a_channel_lost_for_good_is_inconclusive(site, tmp_path, monkeypatch):
     # The other replica gets to the end by itself, and the budgets are over long before the lease is.
     expect = Expect(skip=["loss-parity"], max_recovery="2s", max_stall="3s")
     run = trainquake.run(
-        Scenario(job=Job(replicas=2, min_replicas=1, steps=40), expect=expect),
+        Scenario(job=Job(replicas=2, min_replicas=1, steps=40, options={"pause": "50ms"}), expect=expect),
         out=tmp_path / "run",
         profile=profile(),
     )

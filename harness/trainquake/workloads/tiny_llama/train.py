@@ -8,6 +8,7 @@ import copy
 import functools
 import os
 import socket
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -173,6 +174,8 @@ class Trainer(Recipe):
         ranks = dist.get_world_size()
         turn = (self.position * self.settings.replicas + self.replica) * ranks + dist.get_rank()
         ids = range(turn * self.settings.batch, (turn + 1) * self.settings.batch)
+        if self.settings.pause:
+            time.sleep(self.settings.pause)
         self.optimizer.zero_grad()
         loss = model(self.batch(ids))
         record(loss=loss, samples=ids)
