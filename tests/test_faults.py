@@ -65,7 +65,8 @@ def test_a_lasting_fault_holds_its_victim_and_then_lets_go(quake, kind, evicted)
     run = quake(fault, steps=6, timeouts={"heartbeat": "500ms", "join": "8s"})
     run.assert_recovery_time()
     assert not between(run, ev.Vote, 0, replica=1)
-    assert any(vote.committed for vote in between(run, ev.Vote, 0, replica=0)) == evicted
+    # A peer may finish step 2 a moment after the victim has.
+    assert any(vote.committed and vote.step > 2 for vote in between(run, ev.Vote, 0, replica=0)) == evicted
     assert not deaths(run)
 
 
