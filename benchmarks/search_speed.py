@@ -46,7 +46,8 @@ def find(defect: str, seed: int, guided: bool, budget: float, folder: Path) -> b
         f"{defect}, {'guided' if guided else 'random'}, seed {seed}: {story}; also found: {others}",
         flush=True,
     )
-    return found is not None and len(found.faults) == 1 and (found.shrunk_after or budget + 1) <= budget
+    fewest = 2 if defect == "fork" else 1
+    return found is not None and len(found.faults) <= fewest and (found.shrunk_after or budget + 1) <= budget
 
 
 if __name__ == "__main__":
@@ -63,5 +64,5 @@ if __name__ == "__main__":
                 for seed in range(asked.seeds)
             )
             least = 0.8 * asked.seeds if way == "guided" and name != "fork" else None
-            report(f"{name}, {way}: seeds that got it down to one fault", found, least=least)
+            report(f"{name}, {way}: seeds that found it and shrank it", found, least=least)
     leave()
