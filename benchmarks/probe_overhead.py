@@ -17,6 +17,8 @@ from trainquake.scenario.plan import make_plan
 STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 #: The same two processes keep a difference of a percent or two, so many pairs are started.
 PAIRS_OF_PROCESSES = 16
+#: The probe's cost is fixed, so the hardest step is the shortest that the target covers: 50 ms and a margin.
+STEP = 0.057
 
 
 def steps(batch: int) -> list[tuple[float, float]]:
@@ -31,9 +33,17 @@ def steps(batch: int) -> list[tuple[float, float]]:
         return list(json.loads(answer.read_text())[10:])
 
 
+def batch_for(seconds: float) -> int:
+    """On this machine. A step is not quite proportional to its batch, hence the second try."""
+    batch = 144
+    for _ in range(2):
+        batch = round(batch * seconds / statistics.median(plain for plain, _ in steps(batch)))
+    return batch
+
+
 if __name__ == "__main__":
-    # The probe's cost is fixed, so the shortest step that the target covers is the hardest.
-    runs = [steps(batch=144) for _ in range(PAIRS_OF_PROCESSES)]
+    batch = batch_for(STEP)
+    runs = [steps(batch) for _ in range(PAIRS_OF_PROCESSES)]
     plain = statistics.median(plain for run in runs for plain, _ in run)
     report("a step with no probe", 1000 * plain, " ms", least=50)
     added = [100 * statistics.median(probed / plain - 1 for plain, probed in run) for run in runs]
