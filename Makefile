@@ -28,8 +28,10 @@ test-soak: $(VENV)/installed
 	$(BIN)/pytest tests/ -m soak $(ARGS)
 
 ## Start that backend's lab, which needs root, and run the contract and the backend's own tests in it.
+## A lab's TMPDIR goes with it, so the tests' folders are kept outside.
 $(LABS): test-%: $(VENV)/installed
-	LAB_VENV=$(abspath $(VENV)) containers/lab/lab run $* pytest tests/backends -p no:cacheprovider -m "not soak" $(ARGS)
+	LAB_VENV=$(abspath $(VENV)) containers/lab/lab run $* env PYTEST_DEBUG_TEMPROOT=/tmp \
+		pytest tests/backends -p no:cacheprovider -m "not soak" $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -15,6 +15,7 @@ PasswordAuthentication no
 # The keys are under /tmp.
 StrictModes no
 PidFile none
+SetEnv TMPDIR=$TMPDIR
 END
 # A locked account takes no key either. /etc is the lab's own copy.
 usermod --password '*' root
