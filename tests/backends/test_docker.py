@@ -1,7 +1,9 @@
 import json
+import os
+import signal
 
 import pytest
-from sites import IDLE, all_up, profile, say
+from sites import IDLE, all_up, processes_with, profile, say
 
 import trainquake
 from support import cli, events
@@ -38,6 +40,16 @@ def test_everything_is_labelled_and_no_port_or_right_is_given_out(site, controll
         assert not (given["PortBindings"] or given["CapAdd"] or given["Privileged"])
     process.terminate()
     assert process.wait(60) == 3
+
+
+def test_cleanup_goes_to_the_engine_that_the_run_used(site, controller, tmp_path):
+    process, out = controller(IDLE)
+    all_up(out)
+    for pid in (*processes_with("trainquake.backends.ledger"), process.pid):
+        os.kill(pid, signal.SIGKILL)
+    process.wait()
+    assert cli("cleanup", env={**os.environ, "DOCKER_HOST": f"unix://{tmp_path}/another"}).returncode == 0
+    assert site.held() == []
 
 
 @pytest.fixture

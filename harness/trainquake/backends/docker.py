@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import docker
+import docker.context.config
 import docker.errors
 import docker.utils.socket
 from docker.types import DeviceRequest
@@ -30,6 +31,7 @@ from trainquake.wire import LIGHTHOUSE
 
 ROCM_DEVICES = ("/dev/kfd", "/dev/dri")
 _STANDARD_ERROR = 2
+_CHOOSES_THE_ENGINE = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY")
 
 
 class DockerBackend:
@@ -40,8 +42,11 @@ class DockerBackend:
         self._python = self._place.python or ["python3"]
         self._names = Names()
         self._placement = Placement(plan, [THIS_MACHINE], pool_of(plan, here=True))
-        self._client = _connect()
+        engine = _chosen_engine()
+        self._client = _connect(engine)
         ledger.open()
+        # The user may have switched engines by the time of a cleanup.
+        ledger.enter(*engine)
         with _refusals("the network"):
             labels = {RUN_LABEL: ledger.run}
             self._network = self._client.networks.create(
@@ -57,7 +62,7 @@ class DockerBackend:
     def reach(plan: Plan) -> None:
         image = plan.profile.docker.image
         try:
-            with contextlib.closing(_connect()) as client, _refusals(f"the image {image!r}"):
+            with contextlib.closing(_connect(_chosen_engine())) as client, _refusals(f"the image {image!r}"):
                 try:
                     client.images.get(image)
                 except docker.errors.ImageNotFound:
@@ -71,8 +76,10 @@ class DockerBackend:
 
     @staticmethod
     def sweep(profile: Profile, run: str, entries: list[list[str]]) -> int:
+        if not entries:
+            return 0
         ours = {"label": f"{RUN_LABEL}={run}"}
-        with contextlib.closing(_connect()) as client, _refusals("to clean up"):
+        with contextlib.closing(_connect(entries[0])) as client, _refusals("to clean up"):
             containers, networks = (
                 client.api.containers(all=True, filters=ours),
                 client.api.networks(filters=ours),
@@ -174,11 +181,18 @@ def options_for(plan: Plan, run_folder: Path, with_gpus: bool) -> dict[str, Any]
     return options
 
 
-def _connect() -> Any:
+def _chosen_engine() -> list[str]:
+    context = os.environ.get("DOCKER_CONTEXT") or docker.context.config.get_current_context_name()
+    settings = {**os.environ, "DOCKER_CONTEXT": context}
+    return [settings.get(name, "") for name in _CHOOSES_THE_ENGINE]
+
+
+def _connect(engine: list[str]) -> Any:
+    settings = dict(zip(_CHOOSES_THE_ENGINE, engine, strict=True))
     try:
-        return docker.from_env(timeout=120, max_pool_size=64)
+        return docker.from_env(environment=settings, timeout=120, max_pool_size=64)
     except docker.errors.DockerException as error:
-        where = os.environ.get("DOCKER_HOST", "/var/run/docker.sock")
+        where = settings["DOCKER_HOST"] or "/var/run/docker.sock"
         if "Permission" in str(error):
             raise BackendError(f"you may not use the Docker engine at {where}; join its group") from None
         raise BackendError(f"no Docker engine answers at {where}; start one, or set DOCKER_HOST") from None
