@@ -21,12 +21,12 @@ PAIRS_OF_PROCESSES = 16
 STEP = 0.057
 
 
-def steps(batch: int) -> list[tuple[float, float]]:
+def steps(batch: int, first: str = "plain") -> list[tuple[float, float]]:
     """Each step's seconds without the probe, and with it."""
     settings = make_plan(Scenario(job=Job(replicas=1, options={"batch": batch}))).workload_settings
     with tempfile.TemporaryDirectory() as folder:
         answer, script = Path(folder, "pairs.json"), Path(__file__).with_name("taking_turns.py")
-        command = [sys.executable, str(script), json.dumps(settings), str(answer)]
+        command = [sys.executable, str(script), json.dumps(settings), str(answer), first]
         job = Job(command=command, replicas=1, env=IMPORT_ENV | STEADY_MALLOC)
         scenario = Scenario(job=job, expect=Expect(skip=["loss-parity"]))
         trainquake.run(scenario, out=Path(folder, "run")).assert_passed()
@@ -43,7 +43,8 @@ def batch_for(seconds: float) -> int:
 
 if __name__ == "__main__":
     batch = batch_for(STEP)
-    runs = [steps(batch) for _ in range(PAIRS_OF_PROCESSES)]
+    # Of two equal twins, the one that starts second is a little faster.
+    runs = [steps(batch, first) for first in ("plain", "probed") * (PAIRS_OF_PROCESSES // 2)]
     plain = statistics.median(plain for run in runs for plain, _ in run)
     report("a step with no probe", 1000 * plain, " ms", least=50)
     added = [100 * statistics.median(probed / plain - 1 for plain, probed in run) for run in runs]

@@ -28,20 +28,22 @@ def train(settings: str) -> None:
         print(time.perf_counter() - began, flush=True)
 
 
-def alternate(settings: str, answer: str) -> None:
+def alternate(settings: str, answer: str, first: str) -> None:
     lighthouse = lighthouse_server()(bind="0.0.0.0:0", min_replicas=1, quorum_tick_ms=20)
     plain = {name: value for name, value in os.environ.items() if not name.startswith("TRAINQUAKE_")}
     plain |= {"TORCHFT_LIGHTHOUSE": lighthouse.address(), "MASTER_PORT": str(int(plain["MASTER_PORT"]) + 1)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    order = 1 if first == "plain" else -1
     twins = [
-        subprocess.Popen([sys.executable, __file__, settings], env=env, **pipes) for env in (plain, None)
+        subprocess.Popen([sys.executable, __file__, settings], env=env, **pipes)
+        for env in (plain, None)[::order]
     ]
 
     def step(twin: subprocess.Popen[str]) -> float:
         print(file=twin.stdin, flush=True)
         return float(twin.stdout.readline())
 
-    Path(answer).write_text(json.dumps([[step(twin) for twin in twins] for _ in range(STEPS)]))
+    Path(answer).write_text(json.dumps([[step(twin) for twin in twins][::order] for _ in range(STEPS)]))
     for twin in twins:
         twin.communicate()
 
