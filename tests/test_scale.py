@@ -113,7 +113,7 @@ def test_a_digest_on_a_device_is_read_off_the_trainer_s_thread(monkeypatch):
     monkeypatch.setattr(
         torch.Tensor, "tolist", lambda self: readers.append(threading.current_thread()) or tolist(self)
     )
-    link = SimpleNamespace(event=lambda kind, **fields: sent.append(fields), guard=contextlib.nullcontext)
+    link = SimpleNamespace(event=lambda kind, **fields: sent.append(fields), guard=contextlib.nullcontext())
     weights = torch.arange(5000.0)
     Commits(link, SimpleNamespace(outer=())).report(7, 1, lambda: ([weights], []))
     before = digest.Digest([weights.clone()])

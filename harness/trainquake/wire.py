@@ -33,6 +33,7 @@ class Connection:
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
+        self.encode: Callable[[Message], bytes] = encode
         self._lock = threading.Lock()
         self._lines = sock.makefile("rb")
 
@@ -45,9 +46,13 @@ class Connection:
         return cls(sock)
 
     def send(self, message: Message) -> None:
-        data = encode(message)
-        with self._lock, contextlib.suppress(OSError):
-            self.socket.sendall(data, socket.MSG_NOSIGNAL)
+        data = self.encode(message)
+        # A rank pays for this at every step, and `suppress` is three calls more.
+        try:
+            with self._lock:
+                self.socket.sendall(data, socket.MSG_NOSIGNAL)
+        except OSError:
+            pass
 
     def receive(self) -> Iterator[Message]:
         with contextlib.suppress(OSError):

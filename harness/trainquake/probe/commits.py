@@ -31,7 +31,8 @@ class Commits:
         """`synced` gives what the replicas now share, where that is not everything."""
         if quorum != self._quorum:
             self._quorum, self._quorum_since = quorum, step
-        if not self._is_turn(step, self._every) and step - self._quorum_since >= _AFTER_A_CHANGE:
+        settled = step - self._quorum_since >= _AFTER_A_CHANGE
+        if self._every > 1 and settled and not self._is_turn(step, self._every):
             self._link.event("digest", state=None, sampled_out=True, **more)
             return
         state = State(*synced()) if synced else self._optimizers.state()
@@ -71,5 +72,5 @@ class Commits:
         """The trainer goes on while the device works."""
         while True:
             step, state = waiting.get()
-            with self._link.guard():
+            with self._link.guard:
                 self._link.event("digest", state=state.result(), step=step)

@@ -17,6 +17,7 @@ except ImportError:
 
 _CHUNK = 1 << 24
 _ROW = 1024
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 #: All memory, from address 1. A view of its own for each tensor would cost more than most tensors' digests.
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
 
@@ -33,10 +34,13 @@ class Digest:
         self._copied: Any = None
         on_device = []
         for value in values:
-            if not isinstance(value, torch.Tensor):
+            if type(value) in _PLAIN:
+                tensor = value
+            elif isinstance(value, torch.Tensor):
+                tensor = getattr(value, "_local_tensor", value)
+            else:
                 self._crc = crc32(repr(value).encode(), self._crc)
                 continue
-            tensor = getattr(value, "_local_tensor", value)
             if tensor.is_sparse:
                 tensor = tensor.to_dense()
             if is_on_a_device(tensor):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 import re
 import sys
@@ -14,10 +13,28 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
+from trainquake.probe.encoding import quickest_encoder
 from trainquake.wire import Connection, Message, in_background
 
 _OWN_FRAME = re.compile(r"trainquake/(probe|injectors)/")
 _NATIVE_FRAME = re.compile(r"(\w+(?:Error|Exception)):.*?\n\nAt:\n\s*(.+?)\((\d+)\)", re.DOTALL)
+
+
+class Guard:
+    """A mistake of the probe's makes the run inconclusive, and leaves the trainer alone."""
+
+    def __init__(self, fail: Callable[[str], None]) -> None:
+        self._fail = fail
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        frame = traceback.extract_tb(trace)[-1]
+        self._fail(f"{type(error).__name__} in {_short(frame.filename)}:{frame.lineno}: {error}")
+        return True
 
 
 class Link:
@@ -25,6 +42,7 @@ class Link:
 
     def __init__(self) -> None:
         self.closed = threading.Event()
+        self.guard = Guard(self.fail)
         self._connection: Connection | None = None
         self._failures: dict[str, bool] = {}
         self._crashed = False
@@ -35,6 +53,7 @@ class Link:
 
     def open(self, rank: int, handle: Callable[[Message], None]) -> None:
         self._connection = connection = Connection.to(os.environ["TRAINQUAKE_AGENT"])
+        connection.encode = quickest_encoder()
         replica, incarnation = map(int, os.environ["TRAINQUAKE_INCARNATION"].split("/"))
         connection.send({"replica": replica, "incarnation": incarnation, "rank": rank})
         messages = connection.receive()
@@ -52,16 +71,8 @@ class Link:
             self._connection.send(message)
 
     def event(self, type: str, **fields: Any) -> None:
-        self.send({"type": type, "t": time.monotonic(), **fields})
-
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        """A mistake of the probe's makes the run inconclusive, and leaves the trainer alone."""
-        try:
-            yield
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            self.fail(f"{type(error).__name__} in {_short(frame.filename)}:{frame.lineno}: {error}")
+        if self._connection is not None:
+            self._connection.send({"type": type, "t": time.monotonic(), **fields})
 
     def fail(self, reason: str) -> None:
         if reason not in self._failures and len(self._failures) < 10:
@@ -77,7 +88,7 @@ class Link:
 
     def _listen(self, messages: Iterator[Message], handle: Callable[[Message], None]) -> None:
         for message in messages:
-            with self.guard():
+            with self.guard:
                 handle(message)
         self.closed.set()
 
@@ -95,7 +106,7 @@ class Link:
         previous = sys.excepthook
 
         def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-            with self.guard():
+            with self.guard:
                 self._crashed = True
                 text = "".join(traceback.format_exception(kind, error, trace))
                 self.event("crashed", error=_headline(error), traceback=text)

@@ -52,6 +52,8 @@ def _detached(value: Any) -> Any:
 
 
 def number(value: Any) -> float:
+    if type(value) is float:
+        return value
     # A sharded tensor's own conversion could run a collective.
     return float(_detached(getattr(value, "_local_tensor", value)))
 

@@ -42,6 +42,7 @@ class Observer:
         self._samples: list[int] = []
         self._released = threading.Event()
         self._inputs = Inputs() if os.environ["TRAINQUAKE_INCARNATION"].endswith("/0") else None
+        self._replayed = "TRAINQUAKE_REPLAY" in os.environ
         self._step = 1
         self._quorum_id = self._updates = self._updates_last_round = 0
         #: How many samples there were by each inner update since the last contribution.
@@ -57,7 +58,7 @@ class Observer:
     # What torch reports
 
     def torch_imported(self) -> None:
-        with self.guard():
+        with self.guard:
             from trainquake.probe import commits, training
 
             self.optimizers = training.Optimizers(self._before_update, self._after_update)
@@ -66,7 +67,7 @@ class Observer:
             disk.watch(self._read_from_disk)
 
     def _read_from_disk(self, state: object) -> None:
-        with self.guard():
+        with self.guard:
             self._disk_reads.append(disk.parts_of(state))
             self._report_disk_reads()
 
@@ -75,7 +76,7 @@ class Observer:
             self.link.event("disk-read", parts=self._disk_reads.popleft())
 
     def record(self, loss: Any, samples: Iterable[int] | None, held_out: Any) -> None:
-        with self.guard():
+        with self.guard:
             if loss is not None:
                 self._losses.recorded(loss)
             if samples is not None:
@@ -84,7 +85,7 @@ class Observer:
                 self.link.event("held-out", **loss_fields(number(held_out)))
 
     def _backward(self, loss: Any) -> None:
-        with self.guard():
+        with self.guard:
             self._losses.backward(loss)
         self.injections.run_deferred()
 
@@ -100,7 +101,7 @@ class Observer:
     def _after_update(self, optimizer: Any) -> None:
         if self._stepped is not None:
             self._stepped.add(id(optimizer))
-            if all(id(each) in self._stepped for each in self.optimizers.inner()):
+            if self._stepped.issuperset(map(id, self.optimizers.inner())):
                 self.updated()
 
     # What torchft reports
@@ -120,7 +121,7 @@ class Observer:
         self._step, self._refused = step, False
         if self._first_round:
             self._first_round = False
-            with self.guard():
+            with self.guard:
                 self._wait_for_the_others(announce)
                 self._tripwires.begin_step(step, (), after_commit=False)
         self.reach("before-quorum")
@@ -152,12 +153,12 @@ class Observer:
         return {"samples": list(self._samples), "batch_ends": list(self._batch_ends)}
 
     def contributes(self, counts: bool) -> None:
-        with self.guard():
+        with self.guard:
             self.link.event("contribution", counts=counts, **self.batches(), **self._losses.if_at_hand())
             self._samples, self._batch_ends = [], []
 
     def voted(self, committed: bool, step: int, participants: int) -> None:
-        with self.guard():
+        with self.guard:
             fields = self._losses.so_far() | {"rates": self.optimizers.rates(), "participants": participants}
             self.link.event("vote", committed=committed, step=step, updates=self._updates, **fields)
             self._losses.clear()
@@ -174,9 +175,9 @@ class Observer:
         `synced` is what the replicas now share, where that is not everything.
         """
         self._stepped = None
-        with self.guard():
+        with self.guard:
             more, step = {}, self._step
-            if "TRAINQUAKE_REPLAY" in os.environ and self._tripwires.rank == 0:
+            if self._replayed and self._tripwires.rank == 0:
                 every = max(1, _UPDATES_BETWEEN_ANCHORS // max(1, self._updates_last_round))
                 more = self._commits.for_replay(
                     step, self._quorum_id, synced, every * ("store-host" in self._roles)
@@ -186,17 +187,17 @@ class Observer:
                 inputs, self._inputs = self._inputs, None
                 self.link.event("inputs", fingerprint=inputs.fingerprint())
         self.reach("after-commit")
-        with self.guard():
+        with self.guard:
             self._tripwires.begin_step(self._step + 1, self._roles, after_commit=True)
 
     def report_state(self, event: str, **fields: Any) -> None:
-        with self.guard():
+        with self.guard:
             state = self.optimizers.state()
             self.link.event(event, state=state and state.result(), **fields)
 
     def reach(self, phase: str) -> None:
         tripped = False
-        with self.guard():
+        with self.guard:
             tripped = self._tripwires.reach(phase, self._step, self._roles)
         # torchft's own threads get an exception only when it was aimed at their phase.
         if tripped or phase in _TRAINER_PHASES:

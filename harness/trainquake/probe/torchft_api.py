@@ -22,6 +22,7 @@ _NEEDED = {
     "torchft.manager": (
         "Manager.start_quorum Manager.wait_quorum Manager.allreduce Manager.should_commit"
         " Manager._apply_pending_state_dict Manager._manager_state_dict ManagerClient._quorum"
+        " ManagerClient.should_commit"
     ),
     "torchft.local_sgd": "LocalSGD._perform_sync _StreamingDiLoCoFragment.perform_sync",
     "torchft.checkpointing.http_transport": "HTTPTransport _streaming_save _streaming_load",
@@ -52,7 +53,7 @@ def unknown_names() -> list[str]:
 
 
 def wrap(observer: Observer) -> None:
-    with observer.guard():
+    with observer.guard:
         if missing := unknown_names():
             _give_up(observer, missing)
         else:
@@ -92,6 +93,7 @@ class _Client:
     def __init__(self, client: Any, formed: Callable[[Any, int], None]) -> None:
         self._real = client
         self._formed = formed
+        self.should_commit = client.should_commit
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
@@ -115,9 +117,9 @@ class _Wrappers:
         self.reducing = threading.local()
         _around(manager.Manager, "__init__", self.construct)
         for name in ("start_quorum", "wait_quorum", "allreduce", "should_commit"):
-            _around(manager.Manager, name, self.for_our_manager(getattr(self, name)))
-        _around(manager.Manager, "_apply_pending_state_dict", self.for_our_manager(self.apply_heal))
-        _around(manager.Manager, "_manager_state_dict", self.for_our_manager(self.donate))
+            self.around_ours(manager.Manager, name, getattr(self, name))
+        self.around_ours(manager.Manager, "_apply_pending_state_dict", self.apply_heal)
+        self.around_ours(manager.Manager, "_manager_state_dict", self.donate)
         _around(local_sgd.LocalSGD, "__init__", self.construct_local_sgd)
         _around(local_sgd.LocalSGD, "_perform_sync", self.sync_local_sgd)
         _around(local_sgd._StreamingDiLoCoFragment, "__init__", self.construct_fragment)
@@ -126,13 +128,17 @@ class _Wrappers:
         _around(http, "_streaming_save", self.at_phase("sending-checkpoint"))
         _around(http, "_streaming_load", self.at_phase("receiving-checkpoint"))
 
-    def for_our_manager(self, wrapper: Callable[..., Any]) -> Callable[..., Any]:
-        def chosen(original: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
+    def around_ours(self, managers: type, name: str, wrapper: Callable[..., Any]) -> None:
+        """For the adopted manager alone, call `wrapper` with a function that makes the original call."""
+        original = getattr(managers, name)
+
+        @functools.wraps(original)
+        def wrapped(manager: Any, *args: Any, **kwargs: Any) -> Any:
             if manager is self.manager:
                 return wrapper(functools.partial(original, manager, *args, **kwargs))
             return original(manager, *args, **kwargs)
 
-        return chosen
+        setattr(managers, name, wrapped)
 
     def at_phase(self, phase: str) -> Callable[..., Any]:
         def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -142,11 +148,11 @@ class _Wrappers:
         return wrapper
 
     def construct(self, original: Callable[..., None], manager: Any, *args: Any, **kwargs: Any) -> None:
-        with self.observer.guard():
+        with self.observer.guard:
             if "store_port" not in kwargs:
                 self.host_store()
         original(manager, *args, **kwargs)
-        with self.observer.guard():
+        with self.observer.guard:
             if missing := _absent(manager, _NEEDED_ON_A_MANAGER):
                 _give_up(self.observer, [f"Manager.{name}" for name in missing])
             else:
@@ -200,7 +206,7 @@ class _Wrappers:
         return proceed()
 
     def quorum_formed(self, quorum: Any, step: int) -> None:
-        with self.observer.guard():
+        with self.observer.guard:
             members = list(quorum.replica_ids)
             store_host = quorum.max_replica_rank == self.manager._group_rank % quorum.max_world_size
             roles = {
@@ -214,7 +220,7 @@ class _Wrappers:
                 quorum_id=quorum.quorum_id,
                 step=step,
                 max_step=quorum.max_step,
-                donor=members[quorum.recover_src_replica_rank] if quorum.heal else None,
+                **({"donor": members[quorum.recover_src_replica_rank]} if quorum.heal else {}),
             )
 
     def allreduce(self, proceed: Callable[[], Any]) -> Any:
@@ -252,7 +258,7 @@ class _Wrappers:
     def apply_heal(self, proceed: Callable[[], None]) -> None:
         self.manager.wait_quorum()
         received, parts = self.manager._pending_state_dict, []
-        with self.observer.guard():
+        with self.observer.guard:
             # Loading may empty them.
             parts = [
                 str(key)[:60]
@@ -272,7 +278,7 @@ class _Wrappers:
         self, original: Callable[..., None], fragment: Any, *args: Any, **kwargs: Any
     ) -> None:
         original(fragment, *args, **kwargs)
-        with self.observer.guard():
+        with self.observer.guard:
             self.observer.sync = "diloco"
             self.observer.optimizers.outer.add(fragment._outer_optimizer)
 

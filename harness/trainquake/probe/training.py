@@ -35,51 +35,57 @@ class Optimizers:
         register_optimizer_step_post_hook(lambda optimizer, *_: after_step(optimizer))
 
     def inner(self) -> list[Any]:
-        alive = (reference() for reference in self._made)
-        return [optimizer for optimizer in alive if optimizer is not None and optimizer not in self.outer]
+        return [each for made in self._made if (each := made()) is not None and each not in self.outer]
 
     def parameters(self) -> list[Any]:
-        return list(
-            {id(each): each for optimizer in self.inner() for each in _parameters(optimizer)}.values()
-        )
+        return _parameters(self.inner())
 
     def rates(self) -> list[float]:
-        return [float(group["lr"]) for each in self.inner() for group in each.param_groups if "lr" in group]
+        return _rates(self.inner())
 
     def state(self) -> State | None:
         """Of the parameters and the inner optimizers, or None if there is no optimizer."""
         inner = self.inner()
-        return State(self.parameters(), inner, self.rates()) if inner else None
+        return State(_parameters(inner), inner, _rates(inner)) if inner else None
 
 
 class State:
     def __init__(
         self, parameters: Iterable[Any], optimizers: Iterable[Any], rates: Iterable[float] = ()
     ) -> None:
-        state = [value for optimizer in optimizers for value in _state_values(optimizer)]
-        self._digests = {"parameters": Digest(parameters), "optimizer": Digest(state)}
+        self._parameters = Digest(parameters)
+        self._optimizer = Digest(_state_values(optimizers))
         self._rates = list(rates)
-
-    @property
-    def must_wait(self) -> bool:
-        return any(each.must_wait for each in self._digests.values())
+        self.must_wait = self._parameters.must_wait or self._optimizer.must_wait
 
     def result(self) -> Message:
-        return {**{name: each.result() for name, each in self._digests.items()}, "rates": self._rates}
+        return {
+            "parameters": self._parameters.result(),
+            "optimizer": self._optimizer.result(),
+            "rates": self._rates,
+        }
 
 
-def _parameters(optimizer: Any) -> Iterator[Any]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+def _parameters(optimizers: list[Any]) -> list[Any]:
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    return list({id(each): each for group in groups for each in group["params"]}.values())
 
 
-def _state_values(optimizer: Any) -> Iterator[Any]:
-    for parameter in _parameters(optimizer):
-        state = optimizer.state.get(parameter, {})
-        for key in sorted(state, key=str):
-            if type(value := state[key]) is torch.Tensor:
-                yield value
-            else:
-                yield from _leaves(value)
+def _rates(optimizers: list[Any]) -> list[float]:
+    return [float(group["lr"]) for each in optimizers for group in each.param_groups if "lr" in group]
+
+
+def _state_values(optimizers: Iterable[Any]) -> list[Any]:
+    values = []
+    for optimizer in optimizers:
+        for parameter in [each for group in optimizer.param_groups for each in group["params"]]:
+            state = optimizer.state.get(parameter, {})
+            for key in sorted(state, key=str):
+                if type(value := state[key]) is torch.Tensor:
+                    values.append(value)
+                else:
+                    values.extend(_leaves(value))
+    return values
 
 
 def _leaves(value: Any) -> Iterator[Any]:

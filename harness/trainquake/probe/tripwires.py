@@ -52,6 +52,8 @@ class Tripwires:
         if after_commit:
             self._step_lasts = now - self._step_began
         self._step_began = now
+        if not (self._armed or self._timers or self._tripped):
+            return
         for timer in self._timers:
             timer.cancel()
         self._tripped.clear()
