@@ -16,9 +16,9 @@ from trainquake.scenario.plan import make_plan
 #: Otherwise page faults make two equal processes differ by up to a tenth, either way.
 STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 #: The same two processes keep a difference of a percent or two, so many pairs are started.
-PAIRS_OF_PROCESSES = 16
+PAIRS_OF_PROCESSES = 64
 #: The probe's cost is fixed, so the hardest step is the shortest that the target covers: 50 ms and a margin.
-STEP = 0.057
+STEP = 0.055
 
 
 def steps(batch: int, first: str = "plain") -> list[tuple[float, float]]:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from trainquake.probe.torchft_api import lighthouse_server
 
-STEPS = 70
+STEPS = 50
 
 
 def train(settings: str) -> None:
