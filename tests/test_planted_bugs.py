@@ -139,6 +139,12 @@ def test_damage_that_every_replica_shares_fails_loss_parity_alone(quake, bug, me
     assert failed(run) == {"loss-parity"}
 
 
+def test_a_learning_rate_that_is_no_number_is_named_and_stored(quake):
+    run = quake(bug="nan-rate", steps=8)
+    for judged in run, open_run(run.folder):
+        judged.assert_fails("replica-agreement", match=r"learning rate \(.*NaN or infinite")
+
+
 def test_a_baseline_that_did_not_learn_is_inconclusive(quake):
     run = quake(bug="learns-nothing", parity=True, expect={"loss_tolerance": 0.05})
     run.assert_inconclusive("loss-parity", match="did not learn")

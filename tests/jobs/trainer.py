@@ -118,6 +118,8 @@ def train(args, **manager_options):
                 optimizer.step()
                 scheduler.step()
             hurt |= not committed
+            if args.bug == "nan-rate" and replica == 1 and manager.current_step() == 4:
+                optimizer.param_groups[0]["lr"] = float("nan")
             if hurt and replica == 0 and args.bug == "quits-quietly":
                 sys.exit(0)
             if args.bug == "hangs" and manager.current_step() == 12:

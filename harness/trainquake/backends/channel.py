@@ -189,6 +189,6 @@ def _decode(line: bytes) -> Message:
     try:
         return msgspec.json.decode(line, type=dict)
     except msgspec.DecodeError:
-        # A trainer's text may hold lone surrogates, which only the lenient parser takes.
-        text = json.dumps(json.loads(line), ensure_ascii=False)
+        # Only the lenient parser takes a trainer's lone surrogates, or a NaN, which is stored as null.
+        text = json.dumps(json.loads(line, parse_constant=lambda _: None), ensure_ascii=False)
         return dict(json.loads(text.encode(errors="replace")))

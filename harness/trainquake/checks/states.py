@@ -20,9 +20,13 @@ def differences(own: State, other: State) -> str:
     return listed(parts)
 
 
-def rate_pair(own: Sequence[float], other: Sequence[float]) -> str:
+def rate_pair(own: Sequence[float | None], other: Sequence[float | None]) -> str:
     for mine, theirs in zip(own, other, strict=False):
         if mine != theirs:
+            if mine is None or theirs is None:
+                return " against ".join(
+                    "NaN or infinite" if at is None else f"{at:.4g}" for at in (mine, theirs)
+                )
             digits = next(digits for digits in range(4, 18) if f"{mine:.{digits}g}" != f"{theirs:.{digits}g}")
             return f"{mine:.{digits}g} against {theirs:.{digits}g}"
     return f"{len(own)} parameter groups against {len(other)}"

@@ -24,7 +24,8 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     parameters: str
     optimizer: str
-    rates: tuple[float, ...] = ()
+    #: None for one that is NaN or infinite.
+    rates: tuple[float | None, ...] = ()
 
 
 # From the controller
@@ -275,7 +276,7 @@ class Vote(LossEvent):
     participants: int
     #: The inner optimizer's steps in this round, before the vote: 0 under DDP.
     updates: int = 0
-    rates: tuple[float, ...] = ()
+    rates: tuple[float | None, ...] = ()
 
 
 class Digest(RankEvent):
