@@ -17,6 +17,8 @@ from trainquake import Bandwidth, ConnectionReset, Kill, Latency, LinkDown, Pack
 AIM = {"target": "replica:0", "at": 0}
 #: A reply that has not come by now is taken as lost.
 SILENCE = 0.15
+#: Seconds for a fault to last, if a test looks at it both before and after its end.
+LASTS = float(os.environ.get("FAULTS_LAST", 3))
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def lab():
 
 
 def test_a_partition_cuts_only_whom_it_names(lab):
-    hit = lab.inject(Partition(duration=3, **AIM))
+    hit = lab.inject(Partition(duration=LASTS, **AIM))
     assert lab.ping(1, wait=SILENCE) == []
     assert len(lab.ping(2)) == 5
     assert lab.event("fault-ended", hit)["proof"] == "in all: 5"
@@ -58,7 +60,7 @@ def test_a_fault_that_meets_no_packet_has_not_landed(lab):
 
 
 def test_packet_loss_drops_its_share(lab):
-    hit = lab.inject(PacketLoss(loss="30%", direction="inbound", duration=3, **AIM))
+    hit = lab.inject(PacketLoss(loss="30%", direction="inbound", duration=LASTS, **AIM))
     returned = len(lab.ping(1, count=300, wait=0.5))
     # Six standard deviations either way.
     assert 162 < returned < 258
@@ -67,7 +69,7 @@ def test_packet_loss_drops_its_share(lab):
 
 
 def test_latency_delays_each_direction_with_jitter(lab):
-    hit = lab.inject(Latency(delay="100ms", jitter="50ms", duration=2, **AIM))
+    hit = lab.inject(Latency(delay="100ms", jitter="50ms", duration=LASTS, **AIM))
     trips = lab.ping(1, count=40)
     assert len(trips) == 40
     assert min(trips) >= 0.1
@@ -79,7 +81,7 @@ def test_latency_delays_each_direction_with_jitter(lab):
 
 
 def test_bandwidth_caps_a_transfer(lab):
-    hit = lab.inject(Bandwidth(rate="8Mbit", duration=2.5, **AIM))
+    hit = lab.inject(Bandwidth(rate="8Mbit", duration=LASTS, **AIM))
     assert lab.upload(1_000_000) >= 1
     lab.event("fault-ended", hit)
     assert lab.upload(10_000_000) < 10
@@ -124,7 +126,7 @@ def test_a_reset_aborts_both_ends_of_the_named_connections_only(lab):
 def test_overlapping_faults_compose_and_end_one_by_one_even_if_their_target_dies(lab):
     for _ in range(2):
         lab.inject(Latency(delay="40ms", duration="forever", **AIM), peers=(1, 2))
-    short, long = (lab.inject(Partition(duration=seconds, **AIM)) for seconds in (0.3, 2.5))
+    short, long = (lab.inject(Partition(duration=seconds, **AIM)) for seconds in (0.3, LASTS))
     lab.event("fault-landed", lab.inject(Kill(**AIM)))
     lab.spawn(SERVER)
     eventually(
@@ -165,6 +167,8 @@ def test_all_this_works_for_an_ordinary_user():
         )
         env = {
             "HOME": home,
+            # CI runs the slow tests beside two labs.
+            "FAULTS_LAST": "8",
             "PATH": "/usr/bin:/bin",
             "LD_LIBRARY_PATH": f"{home}/python/lib",
             "PYTHONPATH": f"{home}/project/harness:{home}/packages",
