@@ -34,7 +34,9 @@ class Spool:
         return len(self._unwritten)
 
     def put(self, message: Message) -> None:
-        line = encode(message)
+        self.put_line(encode(message))
+
+    def put_line(self, line: bytes) -> None:
         with self._changed:
             self._unwritten.append(b"%d %s" % (next(self._numbers), line))
             self._changed.notify_all()

@@ -55,9 +55,12 @@ class Connection:
             pass
 
     def receive(self) -> Iterator[Message]:
+        return map(json.loads, self.lines())
+
+    def lines(self) -> Iterator[bytes]:
         with contextlib.suppress(OSError):
             while (line := self._lines.readline()).endswith(b"\n"):
-                yield json.loads(line)
+                yield line
 
     def close(self) -> None:
         with self._lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import socket
 import struct
 import threading
@@ -9,7 +10,10 @@ from dataclasses import dataclass, field
 
 from trainquake.agent.linux import Process
 from trainquake.agent.uplink import Uplink
-from trainquake.wire import Connection, Message, in_background
+from trainquake.wire import Connection, Message, encode, in_background
+
+#: These come at every step, and are passed on unparsed: the agent may be using a trainer's core.
+_ROUTINE = tuple(b'{"type":"%s",' % kind for kind in (b"quorum", b"contribution", b"vote", b"digest"))
 
 
 @dataclass
@@ -78,8 +82,7 @@ class Probes:
     def _serve(self, sock: socket.socket) -> None:
         pid = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
         connection = Connection(sock)
-        messages = connection.receive()
-        if (identity := next(messages, None)) is None:
+        if (identity := next(connection.receive(), None)) is None:
             connection.close()
             return
         probe = Probe(connection, Process.of(pid), identity)
@@ -88,7 +91,12 @@ class Probes:
             connection.send({"tripwires": list(self._tripwires.values()), "released": self._released})
         clean = False
         proofs_by_death = {}
-        for message in messages:
+        head = encode(identity).removesuffix(b"}\n") + b","
+        for line in connection.lines():
+            if line.startswith(_ROUTINE):
+                self._uplink.send_line(head + line[1:])
+                continue
+            message = json.loads(line)
             kind = message.get("type")
             if kind == "fault-landed":
                 probe.hits[message["hit"]] = True

@@ -42,6 +42,9 @@ class Uplink:
     def send(self, message: Message) -> None:
         self._spool.put(message)
 
+    def send_line(self, line: bytes) -> None:
+        self._spool.put_line(line)
+
     def event(self, type: str, **fields: Any) -> None:
         self.send({"type": type, "t": time.monotonic(), **fields})
 

@@ -80,7 +80,7 @@ class Observer:
             if loss is not None:
                 self._losses.recorded(loss)
             if samples is not None:
-                self._samples.extend(map(int, samples))
+                self._samples.extend(samples if type(samples) is range else map(int, samples))
             if held_out is not None:
                 self.link.event("held-out", **loss_fields(number(held_out)))
 
@@ -197,8 +197,9 @@ class Observer:
 
     def reach(self, phase: str) -> None:
         tripped = False
-        with self.guard:
-            tripped = self._tripwires.reach(phase, self._step, self._roles)
+        if self._tripwires.armed or self._tripwires.waiting:
+            with self.guard:
+                tripped = self._tripwires.reach(phase, self._step, self._roles)
         # torchft's own threads get an exception only when it was aimed at their phase.
         if tripped or phase in _TRAINER_PHASES:
             self.injections.run_deferred()

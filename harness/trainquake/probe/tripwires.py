@@ -16,10 +16,10 @@ class Tripwires:
     def __init__(self, link: Link) -> None:
         self.rank = 0
         self._link = link
-        self._armed: dict[int, Message] = {}
+        self.armed: dict[int, Message] = {}
         self._lock = threading.Lock()
         self._tripped: set[int] = set()
-        self._waiting: dict[str, threading.Event] = {}
+        self.waiting: dict[str, threading.Event] = {}
         self._tokens = itertools.count()
         self._timers: list[threading.Timer] = []
         self._step_began = time.monotonic()
@@ -27,23 +27,21 @@ class Tripwires:
 
     def handle(self, message: Message) -> None:
         if message["op"] == "arm" and message["rank"] == self.rank:
-            self._armed[message["id"]] = message
+            self.armed[message["id"]] = message
         elif message["op"] == "disarm":
-            self._armed.pop(message["id"], None)
-        elif message["op"] == "resume" and (waiting := self._waiting.pop(message["token"], None)):
+            self.armed.pop(message["id"], None)
+        elif message["op"] == "resume" and (waiting := self.waiting.pop(message["token"], None)):
             waiting.set()
 
     def reach(self, phase: str, step: int, roles: Collection[str]) -> bool:
         """Whether anything was armed here."""
-        if not self._armed and not self._waiting:
-            return False
         tripped = False
         for wire in self._eligible(step, roles):
             # A fault with no phase fires on a timer, but never later than its step's vote.
             if wire["phase"] == phase or (wire["phase"] is None and phase == "before-commit"):
                 tripped |= self._trip(wire, step)
         if phase == "before-commit":
-            for waiting in list(self._waiting.values()):
+            for waiting in list(self.waiting.values()):
                 self._wait(waiting)
         return tripped
 
@@ -52,7 +50,7 @@ class Tripwires:
         if after_commit:
             self._step_lasts = now - self._step_began
         self._step_began = now
-        if not (self._armed or self._timers or self._tripped):
+        if not (self.armed or self._timers or self._tripped):
             return
         for timer in self._timers:
             timer.cancel()
@@ -67,16 +65,16 @@ class Tripwires:
             timer.start()
 
     def _eligible(self, step: int, roles: Collection[str]) -> list[Message]:
-        wires = list(self._armed.values())
+        wires = list(self.armed.values())
         return [wire for wire in wires if step >= wire["step"] and wire["role"] in (None, *roles)]
 
     def _trip(self, wire: Message, step: int) -> bool:
         with self._lock:
-            if wire["id"] in self._tripped or wire["id"] not in self._armed:
+            if wire["id"] in self._tripped or wire["id"] not in self.armed:
                 return False
             self._tripped.add(wire["id"])
             token = f"{os.getpid()}/{next(self._tokens)}"
-            waiting = self._waiting[token] = threading.Event()
+            waiting = self.waiting[token] = threading.Event()
         self._link.send({"op": "reached", "id": wire["id"], "token": token, "step": step})
         self._wait(waiting)
         return True
