@@ -149,8 +149,7 @@ def test_a_container_wrapper(site, tmp_path, odd_folder, wrapper):
     mounts = [
         {"source": str(odd_folder / "a,b"), "target": "/mnt/it's, here"},
         "/usr:/usr:ro",
-        sys.base_prefix,
-        sys.prefix,
+        *({sys.base_prefix, sys.prefix} - {"/usr"}),
     ]
     image = IMAGE if wrapper == "docker" else os.environ["LAB_HOME"] + "/image"
     table = {
