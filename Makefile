@@ -16,9 +16,9 @@ chaos: $(VENV)/installed
 suites: $(VENV)/installed
 	$(BIN)/pytest suites/ $(ARGS)
 
-## trainquake's own tests.
+## trainquake's own tests. They wait as much as they work, so two run at a time; ARGS="-n 0" runs one.
 test: $(VENV)/installed
-	$(BIN)/pytest tests/ -m "not slow and not soak" $(ARGS)
+	$(BIN)/pytest tests/ -m "not slow and not soak" -n 2 --dist worksteal $(ARGS)
 
 test-slow: $(VENV)/installed
 	$(BIN)/pytest tests/ -m slow $(ARGS)
