@@ -92,7 +92,8 @@ def test_shrinking_keeps_the_two_faults_that_matter_and_makes_them_simple():
 
 def test_faults_wait_for_calm_and_for_trouble(quake):
     run = quake(
-        Freeze(target="replica:1", at_step=3, duration="1s"),
+        # Inside the allreduce, a freeze can make a second replica refuse the step and heal.
+        Freeze(target="replica:1", at_step=3, phase="before-commit", duration="2s"),
         Kill(target="healer", at_step=1, when="trouble"),
         Kill(target="replica:0", at_step=1, when="calm"),
         steps=4,
