@@ -83,6 +83,10 @@ def test_checkpoint_restart_redoes_the_steps_since_its_checkpoint_bit_for_bit(tm
     run.assert_passed()
     assert [verdicts(run)[name] for name in ("quorum-continuity", "peer-heal")] == ["skipped"] * 2
     assert [each.step for each in events(run, ev.Ready) if each.incarnation] == [5] * 3
+    # Any sooner, and the lighthouse could put the dead in the first quorum.
+    died = max(each.t for each in events(run, ev.Exited) if each.replica >= 0 and not each.incarnation)
+    born = min(each.t for each in events(run, ev.Spawned) if each.incarnation)
+    assert born - died >= 0.6, TIMEOUTS["heartbeat"]
     assert run.goodput.attempts - run.goodput.commits >= 3
     assert min(run.goodput.lost[cause] for cause in ("checkpoint writes", "redone steps", "idling")) > 0
     assert all("model" in read.parts for read in run.disk_reads) and len(run.disk_reads) == 3

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainquake.history.events import Event, Vote
+from trainquake.history.events import Event, Exited, Vote
 from trainquake.orchestrators.restart import Restart
 from trainquake.wire import LIGHTHOUSE
 
@@ -10,6 +10,10 @@ from trainquake.wire import LIGHTHOUSE
 class CheckpointRestart(Restart):
     def observe(self, event: Event) -> None:
         super().observe(event)
+        if isinstance(event, Exited) and event.replica in self._due.keys() - {LIGHTHOUSE}:
+            # Until then the lighthouse would put the dead in a quorum, and the job would fail again.
+            forgotten = event.t + self._records.plan.timeout("heartbeat")
+            self._due[event.replica] = max(self._due[event.replica], forgotten)
         # A job without torchft would die of the collective that failed.
         if (
             isinstance(event, Vote)
