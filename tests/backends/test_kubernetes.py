@@ -28,7 +28,8 @@ def test_what_the_server_would_refuse_is_one_line(site, tmp_path, table, said):
 @pytest.mark.parametrize(
     ("top", "table", "said"),
     [
-        ({"device": "rocm"}, {"wait": "4s"}, "Insufficient amd.com/gpu"),
+        # The lighthouse's pod needs no GPU. It must have started by then, or the error is about it.
+        ({"device": "rocm"}, {"wait": "20s"}, "Insufficient amd.com/gpu"),
         ({}, {"node_selector": {"gpu": "mi355"}, "wait": "3s"}, "didn't match Pod's node affinity/selector"),
         ({}, {"image": "lab.invalid/other:1"}, "ErrImageNeverPull"),
         ({}, {"image": "127.0.0.1:9/other:1", "pull_policy": "always"}, "127.0.0.1:9/other"),
@@ -76,9 +77,7 @@ def test_the_profile_reaches_the_pod(site, tmp_path):
         )
         assert (run.folder / "logs/replica-1.0.log").read_text() == "it's $HERE"
         one_more = Scenario(job=Job(replicas=3, command=["true"]))
-        run = trainquake.run(
-            one_more, out=tmp_path / "more", profile=profile({"device": "rocm"}, **table | {"wait": "6s"})
-        )
+        run = trainquake.run(one_more, out=tmp_path / "more", profile=profile({"device": "rocm"}, **table))
         assert "Insufficient amd.com/gpu" in run.summary
     finally:
         say("kubectl", "taint", "node", node, "gpu-")
