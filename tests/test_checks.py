@@ -8,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from histories import STEP, Model, loss_at
-from trainquake import Freeze, Latency, Profile, checks
+from trainquake import Freeze, HostLoss, Kill, Latency, Profile, checks
 from trainquake.history import events as ev
 from trainquake.history.store import Curve
 from trainquake.history.timeline import Timeline
@@ -332,3 +332,25 @@ def test_faults_that_only_slow_replicas_do_not_excuse_a_stall():
     for hit in hits:
         model.undo(hit)
     assert model.train(5).end().check("quorum-continuity").verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("kind", "tries", "started", "verdict"),
+    [
+        (HostLoss, 1, False, "pass"),
+        (HostLoss, 2, False, "fail"),
+        (HostLoss, 1, True, "fail"),
+        (Kill, 1, False, "fail"),
+    ],
+)
+def test_only_one_try_on_a_lost_host_is_no_death_of_a_bystander(kind, tries, started, verdict):
+    model = Model(orchestrator="monarch").train(10)
+    model.undo(model.hit(1, kind)).die(1)
+    for _ in range(tries):
+        model.incarnation[1] += 1
+        if started:
+            model.add(ev.Spawned, 1, pid=1, warm=False, log="log")
+        model.wait(0.01).events.append(
+            ev.Noticed(t=model.t, replica=1, incarnation=model.incarnation[1], report="timeout", acted=True)
+        )
+    assert model.start(1).train(20).end().check("blast-radius").verdict == verdict

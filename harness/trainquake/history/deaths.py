@@ -52,11 +52,21 @@ def deaths(records: Records, recoveries: list[Recovery], last_step: int, end: fl
     for death in found:
         for hit in hits[death.replica]:
             in_time = hit.fired.t <= death.t <= until.get(hit, math.inf)
-            if in_time and hit.aims_at(death.replica, death.incarnation, death.born):
+            if in_time and (
+                hit.aims_at(death.replica, death.incarnation, death.born)
+                or _tried_on_a_lost_host(records.incarnation(death.replica, death.incarnation), hit)
+            ):
                 death.aimed = hit
     if records.plan.job.orchestrator == "checkpoint-restart":
         found = list(_without_bystanders(records, found, until))
     return sorted(found, key=lambda death: death.t)
+
+
+def _tried_on_a_lost_host(incarnation: Incarnation, hit: Hit) -> bool:
+    """An evicted pod's trainer can die before its host, and Monarch then tries that host once more."""
+    lost = hit.fault.kind == "host-loss" and hit.missed is None
+    has_run = incarnation.spawned or incarnation.ranks or incarnation.exits
+    return lost and incarnation.number == hit.fired.incarnation + 1 and not has_run
 
 
 def _without_bystanders(records: Records, found: list[Death], until: dict[Hit, float]) -> Iterator[Death]:
