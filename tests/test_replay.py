@@ -95,7 +95,8 @@ def test_what_is_replayed_beside_the_job_counts_only_if_the_run_ends_so(llama, t
 
     rounds = rounds_of(run._timeline, run.folder)
     gaps = gaps_if_it_ends_as(rounds)
-    assert len(gaps) == len(rounds) and max(gaps) <= TOLERANCE
+    # The job may be stopped between its last vote and that step's update.
+    assert len(gaps) == len(rounds) - (rounds[-1].sketch is None) and max(gaps) <= TOLERANCE
     revised = copy.deepcopy(rounds)
     revised[0].parts.pop()
     assert gaps_if_it_ends_as(revised)[0] > TOLERANCE
