@@ -10,7 +10,7 @@ from trainquake import Expect, Freeze, HostLoss, Job, Kill, RaiseException, Scen
 from trainquake.actors.attempts import Attempts, incarnation_in
 from trainquake.history import events as ev
 
-PATIENT = {"heartbeat": "2s", "collective": "3s", "join": "4s", "start": "3m"}
+PATIENT = {"heartbeat": "2s", "collective": "3s", "join": "4s", "quorum": "4m", "start": "3m"}
 EXPECT = Expect(skip=["loss-parity"], max_recovery="2m", max_stall="30s")
 
 
