@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 from pathlib import Path
@@ -18,6 +19,8 @@ def run(given: dict[str, Any]) -> None:
     settings = SimpleNamespace(**given)
     scratch = Path(os.environ["TRAINQUAKE_AGENT"]).with_name("titan")
     _set_environment(settings, scratch)
+    # TorchTitan's trainer takes over the collections anyway, and until then they only slow the imports.
+    gc.disable()
     import torch.distributed
 
     from trainquake.workloads.titan import cpu
