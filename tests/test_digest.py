@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from trainquake.probe import disk
 from trainquake.probe.digest import digest, fold
 from trainquake.probe.losses import Losses
+from trainquake.probe.training import State
 
 DIGESTS = [lambda tensor: digest([tensor]), lambda tensor: fold(tensor).item()]
 
@@ -32,6 +33,20 @@ def test_order_matters_and_memory_layout_does_not(measure):
     assert measure(tensor.t()) == measure(tensor.t().contiguous()) != measure(tensor)
     assert measure(torch.tensor(0.0)) != measure(torch.tensor(-0.0))
     assert measure(torch.tensor(float("nan"))) == measure(torch.tensor(float("nan")))
+
+
+def test_optimizer_state_counts_by_its_parameter_whatever_order_it_was_made_in():
+    first, second = parameters = [torch.nn.Parameter(torch.zeros(2)) for _ in range(2)]
+
+    def state(*momenta):
+        optimizer = torch.optim.SGD(parameters, lr=0.1)
+        for parameter, momentum in momenta:
+            optimizer.state[parameter]["momentum_buffer"] = torch.full((2,), momentum)
+        return State(parameters, [optimizer]).result()["optimizer"]
+
+    in_order = state((first, 1.0), (second, 2.0))
+    assert state((second, 2.0), (first, 1.0)) == in_order
+    assert state((second, 1.0), (first, 2.0)) != in_order
 
 
 def test_an_inferred_loss_sums_micro_batches_and_averages_updates():

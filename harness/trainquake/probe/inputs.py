@@ -16,14 +16,16 @@ _READ_WHOLE = 16 << 20
 class Inputs:
     def __init__(self) -> None:
         self._opened: set[str] | None = set()
-        sys.addaudithook(self._audit)
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and (opened := self._opened) is not None:
-            path, _, flags = arguments
-            with contextlib.suppress(Exception):
-                if flags & os.O_ACCMODE == os.O_RDONLY:
-                    opened.add(os.path.abspath(os.fsdecode(path)))
+        # It cannot be removed, and runs whenever a tensor is hashed. A method would cost three times as much.
+        def audit(event: str, arguments: tuple[Any, ...]) -> None:
+            if event == "open" and (opened := self._opened) is not None:
+                path, _, flags = arguments
+                with contextlib.suppress(Exception):
+                    if flags & os.O_ACCMODE == os.O_RDONLY:
+                        opened.add(os.path.abspath(os.fsdecode(path)))
+
+        sys.addaudithook(audit)
 
     def fingerprint(self) -> str:
         paths, self._opened = self._opened or set(), None

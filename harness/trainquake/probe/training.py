@@ -6,6 +6,7 @@ It never calls a `state_dict`, because a user's may run collectives.
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -67,8 +68,12 @@ class State:
 
 
 def _parameters(optimizers: list[Any]) -> list[Any]:
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    return list({id(each): each for group in groups for each in group["params"]}.values())
+    found: list[Any] = []
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            found += group["params"]
+    # Two optimizers may share a parameter.
+    return found if len(optimizers) == 1 else list({id(each): each for each in found}.values())
 
 
 def _rates(optimizers: list[Any]) -> list[float]:
@@ -78,14 +83,21 @@ def _rates(optimizers: list[Any]) -> list[float]:
 def _state_values(optimizers: Iterable[Any]) -> list[Any]:
     values = []
     for optimizer in optimizers:
-        for parameter in [each for group in optimizer.param_groups for each in group["params"]]:
-            state = optimizer.state.get(parameter, {})
+        for state in _states(optimizer):
             for key in sorted(state, key=str):
                 if type(value := state[key]) is torch.Tensor:
                     values.append(value)
                 else:
                     values.extend(_leaves(value))
     return values
+
+
+def _states(optimizer: Any) -> Iterable[Any]:
+    """In the parameters' order. They usually are already, and hashing a tensor is slow."""
+    parameters, states = _parameters([optimizer]), optimizer.state
+    if len(states) == len(parameters) and all(map(operator.is_, states, parameters)):
+        return list(states.values())
+    return [states.get(each, {}) for each in parameters]
 
 
 def _leaves(value: Any) -> Iterator[Any]:
