@@ -13,6 +13,8 @@ Message = dict[str, Any]
 
 #: The replica number under which the lighthouse appears.
 LIGHTHOUSE = -1
+#: The events that a rank sends at every step.
+ROUTINE = frozenset(("quorum", "contribution", "vote", "digest"))
 
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -55,9 +57,9 @@ class Connection:
             pass
 
     def receive(self) -> Iterator[Message]:
-        return map(json.loads, self.lines())
+        return map(json.loads, self._whole_lines())
 
-    def lines(self) -> Iterator[bytes]:
+    def _whole_lines(self) -> Iterator[bytes]:
         with contextlib.suppress(OSError):
             while (line := self._lines.readline()).endswith(b"\n"):
                 yield line

@@ -8,12 +8,13 @@ import struct
 import threading
 from dataclasses import dataclass, field
 
+from trainquake.agent.gathering import gather
 from trainquake.agent.linux import Process
 from trainquake.agent.uplink import Uplink
-from trainquake.wire import Connection, Message, encode, in_background
+from trainquake.wire import ROUTINE, Connection, Message, encode, in_background
 
-#: These come at every step, and are passed on unparsed: the agent may be using a trainer's core.
-_ROUTINE = tuple(b'{"type":"%s",' % kind for kind in (b"quorum", b"contribution", b"vote", b"digest"))
+#: These are passed on unparsed: the agent may be using a trainer's core.
+_ROUTINE = tuple(b'{"type":"%s",' % kind.encode() for kind in ROUTINE)
 
 
 @dataclass
@@ -81,8 +82,8 @@ class Probes:
 
     def _serve(self, sock: socket.socket) -> None:
         pid = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-        connection = Connection(sock)
-        if (identity := next(connection.receive(), None)) is None:
+        connection, lines = Connection(sock), gather(sock)
+        if (identity := next(map(json.loads, lines), None)) is None:
             connection.close()
             return
         probe = Probe(connection, Process.of(pid), identity)
@@ -92,7 +93,7 @@ class Probes:
         clean = False
         proofs_by_death = {}
         head = encode(identity).removesuffix(b"}\n") + b","
-        for line in connection.lines():
+        for line in lines:
             if line.startswith(_ROUTINE):
                 self._uplink.send_line(head + line[1:])
                 continue

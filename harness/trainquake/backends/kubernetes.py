@@ -55,8 +55,7 @@ class KubernetesBackend:
     def reach(plan: Plan) -> None:
         try:
             with contextlib.closing(_Server(plan.profile.kubernetes)) as server:
-                evicts = any(fault.kind == "host-loss" for _, fault in plan.kinds())
-                for verb, part in _RIGHTS if evicts else _RIGHTS[:-1]:
+                for verb, part in _RIGHTS if plan.loses_hosts else _RIGHTS[:-1]:
                     if not server.allows(verb, part):
                         right = f"{verb} {'/'.join(filter(None, ('pods', part)))}"
                         raise BadInput(

@@ -39,7 +39,7 @@ def full_name(run: str, host: str) -> str:
 
 def deadline_of(plan: Plan) -> float:
     """By when any host of the run is of no more use, even if nobody is left to release it."""
-    queues = 1 + any(fault.kind == "host-loss" for _, fault in plan.kinds())
+    queues = 1 + plan.loses_hosts
     return plan.timeout("run") + queues * plan.profile.place.wait + 300
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import re
+import socket
 import sys
 import threading
 import time
@@ -14,7 +16,7 @@ from types import TracebackType
 from typing import Any
 
 from trainquake.probe.encoding import quickest_encoder
-from trainquake.wire import Connection, Message, in_background
+from trainquake.wire import ROUTINE, Connection, Message, encode, in_background
 
 _OWN_FRAME = re.compile(r"trainquake/(probe|injectors)/")
 _NATIVE_FRAME = re.compile(r"(\w+(?:Error|Exception)):.*?\n\nAt:\n\s*(.+?)\((\d+)\)", re.DOTALL)
@@ -44,6 +46,7 @@ class Link:
         self.closed = threading.Event()
         self.guard = Guard(self.fail)
         self._connection: Connection | None = None
+        self._bell: socket.socket | None = None
         self._failures: dict[str, bool] = {}
         self._crashed = False
 
@@ -55,7 +58,7 @@ class Link:
         self._connection = connection = Connection.to(os.environ["TRAINQUAKE_AGENT"])
         connection.encode = quickest_encoder()
         replica, incarnation = map(int, os.environ["TRAINQUAKE_INCARNATION"].split("/"))
-        connection.send({"replica": replica, "incarnation": incarnation, "rank": rank})
+        self._introduce(connection, {"replica": replica, "incarnation": incarnation, "rank": rank})
         messages = connection.receive()
         welcome = next(messages)
         for message in welcome["tripwires"] + [{"op": "release"}] * welcome["released"]:
@@ -66,13 +69,30 @@ class Link:
         self._watch_for_crash()
         self._report_failures()
 
+    def _introduce(self, connection: Connection, identity: Message) -> None:
+        """An agent that is given a bell may leave routine events unread for a moment."""
+        if "TRAINQUAKE_LOSES_HOSTS" in os.environ:
+            # What is unread goes with the host.
+            connection.send(identity)
+            return
+        self._bell, theirs = socket.socketpair()
+        self._bell.setblocking(False)
+        with theirs:
+            socket.send_fds(connection.socket, [encode(identity)], [theirs.fileno()])
+
     def send(self, message: Message) -> None:
         if self._connection is not None:
             self._connection.send(message)
+            if self._bell is not None:
+                with contextlib.suppress(OSError):
+                    self._bell.send(b".", socket.MSG_NOSIGNAL)
 
     def event(self, type: str, **fields: Any) -> None:
-        if self._connection is not None:
-            self._connection.send({"type": type, "t": time.monotonic(), **fields})
+        message = {"type": type, "t": time.monotonic(), **fields}
+        if type not in ROUTINE:
+            self.send(message)
+        elif self._connection is not None:
+            self._connection.send(message)
 
     def fail(self, reason: str) -> None:
         if reason not in self._failures and len(self._failures) < 10:

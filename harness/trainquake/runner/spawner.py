@@ -167,6 +167,7 @@ class Spawner:
             "NUM_REPLICA_GROUPS": str(self._plan.job.replicas),
             "TRAINQUAKE_INCARNATION": f"{replica}/{incarnation}",
             **({} if why_not_replayed(self._plan) else {"TRAINQUAKE_REPLAY": "1"}),
+            **({"TRAINQUAKE_LOSES_HOSTS": "1"} if self._plan.loses_hosts else {}),
             "TRAINQUAKE_DIGEST_EVERY": str(self._plan.job.digest_every),
             "TRAINQUAKE_RUN": str(self._folder),
             "TRAINQUAKE_SEED": str(self._plan.seed),

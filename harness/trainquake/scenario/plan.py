@@ -87,6 +87,10 @@ class Plan(Model):
         return ((entry, fault) for entry, each in enumerate(self.faults) for fault, _ in each.choices)
 
     @property
+    def loses_hosts(self) -> bool:
+        return any(fault.kind == "host-loss" for _, fault in self.kinds())
+
+    @property
     def hosts_per_replica(self) -> int:
         return getattr(self.profile.place, "nodes_per_replica", 1)
 
