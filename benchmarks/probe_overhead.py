@@ -1,5 +1,6 @@
 """A step's time with the probe and digests on, against a twin process with no probe."""
 
+import itertools
 import json
 import statistics
 import sys
@@ -21,16 +22,16 @@ PAIRS_OF_PROCESSES = 64
 STEP = 0.055
 
 
-def steps(batch: int, first: str = "plain") -> list[tuple[float, float]]:
+def steps(batch: int, first: str = "plain", borrower: str = "probed") -> list[tuple[float, float]]:
     """Each step's seconds without the probe, and with it."""
     settings = make_plan(Scenario(job=Job(replicas=1, options={"batch": batch}))).workload_settings
     with tempfile.TemporaryDirectory() as folder:
         answer, script = Path(folder, "pairs.json"), Path(__file__).with_name("taking_turns.py")
-        command = [sys.executable, str(script), json.dumps(settings), str(answer), first]
+        command = [sys.executable, str(script), json.dumps(settings), str(answer), first, borrower]
         job = Job(command=command, replicas=1, env=IMPORT_ENV | STEADY_MALLOC)
         scenario = Scenario(job=job, expect=Expect(skip=["loss-parity"]))
         trainquake.run(scenario, out=Path(folder, "run")).assert_passed()
-        return list(json.loads(answer.read_text())[10:])
+        return list(json.loads(answer.read_text()))
 
 
 def batch_for(seconds: float) -> int:
@@ -43,8 +44,9 @@ def batch_for(seconds: float) -> int:
 
 if __name__ == "__main__":
     batch = batch_for(STEP)
-    # Of two equal twins, the one that starts second is a little faster.
-    runs = [steps(batch, first) for first in ("plain", "probed") * (PAIRS_OF_PROCESSES // 2)]
+    # Neither starting second, which is a little faster, nor a lighthouse may favour one kind.
+    ways = list(itertools.product(("plain", "probed"), repeat=2))
+    runs = [steps(batch, *way) for way in ways * (PAIRS_OF_PROCESSES // len(ways))]
     plain = statistics.median(plain for run in runs for plain, _ in run)
     report("a step with no probe", 1000 * plain, " ms", least=50)
     added = [100 * statistics.median(probed / plain - 1 for plain, probed in run) for run in runs]

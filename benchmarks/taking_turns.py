@@ -10,7 +10,9 @@ from types import SimpleNamespace
 
 from trainquake.probe.torchft_api import lighthouse_server
 
-STEPS = 50
+STEPS, WARM_UP = 50, 10
+#: After each step, so that the agent and the controller do not slow the plain twin with the other's events.
+REST = 0.01
 
 
 def train(settings: str) -> None:
@@ -28,22 +30,26 @@ def train(settings: str) -> None:
         print(time.perf_counter() - began, flush=True)
 
 
-def alternate(settings: str, answer: str, first: str) -> None:
+def alternate(settings: str, answer: str, first: str, borrower: str) -> None:
+    """The `borrower` uses the run's lighthouse, and the other twin one of this process's."""
     lighthouse = lighthouse_server()(bind="0.0.0.0:0", min_replicas=1, quorum_tick_ms=20)
     plain = {name: value for name, value in os.environ.items() if not name.startswith("TRAINQUAKE_")}
-    plain |= {"TORCHFT_LIGHTHOUSE": lighthouse.address(), "MASTER_PORT": str(int(plain["MASTER_PORT"]) + 1)}
+    plain["MASTER_PORT"], probed = str(int(plain["MASTER_PORT"]) + 1), dict(os.environ)
+    (probed if borrower == "plain" else plain)["TORCHFT_LIGHTHOUSE"] = lighthouse.address()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     order = 1 if first == "plain" else -1
     twins = [
         subprocess.Popen([sys.executable, __file__, settings], env=env, **pipes)
-        for env in (plain, None)[::order]
+        for env in (plain, probed)[::order]
     ]
 
     def step(twin: subprocess.Popen[str]) -> float:
+        time.sleep(REST)
         print(file=twin.stdin, flush=True)
         return float(twin.stdout.readline())
 
-    Path(answer).write_text(json.dumps([[step(twin) for twin in twins][::order] for _ in range(STEPS)]))
+    pairs = [[step(twin) for twin in twins][::order] for _ in range(STEPS)]
+    Path(answer).write_text(json.dumps(pairs[WARM_UP:]))
     for twin in twins:
         twin.communicate()
 
