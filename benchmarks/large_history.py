@@ -2,10 +2,12 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -13,6 +15,9 @@ from generated import generate
 from targets import leave, report
 
 from trainquake.history.events import AnyEvent
+
+#: A shared machine's speed drifts by half within minutes, so each ratio is a median of rounds.
+ROUNDS = 5
 
 
 def decoding(folder: Path) -> float:
@@ -43,31 +48,28 @@ def command(*words: object) -> tuple[float, float]:
     return time.perf_counter() - began, usage.ru_maxrss / 1024
 
 
+def ratio(these: Sequence[float], those: Sequence[float]) -> float:
+    return statistics.median(this / that for this, that in zip(these, those, strict=True))
+
+
 def main(parent: Path) -> None:
     large, small = parent / "large", parent / "small"
     generate(large)
     generate(small, steps=864, faults=48)
     sizes = [(folder / "history.jsonl").stat().st_size for folder in (large, small)]
     report("the history", sizes[0] / 1e6, " MB")
-    report("decoding it with msgspec", decoded := decoding(large), " s")
     report("decoding it with json", parsed := parsing(large), " s")
+    growth = sizes[0] / sizes[1]
     for name in ("check", "report"):
-        (seconds, memory), (few_seconds, little_memory) = command(name, large), command(name, small)
-        report(f"{name}, over decoding with msgspec", seconds / decoded, "×", most=3)
-        report(f"{name}, over decoding with json", seconds / parsed, "×")
-        report(f"{name}, memory", memory, " MB", most=1000)
-        report(
-            f"{name}, growth of time from a tenth, over the history's",
-            seconds / few_seconds * sizes[1] / sizes[0],
-            "×",
-            most=1,
-        )
-        report(
-            f"{name}, growth of memory from a tenth, over the history's",
-            memory / little_memory * sizes[1] / sizes[0],
-            "×",
-            most=1,
-        )
+        rounds = [(decoding(large), *command(name, large), *command(name, small)) for _ in range(ROUNDS)]
+        decoded, seconds, memory, few_seconds, little_memory = zip(*rounds, strict=True)
+        report("decoding it with msgspec", statistics.median(decoded), " s")
+        report(f"{name}, over decoding with msgspec", ratio(seconds, decoded), "×", most=3)
+        report(f"{name}, over decoding with json", statistics.median(seconds) / parsed, "×")
+        report(f"{name}, memory", max(memory), " MB", most=1000)
+        for what, much, little in (("time", seconds, few_seconds), ("memory", memory, little_memory)):
+            grown = ratio(much, little) / growth
+            report(f"{name}, growth of {what} from a tenth, over the history's", grown, "×", most=1)
     report("the page", (large / "report.html").stat().st_size / 1e6, " MB", most=5)
 
 
