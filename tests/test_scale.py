@@ -99,6 +99,19 @@ def test_one_bad_round_of_one_rank_is_still_seen(generated, replica, kind, chang
     assert found.verdict == verdict and said.format(replica) in found.summary
 
 
+def test_a_history_that_stops_short_is_judged_up_to_its_last_vote(generated):
+    run, found = judged(generated, lambda e: None if isinstance(e, ev.Ending | ev.RunEnded) else e)
+    votes = [each for each in store.read_history(generated) if isinstance(each, ev.Vote)]
+    assert run.end == max(vote.t for vote in votes) and run.last_step == 80
+    assert found["replica-agreement"].verdict == "inconclusive"
+
+
+def test_an_event_of_a_rank_that_never_joined_spoils_the_pass(generated):
+    stranger = at_step_25(ev.Contribution, 1, lambda e: msgspec.structs.replace(e, incarnation=9))
+    found = judged(generated, stranger)[1]["replica-agreement"]
+    assert found.verdict == "inconclusive" and "lacks the events before it" in found.summary
+
+
 def test_sampled_digests_still_catch_a_divergence_and_follow_each_heal(quake):
     run = quake(BitFlip(target="replica:1", at_step=11), digest_every=10, steps=25)
     run.assert_fails("replica-agreement", match="from step 20 on")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -72,7 +73,7 @@ def _unhealed_commits(run: Timeline, rank: Rank, notes: _Notes) -> None:
             return
         if first and rank in commit.fresh:
             # Only a step that its whole quorum committed is sure to have had a holder.
-            earlier = (each for each in run.lineage.commits if each.t < rank.joined.t)
+            earlier = itertools.takewhile(lambda each: each.t < rank.joined.t, run.lineage.commits)
             held = max(
                 (each.step for each in earlier if len(each.committers) == len(each.members)), default=0
             )

@@ -89,7 +89,7 @@ class Lineage:
         self._end = end
         # By the identity of the members, which is far quicker to hash.
         groups: dict[tuple[int, int, int], list[Round]] = defaultdict(list)
-        displaced = []
+        displaced, healed = [], []
         for rank in records.ranks:
             for attempt in rank.rounds:
                 quorum, vote = attempt.quorum, attempt.vote
@@ -99,6 +99,8 @@ class Lineage:
                 if group and group[-1].rank is rank:
                     displaced.append(group.pop())
                 group.append(attempt)
+                if attempt.healed is not None and quorum.max_step > 0 and attempt.healed.t <= end:
+                    healed.append(attempt)
         self.rounds = {group[0].key: group for group in groups.values()}
         commits = (_commit_of(key, rounds, records) for key, rounds in self.rounds.items())
         self.commits = sorted(
@@ -120,12 +122,7 @@ class Lineage:
         )
         self.refused_steps = [step for _, step in self.refused]
         #: Rounds in which a rank that had fallen behind took a peer's state. At step 0 nobody is behind.
-        self.heals = [
-            attempt
-            for rank in records.ranks
-            for attempt in rank.rounds
-            if attempt.healed and attempt.quorum.max_step > 0 and attempt.healed.t <= end
-        ]
+        self.heals = healed
         #: Rounds whose whole quorum was behind a step that their own rank had committed, with that step.
         self.rollbacks: list[tuple[Round, int]] = []
         self._link(records)

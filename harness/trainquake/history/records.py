@@ -25,7 +25,8 @@ class Records:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.uneventful: dict[tuple[int, int, int], Uneventful] = {}
-        self._live: dict[tuple[int, int, int], Rank] = {}
+        #: By replica, incarnation and rank. Three lookups are quicker than making one key.
+        self._live: dict[int, dict[int, dict[int, Rank]]] = {}
         #: One tuple for each list of members, so that its identity can stand for it.
         self._members: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._last_members: tuple[str, ...] = ()
@@ -49,12 +50,19 @@ class Records:
         self.gaps: list[str] = []
         self.ending: ev.Ending | None = None
         self.closed = False
-        self.latest = 0.0
+        self._latest = 0.0
+
+    @property
+    def latest(self) -> float:
+        """The time of the latest event. Of a round, only its quorum and its vote count."""
+        rounds = (each for rank in self.ranks for each in rank.rounds[-2:])
+        return max([self._latest, *((each.vote or each.quorum).t for each in rounds)])
 
     def incarnation(self, replica: int, number: int) -> Incarnation:
         known = self.incarnations[replica]
         if number not in known:
             known[number] = Incarnation(replica, number)
+            self._live.setdefault(replica, {})[number] = known[number].ranks
         return known[number]
 
     def current(self, replica: int) -> Incarnation:
@@ -69,38 +77,41 @@ class Records:
 
     def add_all(self, events: Iterable[Any]) -> None:
         """The four events of an ordinary round are handled in line: a large run has millions."""
-        live, latest = self._live, self.latest
+        live = self._live
         quorum, contribution, vote, digest = ev.Quorum, ev.Contribution, ev.Vote, ev.Digest
         for event in events:
             kind = type(event)
             try:
                 if kind is contribution:
-                    live[event.replica, event.incarnation, event.rank].rounds[-1].contribution = event
-                    continue
-                if kind is vote:
-                    attempt = live[event.replica, event.incarnation, event.rank].rounds[-1]
-                    attempt.vote, attempt.committed = event, event.committed
-                elif kind is digest and event.step is None:
-                    live[event.replica, event.incarnation, event.rank].rounds[-1].digest = event
-                    continue
+                    live[event.replica][event.incarnation][event.rank].rounds[-1].contribution = event
+                elif kind is vote:
+                    attempt = live[event.replica][event.incarnation][event.rank].rounds[-1]
+                    attempt.vote = event
+                    attempt.committed = event.committed
                 elif kind is quorum:
-                    self._begin_round(live[event.replica, event.incarnation, event.rank], event)
-                elif isinstance(event, ev.RankEvent):
-                    self._add_to_rank(event)
-                elif isinstance(event, ev.ProcessEvent):
-                    self._add_to_incarnation(event)
+                    self._begin_round(live[event.replica][event.incarnation][event.rank], event)
+                elif kind is digest and event.step is None:
+                    live[event.replica][event.incarnation][event.rank].rounds[-1].digest = event
                 else:
-                    self._add_to_run(event)
+                    self._add_other(event)
             except LookupError:
                 self._note(self.gaps, f"a {event.__struct_config__.tag} event lacks the events before it")
-            if event.t > latest:
-                latest = event.t
-        self.latest = latest
+                self._latest = max(self._latest, event.t)
+
+    def _add_other(self, event: ev.Event) -> None:
+        self._latest = max(self._latest, event.t)
+        if isinstance(event, ev.RankEvent):
+            self._add_to_rank(event)
+        elif isinstance(event, ev.ProcessEvent):
+            self._add_to_incarnation(event)
+        else:
+            self._add_to_run(event)
 
     def _begin_round(self, rank: Rank, quorum: ev.Quorum) -> None:
         rounds = rank.rounds
         if quorum.members is None:
-            members = rounds[-1].members
+            last = rounds[-1]
+            members = last.members
         else:
             # Every rank reports the same change, and comparing is quicker than hashing.
             if (members := tuple(quorum.members)) != self._last_members:
@@ -108,17 +119,17 @@ class Records:
             members = self._last_members
             # Each rank's own copy of the names would take more room than all else.
             quorum = msgspec.structs.replace(quorum, members=None)
-        if not rounds:
-            rounds.append(Round(rank, rank.joined.t, quorum, members))
+            if not rounds:
+                rounds.append(Round(rank, rank.joined.t, quorum, members))
+                return
+            last = rounds[-1]
+        rounds.append(Round(rank, last.quorum.t if last.vote is None else last.vote.t, quorum, members))
+        if quorum.rank == 0:
             return
-        last = rounds[-1]
-        rounds.append(Round(rank, (last.vote or last.quorum).t, quorum, members))
-        if not quorum.rank:
-            return
-        if not last.committed or last.sent or quorum.donor:
+        if not last.committed or last.sent is not None or quorum.donor is not None:
             rank.calm = 0
-        elif (calm := rank.calm) < _KEPT_AFTER_NEWS:
-            rank.calm = calm + 1
+        elif rank.calm < _KEPT_AFTER_NEWS:
+            rank.calm += 1
         # The one before last, since a digest from a device comes a round late.
         elif self._sums_up(rounds[-3]):
             del rounds[-3]
@@ -126,21 +137,19 @@ class Records:
     def _sums_up(self, attempt: Round) -> bool:
         """Enter the round among the uneventful, if nothing that a check could ask for is lost by that."""
         vote, sent, digest = attempt.vote, attempt.contribution, attempt.digest
-        if (
-            not (vote and sent and digest)
-            or sent.samples
-            or vote.loss is None
-            or not sent.counts
-            or attempt.held_out
-        ):
+        if vote is None or sent is None or digest is None or attempt.held_out is not None:
+            return False
+        if vote.loss is None or sent.samples or not sent.counts:
             return False
         key = attempt.quorum.quorum_id, id(attempt.members), vote.step
-        if (step := self.uneventful.get(key)) is None:
-            step = self.uneventful[key] = Uneventful(self.plan.job.replicas)
-        if vote.rank not in step.states:
+        try:
+            step = self.uneventful[key]
+            state = step.states[vote.rank]
+        except KeyError:
+            step = self.uneventful.setdefault(key, Uneventful(self.plan.job.replicas))
             step.states[vote.rank] = digest.state
             return False
-        if step.states[vote.rank] != digest.state or not (digest.state or digest.sampled_out):
+        if state != digest.state or (state is None and not digest.sampled_out):
             return False
         step.losses[vote.replica] += vote.loss
         step.counts[vote.replica] += 1
@@ -149,7 +158,7 @@ class Records:
     def _add_to_rank(self, event: ev.RankEvent) -> None:
         ranks = self.incarnation(event.replica, event.incarnation).ranks
         if isinstance(event, ev.Joined):
-            rank = ranks[event.rank] = self._live[event.replica, event.incarnation, event.rank] = Rank(event)
+            rank = ranks[event.rank] = Rank(event)
             self.ranks.append(rank)
             if event.rank == 0:
                 self.leaders[event.replica].append(rank)

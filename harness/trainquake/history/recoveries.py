@@ -144,7 +144,8 @@ def _recovery(records: Records, lineage: Lineage, hit: Hit, end: float) -> Recov
 def _phases(
     records: Records, hit: Hit, back: Round, new: Incarnation | None, until: float
 ) -> dict[str, float]:
-    rounds = [each for each in back.rank.rounds if hit.end <= each.quorum.t <= back.quorum.t]
+    so_far = back.rank.rounds[: back.rank.rounds.index(back) + 1]
+    rounds = [each for each in so_far if each.quorum.t >= hit.end]
     marks = dict.fromkeys(PHASES, hit.end)
     if new is not None:
         old = records.incarnation(hit.replica, hit.fired.incarnation)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from array import array
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -157,5 +156,5 @@ class Uneventful:
         #: For each rank, the state of the one round that is kept whole. The rounds that are not all had it.
         self.states: dict[int, ev.State | None] = {}
         #: For each replica, the sum of those rounds' losses, and their number.
-        self.losses = array("d", bytes(8 * replicas))
-        self.counts = array("H", bytes(2 * replicas))
+        self.losses = [0.0] * replicas
+        self.counts = [0] * replicas
