@@ -39,12 +39,13 @@ class Feed:
         return msgspec.json.decode(self._path.read_bytes(), type=Script)
 
     def __iter__(self) -> Iterator[Round]:
-        pause = _HEAD_START
-        while not self._is_final(pause):
+        next_read = time.monotonic() + _HEAD_START
+        while not self._is_final(next_read - time.monotonic()):
             began = time.process_time()
             rounds = self._so_far()
             # Reading takes longer as the history grows, and is held to a tenth of the time.
-            pause = max(0.5, 10 * (time.process_time() - began))
+            # The replay counts towards the pause, so that little is left to replay when the job ends.
+            next_read = time.monotonic() + max(0.5, 10 * (time.process_time() - began))
             if len(rounds) > len(self._given):
                 yield from self._after_those_given(rounds)
         self._may_go_on = set()
