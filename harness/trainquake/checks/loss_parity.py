@@ -143,9 +143,9 @@ def _head_starts(run: Timeline) -> list[int]:
     moved = {
         refused.key
         for refused, following in pairs
-        if refused.vote
+        if not (refused.committed or following.healed)
+        and refused.vote
         and following.vote
-        and not (refused.committed or following.healed)
         and refused.vote.rates != following.vote.rates
     }
     return [key[2] for key in moved if key not in run.lineage.by_key]

@@ -99,11 +99,11 @@ def _lost_progress(run: Timeline) -> Iterator[str]:
 
 def _begins_again(commit: Commit, first: Commit) -> bool:
     """Whether it was made by restarted replicas alone, none of which had healed."""
+    if commit is first or not commit.fresh:
+        return False
     committers = [attempt.rank for attempt in commit.rounds if attempt.committed]
-    return (
-        commit is not first
-        and all(rank in commit.fresh for rank in committers)
-        and (not _local_only(first) or all(rank.joined.t > first.t for rank in committers))
+    return all(rank in commit.fresh for rank in committers) and (
+        not _local_only(first) or all(rank.joined.t > first.t for rank in committers)
     )
 
 
