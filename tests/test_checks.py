@@ -101,6 +101,18 @@ def test_one_wrong_digest_fails_agreement_at_its_step(model, data, change):
     assert (found.verdict, found.figures["first_bad_step"]) == ("fail", commit.step)
 
 
+@pytest.mark.parametrize(
+    ("cut_off", "when"),
+    [((), "at step 4"), ((ev.Digest,), "from step 4 on"), ((ev.Vote, ev.Digest), "from step 4 on")],
+)
+def test_a_difference_lasts_until_that_replica_is_seen_to_agree_again(cut_off, when):
+    model = Model().train(4)
+    model.events[-1].state = ev.State("x", "x")
+    model.train()
+    del model.events[len(model.events) - len(cut_off) :]
+    assert model.end().check("replica-agreement").summary.startswith(f"replica 2 differs from 0 and 1 {when}")
+
+
 @given(st.floats(0, 20))
 def test_a_stall_is_the_pause_less_the_usual_interval(pause):
     assume(abs(pause - 10) > 0.01)

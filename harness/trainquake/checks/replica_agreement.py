@@ -63,7 +63,7 @@ def check(run: Timeline) -> Finding:
         f"replica {who} stepped its optimizer after step {step} was refused" for _, step, who in strays
     ]
     if splits:
-        lasting = splits[-1].commit is compared[-1]
+        lasting = _lasts(splits[-1], compared)
         evidence = strayed[:5] + [_describe(run, split, f"at step {split.commit.step}") for split in splits]
         step = splits[0].commit.step
         when = f"from step {step} on" if lasting else f"at step {step}"
@@ -95,6 +95,17 @@ def _all_alike(commit: Commit) -> bool:
         ):
             return False
     return len(commit.rounds) > len(first)
+
+
+def _lasts(split: _Split, compared: list[Commit]) -> bool:
+    """The job may be stopped before an odd replica's last digest. That the others agree then says nothing."""
+    odd = {(replica, split.rank) for _, replicas in split.camps[1:] for replica in replicas}
+    return all(
+        any(
+            each.digest is None and (each.rank.replica, each.rank.joined.rank) in odd for each in later.rounds
+        )
+        for later in compared[compared.index(split.commit) + 1 :]
+    )
 
 
 def _describe(run: Timeline, split: _Split, when: str) -> str:
