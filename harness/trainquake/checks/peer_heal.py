@@ -63,25 +63,21 @@ def _who(rank: Rank) -> str:
 
 
 def _unhealed_commits(run: Timeline, rank: Rank, notes: _Notes) -> None:
-    first = True
-    for attempt in rank.rounds:
-        if (commit := attempt.commit) is None or not attempt.committed:
-            continue
-        if attempt.quorum.step < attempt.quorum.max_step and not attempt.healed:
-            behind = f"step {attempt.quorum.step} while a peer held step {attempt.quorum.max_step}"
-            notes.problems.append(f"{_who(rank)} went on from {behind}, without healing")
-            return
-        if first and rank in commit.fresh:
-            # Only a step that its whole quorum committed is sure to have had a holder.
-            earlier = itertools.takewhile(lambda each: each.t < rank.joined.t, run.lineage.commits)
-            held = max(
-                (each.step for each in earlier if len(each.committers) == len(each.members)), default=0
+    first = next((each for each in rank.rounds if each.commit and each.committed), None)
+    unhealed = next(
+        (each for each in rank.behind if each.commit and each.committed and not each.healed), None
+    )
+    if first and first is not unhealed and (commit := first.commit) and rank in commit.fresh:
+        # Only a step that its whole quorum committed is sure to have had a holder.
+        earlier = itertools.takewhile(lambda each: each.t < rank.joined.t, run.lineage.commits)
+        held = max((each.step for each in earlier if len(each.committers) == len(each.members)), default=0)
+        if held >= commit.step:
+            notes.problems.append(
+                f"{_who(rank)} restarted from step {commit.step - 1}, and not from a peer's step {held}"
             )
-            if held >= commit.step:
-                notes.problems.append(
-                    f"{_who(rank)} restarted from step {commit.step - 1}, and not from a peer's step {held}"
-                )
-        first = False
+    if unhealed:
+        behind = f"step {unhealed.quorum.step} while a peer held step {unhealed.quorum.max_step}"
+        notes.problems.append(f"{_who(rank)} went on from {behind}, without healing")
 
 
 def _inspect_heal(run: Timeline, attempt: Round, notes: _Notes) -> None:

@@ -10,6 +10,7 @@ from trainquake.checks.finding import Finding, finding, first_of
 from trainquake.checks.states import differences
 from trainquake.history.events import State
 from trainquake.history.lineage import Commit
+from trainquake.history.subjects import Round
 from trainquake.history.timeline import Timeline
 from trainquake.words import counted, listed
 
@@ -43,8 +44,7 @@ def check(run: Timeline) -> Finding:
                 continue
             elif attempt.digest is not None:
                 missing.append(f"replica {rank.replica} has no torch.optim.Optimizer to read its state from")
-            # A rank's last commit may be cut off before its update, or before its device has the digest.
-            elif attempt.committed and attempt not in rank.rounds[-1 - (run.plan.profile.device != "cpu") :]:
+            elif attempt.committed and not _cut_off(run, attempt):
                 missing.append(f"replica {rank.replica} gave no digest for step {commit.step}")
         for number, state in commit.uneventful.states.items() if commit.uneventful else ():
             if state is not None:
@@ -83,16 +83,22 @@ def check(run: Timeline) -> Finding:
     )
 
 
+def _cut_off(run: Timeline, attempt: Round) -> bool:
+    """A rank may end before its last update, or before its device has the digest of the one before."""
+    last = attempt.rank.rounds[-1]
+    # The rounds between may have been summed up, so its place in the list does not tell.
+    just_before = attempt.vote is not None and last.began == attempt.vote.t
+    return attempt is last or (just_before and run.plan.profile.device != "cpu")
+
+
 def _all_alike(commit: Commit) -> bool:
     """The usual case, quickly: several replicas, each with a digest, and no two that differ."""
     first: dict[int, State] = {}
     for attempt in commit.rounds:
         digest = attempt.digest
-        if (
-            digest is None
-            or digest.state is None
-            or first.setdefault(digest.rank, digest.state) != digest.state
-        ):
+        if digest is None or (state := digest.state) is None:
+            return False
+        if (other := first.setdefault(digest.rank, state)) is not state and other != state:
             return False
     return len(commit.rounds) > len(first)
 

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import math
 import statistics
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from trainquake.history.records import Records
-from trainquake.history.subjects import Rank, Round, RoundKey, Uneventful
+from trainquake.history.subjects import Rank, Round, RoundKey
+from trainquake.history.uneventful import Uneventful
+
+#: One copy of each set of replicas, for all commits.
+_Known = dict[frozenset[int], frozenset[int]]
 
 
 @dataclass(eq=False, slots=True)
@@ -28,8 +33,8 @@ class Commit:
     survived: bool = False
     #: What is known of the rounds that are not in `rounds`.
     uneventful: Uneventful | None = None
-    committers: set[int] = field(default_factory=set)
-    contributors: set[int] = field(default_factory=set)
+    committers: frozenset[int] = frozenset()
+    contributors: frozenset[int] = frozenset()
     #: As torchft counted them.
     participants: int = 0
 
@@ -69,18 +74,29 @@ class Commit:
         return statistics.fmean(loss or 0.0 for loss in losses) if losses else None
 
 
-def _commit_of(key: RoundKey, rounds: list[Round], records: Records) -> Commit | None:
-    if not (votes := [each.vote for each in rounds if each.committed and each.vote]):
+def _commit_of(key: RoundKey, rounds: list[Round], records: Records, known: _Known) -> Commit | None:
+    rest = records.uneventful.of(key)
+    first, fewest = rest.t if rest else math.inf, sys.maxsize
+    committers, contributors = [], []
+    for attempt in rounds:
+        if attempt.committed and (vote := attempt.vote):
+            committers.append(vote.replica)
+            if vote.t < first:
+                first = vote.t
+            if vote.participants < fewest:
+                fewest = vote.participants
+        if (sent := attempt.contribution) and sent.counts and attempt.quorum.donor is None:
+            contributors.append(sent.replica)
+    if not committers:
         return None
-    sent = [each.contribution for each in rounds if each.contribution and each.quorum.donor is None]
     return Commit(
         key,
         rounds,
-        min([vote.t for vote in votes]),
-        uneventful=records.uneventful.get((key[0], id(key[1]), key[2])),
-        committers={vote.replica for vote in votes},
-        contributors={each.replica for each in sent if each.counts},
-        participants=min([vote.participants for vote in votes]),
+        first,
+        uneventful=rest,
+        committers=known.setdefault(replicas := frozenset(committers), replicas),
+        contributors=known.setdefault(replicas := frozenset(contributors), replicas),
+        participants=fewest,
     )
 
 
@@ -102,7 +118,8 @@ class Lineage:
                 if attempt.healed is not None and quorum.max_step > 0 and attempt.healed.t <= end:
                     healed.append(attempt)
         self.rounds = {group[0].key: group for group in groups.values()}
-        commits = (_commit_of(key, rounds, records) for key, rounds in self.rounds.items())
+        known: _Known = {}
+        commits = (_commit_of(key, rounds, records, known) for key, rounds in self.rounds.items())
         self.commits = sorted(
             (each for each in commits if each and each.t <= end), key=lambda commit: commit.t
         )

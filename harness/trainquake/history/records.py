@@ -14,22 +14,33 @@ from typing import Any
 import msgspec
 
 from trainquake.history import events as ev
-from trainquake.history.subjects import Hit, Incarnation, Rank, Round, Uneventful
+from trainquake.history.subjects import Hit, Incarnation, Rank, Round
+from trainquake.history.uneventful import Sums
 from trainquake.scenario.plan import Plan
 
 #: After anything of note, a rank's next rounds are kept whole: the checks follow what came of it.
 _KEPT_AFTER_NEWS = 7
 
 
+def _committed(rounds: list[Round], step: int) -> Round:
+    """The latest that committed that step, or else the last."""
+    for attempt in reversed(rounds):
+        if attempt.committed and attempt.step == step:
+            return attempt
+    return rounds[-1]
+
+
 class Records:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.uneventful: dict[tuple[int, int, int], Uneventful] = {}
+        self.uneventful = Sums(plan.job.replicas)
         #: By replica, incarnation and rank. Three lookups are quicker than making one key.
         self._live: dict[int, dict[int, dict[int, Rank]]] = {}
         #: One tuple for each list of members, so that its identity can stand for it.
         self._members: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._last_members: tuple[str, ...] = ()
+        #: The latest state of each rank number. Replicas that agree share one copy of it.
+        self._states: dict[int, ev.State | None] = {}
         self.started: ev.RunStarted | None = None
         self.hosts: list[ev.HostReady] = []
         #: For each replica, from when until when it was waiting for the backend to give it a host.
@@ -46,6 +57,7 @@ class Records:
         self.due: dict[int, float] = {}
         self.clock: float | None = None
         self.fingerprints: dict[tuple[int, int], str] = {}
+        self.has_samples = False
         self.warnings: list[str] = []
         self.gaps: list[str] = []
         self.ending: ev.Ending | None = None
@@ -77,21 +89,46 @@ class Records:
 
     def add_all(self, events: Iterable[Any]) -> None:
         """The four events of an ordinary round are handled in line: a large run has millions."""
-        live = self._live
+        live, states, sum_up = self._live, self._states, self.uneventful.take
         quorum, contribution, vote, digest = ev.Quorum, ev.Contribution, ev.Vote, ev.Digest
         for event in events:
             kind = type(event)
             try:
                 if kind is contribution:
                     live[event.replica][event.incarnation][event.rank].rounds[-1].contribution = event
+                    if event.samples:
+                        self.has_samples = True
                 elif kind is vote:
-                    attempt = live[event.replica][event.incarnation][event.rank].rounds[-1]
+                    rank = live[event.replica][event.incarnation][event.rank]
+                    attempt = rank.rounds[-1]
+                    if not event.committed or attempt.vote or event.step != attempt.quorum.step + 1:
+                        rank.calm = 0
+                    elif rank.calm < _KEPT_AFTER_NEWS:
+                        rank.calm += 1
+                    # Only now has the round before had its held-out loss, and its digest from a device.
+                    elif event.rank and sum_up(rank.rounds[-2]):
+                        del rank.rounds[-2]
                     attempt.vote = event
                     attempt.committed = event.committed
                 elif kind is quorum:
-                    self._begin_round(live[event.replica][event.incarnation][event.rank], event)
-                elif kind is digest and event.step is None:
-                    live[event.replica][event.incarnation][event.rank].rounds[-1].digest = event
+                    rank = live[event.replica][event.incarnation][event.rank]
+                    # The usual case of `_begin_round`: it goes on in the same company.
+                    if (
+                        event.members is None
+                        and event.donor is None
+                        and (voted := (last := rank.rounds[-1]).vote) is not None
+                        and voted.step == event.step == event.max_step
+                    ):
+                        rank.rounds.append(Round(rank, voted.t, event, last.members))
+                    else:
+                        self._begin_round(rank, event)
+                elif kind is digest:
+                    if event.state == (known := states.get(event.rank)):
+                        event.state = known
+                    else:
+                        states[event.rank] = event.state
+                    rounds = live[event.replica][event.incarnation][event.rank].rounds
+                    (rounds[-1] if event.step is None else _committed(rounds, event.step)).digest = event
                 else:
                     self._add_other(event)
             except LookupError:
@@ -108,10 +145,8 @@ class Records:
             self._add_to_run(event)
 
     def _begin_round(self, rank: Rank, quorum: ev.Quorum) -> None:
-        rounds = rank.rounds
         if quorum.members is None:
-            last = rounds[-1]
-            members = last.members
+            members = rank.rounds[-1].members
         else:
             # Every rank reports the same change, and comparing is quicker than hashing.
             if (members := tuple(quorum.members)) != self._last_members:
@@ -119,41 +154,14 @@ class Records:
             members = self._last_members
             # Each rank's own copy of the names would take more room than all else.
             quorum = msgspec.structs.replace(quorum, members=None)
-            if not rounds:
-                rounds.append(Round(rank, rank.joined.t, quorum, members))
-                return
-            last = rounds[-1]
-        rounds.append(Round(rank, last.quorum.t if last.vote is None else last.vote.t, quorum, members))
-        if quorum.rank == 0:
-            return
-        if not last.committed or last.sent is not None or quorum.donor is not None:
+        last = rank.rounds[-1] if rank.rounds else None
+        began = rank.joined.t if last is None else (last.vote or last.quorum).t
+        rank.rounds.append(attempt := Round(rank, began, quorum, members))
+        if quorum.step < quorum.max_step:
+            rank.behind.append(attempt)
+        goes_on = last and last.vote and last.vote.step == quorum.step == quorum.max_step
+        if not goes_on or quorum.donor is not None:
             rank.calm = 0
-        elif rank.calm < _KEPT_AFTER_NEWS:
-            rank.calm += 1
-        # The one before last, since a digest from a device comes a round late.
-        elif self._sums_up(rounds[-3]):
-            del rounds[-3]
-
-    def _sums_up(self, attempt: Round) -> bool:
-        """Enter the round among the uneventful, if nothing that a check could ask for is lost by that."""
-        vote, sent, digest = attempt.vote, attempt.contribution, attempt.digest
-        if vote is None or sent is None or digest is None or attempt.held_out is not None:
-            return False
-        if vote.loss is None or sent.samples or not sent.counts:
-            return False
-        key = attempt.quorum.quorum_id, id(attempt.members), vote.step
-        try:
-            step = self.uneventful[key]
-            state = step.states[vote.rank]
-        except KeyError:
-            step = self.uneventful.setdefault(key, Uneventful(self.plan.job.replicas))
-            step.states[vote.rank] = digest.state
-            return False
-        if state != digest.state or (state is None and not digest.sampled_out):
-            return False
-        step.losses[vote.replica] += vote.loss
-        step.counts[vote.replica] += 1
-        return True
 
     def _add_to_rank(self, event: ev.RankEvent) -> None:
         ranks = self.incarnation(event.replica, event.incarnation).ranks
@@ -169,15 +177,12 @@ class Records:
             return
         rank = ranks[event.rank]
         match event:
-            case ev.Digest():
-                recent = (
-                    each for each in reversed(rank.rounds) if each.committed and each.step == event.step
-                )
-                next(recent, rank.rounds[-1]).digest = event
             case ev.Sent():
                 rank.rounds[-1].sent = event
+                rank.calm = 0
             case ev.Healed():
                 rank.rounds[-1].healed = event
+                rank.calm = 0
             case ev.HeldOut():
                 if last := next((each for each in reversed(rank.rounds) if each.committed), None):
                     last.held_out = event

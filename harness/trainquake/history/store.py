@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import base64
+import functools
 import io
 import itertools
 import json
+import operator
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -24,6 +26,8 @@ RESULT = "result.json"
 REPLAY = "replay.json"
 LOGS = "logs"
 WEIGHTS = "weights"
+#: Of the history, in bytes. The events of a larger one leave the CPU's cache before they are used.
+_CHUNK = 1 << 14
 
 
 class Curve(msgspec.Struct):
@@ -90,21 +94,27 @@ def read_history(folder: Path) -> Iterator[Event]:
 
 
 def _batches(path: Path) -> Iterator[list[Event]]:
-    decoder, count = msgspec.json.Decoder(AnyEvent), 0
     if not path.is_file():
         return
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 16) + file.readline():
+    decode, count = msgspec.json.Decoder(AnyEvent).decode, 0
+    # It refuses the two events that need a closer look, as it does a damaged line.
+    ordinary = functools.reduce(
+        operator.or_, (k for k in get_args(AnyEvent) if k not in (RunStarted, RunEnded))
+    )
+    decode_ordinary = msgspec.json.Decoder(ordinary).decode_lines
+    with path.open("rb", buffering=1 << 16) as file:
+        while chunk := file.read(_CHUNK) + file.readline():
             try:
-                events: list[Any] = decoder.decode_lines(chunk)
-                # The lines that need a closer look are rare.
-                whole = chunk.endswith(b"\n") and len(events) == _newlines(chunk)
-                plain = whole and {RunStarted, RunEnded}.isdisjoint(map(type, events))
+                events: list[Event] = decode_ordinary(chunk)
             except ValueError:
-                plain = False
-            lines = [] if plain else io.BytesIO(chunk).readlines()
-            yield events if plain else list(_line_by_line(decoder.decode, lines, count, path))
-            count += len(lines) or len(events)
+                events = []
+            if chunk.endswith(b"\n") and len(events) == _newlines(chunk):
+                yield events
+                count += len(events)
+            else:
+                lines = io.BytesIO(chunk).readlines()
+                yield list(_line_by_line(decode, lines, count, path))
+                count += len(lines)
 
 
 def _newlines(chunk: bytes) -> int:

@@ -58,10 +58,12 @@ class Rank:
     joined: ev.Joined
     ready: ev.Ready | None = None
     rounds: list[Round] = field(default_factory=list)
+    #: The rounds that it entered with fewer steps than a peer.
+    behind: list[Round] = field(default_factory=list)
     stray_updates: list[tuple[float, int]] = field(default_factory=list)
     crashed: ev.Crashed | None = None
     ended: ev.RankEnded | None = None
-    #: How many rounds in a row it has committed, neither giving nor taking state.
+    #: How many steps in a row it has committed, neither giving nor taking state.
     calm: int = 0
 
     @property
@@ -145,16 +147,3 @@ class Hit:
     @property
     def label(self) -> str:
         return self.fault.label(self.victim)
-
-
-class Uneventful:
-    """What is kept of a step's uneventful rounds on ranks other than 0: most of a large history."""
-
-    __slots__ = ("counts", "losses", "states")
-
-    def __init__(self, replicas: int) -> None:
-        #: For each rank, the state of the one round that is kept whole. The rounds that are not all had it.
-        self.states: dict[int, ev.State | None] = {}
-        #: For each replica, the sum of those rounds' losses, and their number.
-        self.losses = [0.0] * replicas
-        self.counts = [0] * replicas

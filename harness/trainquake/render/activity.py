@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from trainquake.history.recoveries import Recovery
 from trainquake.history.timeline import Timeline
@@ -16,6 +17,10 @@ class Span(NamedTuple):
     start: float
     end: float
     title: str
+
+
+#: The page and the trace both ask for them, and a large run's rounds are slow to walk.
+_known_steps: WeakKeyDictionary[Timeline, dict[tuple[int, bool], list[Span]]] = WeakKeyDictionary()
 
 
 def name_of(replica: int) -> str:
@@ -32,8 +37,15 @@ def lives(run: Timeline, replica: int) -> Iterator[Span]:
             )
 
 
-def steps(run: Timeline, replica: int, merged: bool = True) -> Iterator[Span]:
+def steps(run: Timeline, replica: int, merged: bool = True) -> list[Span]:
     """Its commits. Merged, they make one stretch until something interrupts them."""
+    known = _known_steps.setdefault(run, {})
+    if (replica, merged) not in known:
+        known[replica, merged] = list(_steps(run, replica, merged))
+    return known[replica, merged]
+
+
+def _steps(run: Timeline, replica: int, merged: bool) -> Iterator[Span]:
     usual = run.usual_interval
     stretches: list[tuple[bool | None, float, float, int, int]] = []
     reach = 3 * usual if merged else -1.0

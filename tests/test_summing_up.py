@@ -1,0 +1,162 @@
+"""Summing up the uneventful rounds of a large history must hide nothing."""
+
+import sys
+
+import msgspec
+import pytest
+
+from support import ROOT
+from trainquake.checks.result import judge
+from trainquake.history import events as ev
+from trainquake.history import records, store
+from trainquake.history.timeline import Timeline
+
+sys.path.append(str(ROOT / "benchmarks"))
+from generated import generate
+
+
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    generate(folder := tmp_path_factory.mktemp("generated") / "run", replicas=4, ranks=3, steps=80, faults=2)
+    return folder
+
+
+def judged(folder, *changes, device="cpu"):
+    """Each change gives the events that take an event's place."""
+    history, plan = store.read_history(folder), store.read_plan(folder)
+    for change in changes:
+        history = [each for event in history for each in change(event)]
+    plan = plan.model_copy(
+        update={
+            "profile": plan.profile.model_copy(update={"device": device}),
+            "expect": plan.expect.model_copy(update={"min_participants": 2}),
+        }
+    )
+    run = Timeline(plan, history, store.read_baseline(folder))
+    return run, {check.name: check for check in judge(run).checks}
+
+
+def at_step(wanted, kind, replica, change):
+    """Changes one event of rank 2. Steps 25 and 78 to 80 are in calm stretches."""
+    step = [0]
+
+    def changed(event):
+        if (getattr(event, "replica", None), getattr(event, "rank", None)) != (replica, 2):
+            return [event]
+        step[0] = event.max_step + 1 if isinstance(event, ev.Quorum) else step[0]
+        return change(event) if isinstance(event, kind) and step[0] == wanted else [event]
+
+    return changed
+
+
+def with_(**fields):
+    return lambda event: [msgspec.structs.replace(event, **fields)]
+
+
+def then(kind, **fields):
+    return lambda e: [e, kind(t=e.t, replica=e.replica, incarnation=e.incarnation, rank=e.rank, **fields)]
+
+
+def dropped(event):
+    return []
+
+
+def on_a_gpu():
+    """There a digest names its step, and comes after the next round has begun."""
+    steps, waiting = {}, {}
+
+    def changed(event):
+        who = tuple(getattr(event, field, None) for field in ("replica", "incarnation", "rank"))
+        match event:
+            case ev.Joined():
+                return with_(group="NCCL")(event)
+            case ev.Ready():
+                return with_(device="cuda")(event)
+            case ev.Vote():
+                steps[who] = event.step
+            case ev.Digest():
+                waiting[who] = with_(step=steps[who])(event)
+                return []
+            case ev.Contribution():
+                return [event, *waiting.pop(who, [])]
+        return [event]
+
+    return changed
+
+
+def rounds_kept(run):
+    return sum(len(rank.rounds) for rank in run.records.ranks)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_summing_up_uneventful_rounds_changes_no_finding(generated, monkeypatch, device):
+    def both():
+        return judged(generated, *[on_a_gpu()] * (device == "cuda"), device=device)
+
+    run, summed = both()
+    monkeypatch.setattr(records, "_KEPT_AFTER_NEWS", 10**6)
+    whole_run, whole = both()
+    assert rounds_kept(run) < 0.7 * rounds_kept(whole_run)
+    assert judge(run).verdict == "pass"
+    assert {name: check.summary for name, check in summed.items()} == {
+        name: check.summary for name, check in whole.items()
+    }
+    assert [each.t for each in run.surviving] == [each.t for each in whole_run.surviving]
+    assert run.curve().loss == pytest.approx(whole_run.curve().loss)
+
+
+OTHER = ev.State("x", "y")
+BAD_ROUNDS = {
+    "differs": (ev.Digest, with_(state=OTHER), "replica-agreement", "fail", "replica {} differs"),
+    "missing": (
+        ev.Digest,
+        dropped,
+        "replica-agreement",
+        "inconclusive",
+        "replica {} gave no digest for step 25",
+    ),
+    "nan": (ev.Vote, with_(loss=None, finite=False), "loss-parity", "fail", "NaN or infinite at step 25"),
+    "not-finite": (ev.Vote, with_(finite=False), "loss-parity", "fail", "NaN or infinite at step 25"),
+    "alone": (ev.Vote, with_(participants=1), "quorum-continuity", "fail", "step 25 was committed with 1"),
+    "behind": (ev.Quorum, with_(step=23), "peer-heal", "fail", "replica {} rank 2 went on from step 23"),
+    "rolled-back": (ev.Quorum, with_(step=21, max_step=21), "quorum-continuity", "fail", "went back"),
+    "no-donor": (
+        ev.Contribution,
+        then(ev.Healed, state=OTHER),
+        "peer-heal",
+        "inconclusive",
+        "replica {} rank 2",
+    ),
+}
+
+
+@pytest.mark.parametrize("replica", [0, 3])
+@pytest.mark.parametrize("name", BAD_ROUNDS)
+def test_one_bad_round_of_one_rank_is_still_seen(generated, replica, name):
+    kind, change, check, verdict, said = BAD_ROUNDS[name]
+    found = judged(generated, at_step(25, kind, replica, change))[1][check]
+    assert found.verdict == verdict and said.format(replica) in found.summary
+
+
+def test_a_held_out_loss_that_comes_during_the_next_round_keeps_its_step(generated):
+    late = at_step(26, ev.Contribution, 3, then(ev.HeldOut, loss=5.0))
+    assert judged(generated, late)[0].curve().held_out == {25: 5.0}
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(78, "inconclusive"), (79, "pass")])
+def test_a_gpu_may_owe_only_its_last_two_digests(generated, step, verdict):
+    found = judged(generated, at_step(step, ev.Digest, 3, dropped), on_a_gpu(), device="cuda")[1]
+    assert found["replica-agreement"].verdict == verdict
+
+
+def test_a_history_that_stops_short_is_judged_up_to_its_last_vote(generated):
+    run, found = judged(generated, lambda e: [] if isinstance(e, ev.Ending | ev.RunEnded) else [e])
+    votes = [each for each in store.read_history(generated) if isinstance(each, ev.Vote)]
+    assert run.end == max(vote.t for vote in votes) and run.last_step == 80
+    assert found["replica-agreement"].verdict == "inconclusive"
+
+
+def test_an_event_of_a_rank_that_never_joined_spoils_the_pass(generated):
+    stranger = at_step(25, ev.Contribution, 1, with_(incarnation=9))
+    found = judged(generated, stranger)[1]["replica-agreement"]
+    assert found.verdict == "inconclusive" and "lacks the events before it" in found.summary
