@@ -169,7 +169,7 @@ def with_samples(model, position):
         elif isinstance(event, ev.Contribution):
             sent[life] = sent.get(life, -1) + 1
             first = position(*life, sent[life], step[life])
-            event.samples = list(range(4 * first, 4 * first + 4))
+            event.samples = tuple(range(4 * first, 4 * first + 4))
     return model.check("data-accounting")
 
 

@@ -138,6 +138,12 @@ def test_one_bad_round_of_one_rank_is_still_seen(generated, replica, name):
     assert found.verdict == verdict and said.format(replica) in found.summary
 
 
+def test_losses_whose_sum_overflows_fail_parity(generated):
+    huge = [at_step(25, ev.Vote, replica, with_(loss=1.7e308)) for replica in (0, 3)]
+    found = judged(generated, *huge)[1]["loss-parity"]
+    assert found.verdict == "fail" and "NaN or infinite at step 25" in found.summary
+
+
 def test_a_held_out_loss_that_comes_during_the_next_round_keeps_its_step(generated):
     late = at_step(26, ev.Contribution, 3, then(ev.HeldOut, loss=5.0))
     assert judged(generated, late)[0].curve().held_out == {25: 5.0}

@@ -68,8 +68,8 @@ def check(run: Timeline) -> Finding:
     return finding("pass", f"samples: {_told(totals)}{epochs}", evidence, **figures)
 
 
-def _samples(attempt: Round) -> list[int]:
-    return attempt.contribution.samples if attempt.contribution else []
+def _samples(attempt: Round) -> tuple[int, ...]:
+    return attempt.contribution.samples if attempt.contribution else ()
 
 
 def _told(counts: dict[str, int]) -> str:
@@ -84,7 +84,7 @@ def _enter_trained(books: _Books) -> None:
     repeating: set[int] = set()
     epoch_began = 0
     for commit in run.surviving:
-        parts = [(each, batches.get(id(each), [])) for each in commit.rounds if each.own_gradient]
+        parts = [(each, batches.get(id(each), ())) for each in commit.rounds if each.own_gradient]
         if run.plan.expect.max_repeated is None and commit.step - epoch_began > _ROUNDS_BEFORE_AN_EPOCH:
             fresh = (ids for each, ids in parts if id(each) in steady and id(each.rank) not in repeating)
             if any(books.trained[sample] == books.epochs for ids in fresh for sample in ids):
@@ -113,15 +113,15 @@ def _steady(run: Timeline) -> set[int]:
     return found
 
 
-def _batches(run: Timeline) -> dict[int, list[int]]:
+def _batches(run: Timeline) -> dict[int, tuple[int, ...]]:
     """The samples that each round would have trained on."""
     found = {}
     for rank in run.records.ranks:
-        kept: list[int] = []
+        kept: tuple[int, ...] = ()
         for attempt in rank.rounds:
-            found[id(attempt)] = samples = kept + _samples(attempt) if kept else _samples(attempt)
+            found[id(attempt)] = samples = kept + _samples(attempt)
             # LocalSGD keeps what it learnt before a refused sync.
-            kept = samples if run.sync == "local-sgd" and not (attempt.committed or attempt.healed) else []
+            kept = samples if run.sync == "local-sgd" and not (attempt.committed or attempt.healed) else ()
     return found
 
 

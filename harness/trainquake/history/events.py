@@ -233,8 +233,8 @@ class Quorum(RankEvent):
 class Sent(RankEvent):
     state: State | None
     #: As its contribution will have them, if it lives to make one.
-    samples: list[int] = []
-    batch_ends: list[int] = []
+    samples: tuple[int, ...] = ()
+    batch_ends: tuple[int, ...] = ()
 
 
 class Healed(RankEvent):
@@ -264,9 +264,9 @@ class Contribution(LossEvent):
     """The rank entered the round's first allreduce. Its gradient `counts` unless torchft zeroed it."""
 
     counts: bool
-    samples: list[int] = []
+    samples: tuple[int, ...] = ()
     #: Under DiLoCo and LocalSGD, where in `samples` each inner update's batch ends.
-    batch_ends: list[int] = []
+    batch_ends: tuple[int, ...] = ()
 
 
 class Vote(LossEvent):

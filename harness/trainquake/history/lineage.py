@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -37,6 +36,10 @@ class Commit:
     contributors: frozenset[int] = frozenset()
     #: As torchft counted them.
     participants: int = 0
+    #: The mean loss over its contributors' ranks, and each contributor's own.
+    loss: float | None = None
+    losses: dict[int, float] = field(default_factory=dict)
+    held_out: float | None = None
 
     @property
     def step(self) -> int:
@@ -46,49 +49,34 @@ class Commit:
     def members(self) -> tuple[str, ...]:
         return self.key[1]
 
-    def losses(self) -> tuple[float | None, dict[int, float]]:
-        """The mean loss over its contributors' ranks, and each contributor's own."""
-        sums: dict[int, float] = {}
-        counts: dict[int, int] = {}
-        for attempt in self.rounds:
-            if (sent := attempt.contribution) is None or not sent.counts or attempt.quorum.donor is not None:
-                continue
-            # A rank that died before its vote has still reported with its contribution.
-            vote = attempt.vote
-            told = vote if vote and (vote.loss is not None or not vote.finite) else sent
-            if (loss := told.loss if told.finite else math.nan) is not None:
-                replica = sent.replica
-                sums[replica], counts[replica] = sums.get(replica, 0.0) + loss, counts.get(replica, 0) + 1
-        if (rest := self.uneventful) is not None:
-            for replica, count in enumerate(rest.counts):
-                if count:
-                    sums[replica] = sums.get(replica, 0.0) + rest.losses[replica]
-                    counts[replica] = counts.get(replica, 0) + count
-        mean = math.fsum(sums.values()) / sum(counts.values()) if sums else None
-        return mean, {replica: total / counts[replica] for replica, total in sums.items()}
-
-    @property
-    def held_out(self) -> float | None:
-        told = [each.held_out for each in self.rounds if each.held_out]
-        losses = [each.loss if each.finite else math.nan for each in told]
-        return statistics.fmean(loss or 0.0 for loss in losses) if losses else None
-
 
 def _commit_of(key: RoundKey, rounds: list[Round], records: Records, known: _Known) -> Commit | None:
+    """In one pass, since a large run's rounds are far more than the CPU's cache holds."""
     rest = records.uneventful.of(key)
     first, fewest = rest.t if rest else math.inf, sys.maxsize
-    committers, contributors = [], []
+    committers, contributors, held_out = [], [], []
+    sums: dict[int, float] = {}
+    counts: dict[int, int] = {}
     for attempt in rounds:
-        if attempt.committed and (vote := attempt.vote):
+        vote, sent = attempt.vote, attempt.contribution
+        if vote and attempt.committed:
             committers.append(vote.replica)
             if vote.t < first:
                 first = vote.t
             if vote.participants < fewest:
                 fewest = vote.participants
-        if (sent := attempt.contribution) and sent.counts and attempt.quorum.donor is None:
-            contributors.append(sent.replica)
+        if held := attempt.held_out:
+            held_out.append((held.loss or 0.0) if held.finite else math.nan)
+        if sent and sent.counts and attempt.quorum.donor is None:
+            contributors.append(replica := sent.replica)
+            # A rank that died before its vote has still reported with its contribution.
+            told = vote if vote and (vote.loss is not None or not vote.finite) else sent
+            if (loss := told.loss if told.finite else math.nan) is not None:
+                sums[replica], counts[replica] = sums.get(replica, 0.0) + loss, counts.get(replica, 0) + 1
     if not committers:
         return None
+    if rest:
+        rest.add_to(sums, counts)
     return Commit(
         key,
         rounds,
@@ -97,6 +85,10 @@ def _commit_of(key: RoundKey, rounds: list[Round], records: Records, known: _Kno
         committers=known.setdefault(replicas := frozenset(committers), replicas),
         contributors=known.setdefault(replicas := frozenset(contributors), replicas),
         participants=fewest,
+        # Not `fsum`, which raises an error for a loss that has grown to overflow.
+        loss=sum(sorted(sums.values())) / sum(counts.values()) if sums else None,
+        losses={replica: total / counts[replica] for replica, total in sums.items()},
+        held_out=sum(sorted(held_out)) / len(held_out) if held_out else None,
     )
 
 

@@ -77,11 +77,11 @@ class Timeline:
                 each.vote.inferred for commit in self.surviving[:1] for each in commit.rounds if each.vote
             )
             for commit in self.surviving:
-                loss, curve.by_replica[commit.step] = commit.losses()
-                if loss is not None:
-                    curve.loss[commit.step] = loss
-                if (held_out := commit.held_out) is not None:
-                    curve.held_out[commit.step] = held_out
+                curve.by_replica[commit.step] = commit.losses
+                if commit.loss is not None:
+                    curve.loss[commit.step] = commit.loss
+                if commit.held_out is not None:
+                    curve.held_out[commit.step] = commit.held_out
         return self._curve
 
     def hit_before(self, t: float) -> Hit | None:

@@ -23,6 +23,12 @@ class Uneventful:
         #: The first of their votes.
         self.t = math.inf
 
+    def add_to(self, losses: dict[int, float], counts: dict[int, int]) -> None:
+        for replica, count in enumerate(self.counts):
+            if count:
+                losses[replica] = losses.get(replica, 0.0) + self.losses[replica]
+                counts[replica] = counts.get(replica, 0) + count
+
 
 class Sums:
     def __init__(self, replicas: int) -> None:

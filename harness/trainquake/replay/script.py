@@ -121,7 +121,7 @@ def _part(ranks: list[Attempt]) -> Part | None:
     by_rank = []
     for each in sent:
         ends = each.batch_ends or [len(each.samples)]
-        by_rank.append([each.samples[start:end] for start, end in zip([0, *ends], ends, strict=False)])
+        by_rank.append([list(each.samples[start:end]) for start, end in zip([0, *ends], ends, strict=False)])
     return Part(
         first.rank.joined.replica_id,
         [list(batch) for batch in zip(*by_rank, strict=False)],
