@@ -34,21 +34,28 @@ def steps(batch: int, first: str = "plain", borrower: str = "probed") -> list[tu
         return list(json.loads(answer.read_text()))
 
 
-def batch_for(seconds: float) -> int:
-    """On this machine. A step is not quite proportional to its batch, hence the second try."""
+def plain_step(runs: list[list[tuple[float, float]]]) -> float:
+    return statistics.median(plain for run in runs for plain, _ in run)
+
+
+def measure() -> list[list[tuple[float, float]]]:
     batch = 144
+    # A step is not quite proportional to its batch, hence the second try.
     for _ in range(2):
-        batch = round(batch * seconds / statistics.median(plain for plain, _ in steps(batch)))
-    return batch
+        batch = round(batch * STEP / plain_step([steps(batch)]))
+    # Neither starting second, which is a little faster, nor a lighthouse may favour one kind.
+    ways = list(itertools.product(("plain", "probed"), repeat=2))
+    runs = []
+    for _ in range(PAIRS_OF_PROCESSES // len(ways)):
+        runs += (latest := [steps(batch, *way) for way in ways])
+        # A shared machine's speed drifts, and would take the step's length with it.
+        batch = round(batch * STEP / plain_step(latest))
+    return runs
 
 
 if __name__ == "__main__":
-    batch = batch_for(STEP)
-    # Neither starting second, which is a little faster, nor a lighthouse may favour one kind.
-    ways = list(itertools.product(("plain", "probed"), repeat=2))
-    runs = [steps(batch, *way) for way in ways * (PAIRS_OF_PROCESSES // len(ways))]
-    plain = statistics.median(plain for run in runs for plain, _ in run)
-    report("a step with no probe", 1000 * plain, " ms", least=50)
+    runs = measure()
+    report("a step with no probe", 1000 * plain_step(runs), " ms", least=50)
     added = [100 * statistics.median(probed / plain - 1 for plain, probed in run) for run in runs]
     report("what the probe adds", statistics.mean(added), "%", most=2)
     report("its standard error", statistics.stdev(added) / len(added) ** 0.5, "%")
