@@ -138,6 +138,70 @@ def test_one_bad_round_of_one_rank_is_still_seen(generated, replica, name):
     assert found.verdict == verdict and said.format(replica) in found.summary
 
 
+def going_back(steps, first=0):
+    """After step 25 the job redoes that many in the same quorum. Rank `first` hears of it first."""
+
+    def changed(event):
+        if isinstance(event, ev.Quorum) and event.max_step >= 25:
+            t, max_step = event.t - 0.2 * (event.rank == first), event.max_step - steps
+            return with_(t=t, step=max(0, event.step - steps), max_step=max_step)(event)
+        if isinstance(event, ev.Vote) and event.step > 25:
+            return with_(step=event.step - steps)(event)
+        return [event]
+
+    return changed
+
+
+@pytest.mark.parametrize("first", [0, 2])
+@pytest.mark.parametrize("steps", [1, 15])
+def test_a_rollback_fails_whichever_rank_is_first(generated, steps, first):
+    found = judged(generated, going_back(steps, first))[1]["quorum-continuity"]
+    assert (
+        found.verdict == "fail" and f"the job went back from step 25 to step {25 - steps}" in found.evidence
+    )
+
+
+@pytest.mark.parametrize("replica", [0, 3])
+def test_a_step_that_is_redone_is_not_mixed_with_its_first_try(tmp_path, monkeypatch, replica):
+    generate(folder := tmp_path / "run", replicas=4, ranks=3, steps=50, faults=0)
+
+    def same_states(event):
+        return with_(state=ev.State("same", "same"))(event) if isinstance(event, ev.Digest) else [event]
+
+    changes = same_states, at_step(36, ev.Digest, replica, with_(state=OTHER)), going_back(15)
+    run, found = judged(folder, *changes)
+    assert f"replica {replica} differs" in found["replica-agreement"].summary
+    monkeypatch.setattr(records, "_KEPT_AFTER_NEWS", 10**6)
+    whole = judged(folder, *changes)[0]
+    assert [each.t for each in run.surviving] == [each.t for each in whole.surviving]
+    assert run.curve().loss == pytest.approx(whole.curve().loss)
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(3e-4, "pass"), (1.0, "fail")])
+def test_a_healer_whose_donor_is_lost_is_followed_through_rounds_that_were_summed_up(tmp_path, rate, verdict):
+    generate(tmp_path / "run", replicas=5, ranks=3, steps=60, faults=1)
+    events = list(store.read_history(tmp_path / "run"))
+    donor, healed = (next(e for e in events if isinstance(e, kind)) for kind in (ev.Sent, ev.Healed))
+    bystander = min({0, 1, 2} - {donor.replica, healed.replica})
+    late = []
+
+    def changed(event):
+        if not isinstance(event, ev.RankEvent) or event.t < healed.t + 1.9:
+            return [event]
+        if event.replica == donor.replica:
+            return []
+        if isinstance(event, ev.Vote) and (event.replica, event.rank) == (healed.replica, 2):
+            return with_(rates=(rate,))(event)
+        # Its round of the heal was the one that was kept. Now another's are.
+        if event.replica == bystander and healed.t + 11.9 < event.t < healed.t + 51.9:
+            late.append(event)
+            return []
+        return [*(late.pop(0) for _ in list(late) if event.replica == bystander), event]
+
+    found = judged(tmp_path / "run", changed)[1]["peer-heal"]
+    assert found.verdict == verdict and not any("for only" in line for line in found.evidence)
+
+
 def test_losses_whose_sum_overflows_fail_parity(generated):
     huge = [at_step(25, ev.Vote, replica, with_(loss=1.7e308)) for replica in (0, 3)]
     found = judged(generated, *huge)[1]["loss-parity"]

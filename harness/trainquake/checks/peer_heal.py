@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from trainquake.checks.finding import Finding, finding, first_of
 from trainquake.checks.states import differences, rate_pair
-from trainquake.history.events import Vote
+from trainquake.history.events import Rates, Vote
 from trainquake.history.subjects import Rank, Round
 from trainquake.history.timeline import Timeline
 from trainquake.wire import LIGHTHOUSE
@@ -17,6 +17,8 @@ from trainquake.words import counted
 
 #: The steps after a heal over which the healer's learning rate must follow its donor's.
 FOLLOWED_STEPS = 2
+#: A replica's rounds from a heal on, each with the rates that the healer should have there.
+_Guide = Iterator[tuple[Round, Rates | None]]
 
 
 @dataclass
@@ -97,26 +99,14 @@ def _inspect_heal(run: Timeline, attempt: Round, notes: _Notes) -> None:
 
 
 def _follow_rate(run: Timeline, attempt: Round, donor: Round, heal: str, notes: _Notes) -> None:
-    # If the donor is lost, a replica that had the donor's rate does as well.
-    assert donor.sent is not None and donor.sent.state is not None
-    rank, rates = attempt.rank.joined.rank, donor.sent.state.rates
-    others = (each for each in run.lineage.rounds[attempt.key] if each is not donor and not each.quorum.donor)
-    guides = [
-        donor,
-        *(
-            each
-            for each in others
-            if each.rank.joined.rank == rank and each.vote and each.vote.rates == rates
-        ),
-    ]
     followed = 0
-    for guide in guides:
+    for guide in _guides(run, attempt, donor):
         shared = 0
         for mine, theirs in _in_lockstep(attempt, guide):
-            if mine.rates != theirs.rates:
+            if mine.rates != theirs:
                 notes.problems.append(
                     f"{heal}, but at step {mine.step} its learning rate left the donor's"
-                    f" ({rate_pair(mine.rates, theirs.rates)}): is the scheduler in the state dict?"
+                    f" ({rate_pair(mine.rates, theirs)}): is the scheduler in the state dict?"
                 )
                 return
             if (shared := shared + mine.committed) > FOLLOWED_STEPS:
@@ -128,17 +118,35 @@ def _follow_rate(run: Timeline, attempt: Round, donor: Round, heal: str, notes: 
     )
 
 
-def _in_lockstep(*attempts: Round) -> Iterator[list[Vote]]:
-    """Two ranks' votes from these rounds on. Once their rounds differ, so may their schedules."""
-    for mine, theirs in zip(*map(_from, attempts), strict=False):
-        if (
-            mine.key != theirs.key
-            or mine.vote is None
-            or theirs.vote is None
-            or mine.committed != theirs.committed
-        ):
+def _guides(run: Timeline, attempt: Round, donor: Round) -> Iterator[_Guide]:
+    """The donor. If it is lost, a replica that had the donor's rate does as well."""
+    assert donor.sent is not None and donor.sent.state is not None
+    yield ((each, each.vote.rates if each.vote else None) for each in _from(donor))
+    number = attempt.rank.joined.rank
+    for leader in run.lineage.rounds[attempt.key]:
+        if leader.rank.joined.rank or leader.quorum.donor or leader.rank.replica == donor.rank.replica:
+            continue
+        if _rates(run, leader, number) == donor.sent.state.rates:
+            yield ((each, _rates(run, each, number)) for each in _from(leader))
+
+
+def _rates(run: Timeline, leader: Round, number: int) -> Rates | None:
+    """What that rank of the leader's replica voted with. Its own round may have been summed up."""
+    if leader not in (rounds := run.lineage.rounds[leader.key]):
+        return None
+    for each in rounds:
+        if (each.rank.joined.replica_id, each.rank.joined.rank) == (leader.rank.joined.replica_id, number):
+            return each.vote.rates if each.vote else None
+    rest = run.records.uneventful.of(leader.key)
+    return rest.rates.get(number) if rest and leader.committed else None
+
+
+def _in_lockstep(attempt: Round, guide: _Guide) -> Iterator[tuple[Vote, Rates]]:
+    """A rank's votes from this round on, with the guide's rates. Once their rounds differ, so may these."""
+    for mine, (theirs, rates) in zip(_from(attempt), guide, strict=False):
+        if mine.key != theirs.key or mine.vote is None or rates is None or mine.committed != theirs.committed:
             return
-        yield [mine.vote, theirs.vote]
+        yield mine.vote, rates
 
 
 def _from(attempt: Round) -> Iterator[Round]:

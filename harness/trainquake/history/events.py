@@ -19,13 +19,16 @@ class Event(msgspec.Struct, tag_field="type", tag=_tag, kw_only=True, omit_defau
     t: float
 
 
+Rates = tuple[float | None, ...]
+
+
 class State(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Digests of what a rank holds."""
 
     parameters: str
     optimizer: str
     #: None for one that is NaN or infinite.
-    rates: tuple[float | None, ...] = ()
+    rates: Rates = ()
 
 
 # From the controller
@@ -276,7 +279,7 @@ class Vote(LossEvent):
     participants: int
     #: The inner optimizer's steps in this round, before the vote: 0 under DDP.
     updates: int = 0
-    rates: tuple[float | None, ...] = ()
+    rates: Rates = ()
 
 
 class Digest(RankEvent):

@@ -156,6 +156,8 @@ class Lineage:
         holds: dict[str, Commit | None] = {}
         came_with: dict[tuple[int, int, int], dict[str, Commit | None]] = defaultdict(dict)
         latest_at_step: dict[int, Commit] = {}
+        # Another rank may already have spoken for a replica that went back, so each remembers for itself.
+        reached: dict[Rank, Commit | None] = {}
         attempts = [attempt for rank in records.ranks for attempt in rank.rounds]
         attempts.sort(key=attrgetter("quorum.t"))
         for attempt in attempts:
@@ -166,6 +168,8 @@ class Lineage:
             before = brought.setdefault(name, held)
             if held and held.key[2] > step and quorum.rank == 0:
                 before = held
+            if (own := reached.get(rank)) and own.key[2] > quorum.step:
+                before, reached[rank] = own, None
             if before is not None and before.key[2] > quorum.step:
                 # The trainer has loaded an earlier state by itself.
                 if before.step > quorum.max_step and quorum.t <= self._end:
@@ -181,4 +185,4 @@ class Lineage:
                 before = latest_at_step.get(step - 1)
             if before is not None and before is not commit and before not in commit.parents:
                 commit.parents.append(before)
-            holds[name] = latest_at_step[step] = commit
+            holds[name] = latest_at_step[step] = reached[rank] = commit

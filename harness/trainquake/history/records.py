@@ -106,7 +106,7 @@ class Records:
                     elif rank.calm < _KEPT_AFTER_NEWS:
                         rank.calm += 1
                     # Only now has the round before had its held-out loss, and its digest from a device.
-                    elif event.rank and sum_up(rank.rounds[-2]):
+                    elif event.rank and attempt.quorum.step > rank.redoes and sum_up(rank.rounds[-2]):
                         del rank.rounds[-2]
                     attempt.vote = event
                     attempt.committed = event.committed
@@ -159,6 +159,11 @@ class Records:
         rank.rounds.append(attempt := Round(rank, began, quorum, members))
         if quorum.step < quorum.max_step:
             rank.behind.append(attempt)
+        if last and last.vote and last.vote.step > quorum.max_step:
+            # Second tries have the keys of the first, and must not be added to their sums.
+            rank.redoes = max(rank.redoes, last.vote.step)
+            for step in range(quorum.max_step, last.vote.step):
+                self.uneventful.forget((quorum.quorum_id, members, step + 1))
         goes_on = last and last.vote and last.vote.step == quorum.step == quorum.max_step
         if not goes_on or quorum.donor is not None:
             rank.calm = 0

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 
-from trainquake.history.events import State
+from trainquake.history.events import Rates, State
 from trainquake.history.subjects import Round, RoundKey
 
 
 class Uneventful:
     """What is kept of one step's uneventful rounds."""
 
-    __slots__ = ("counts", "losses", "participants", "states", "t")
+    __slots__ = ("counts", "losses", "participants", "rates", "states", "t")
 
     def __init__(self, replicas: int, participants: int) -> None:
         self.participants = participants
-        #: For each rank, the state of the one round that is kept whole. The rounds that are not all had it.
+        #: For each rank, those of the one round that is kept whole. The rounds that are not all had them.
         self.states: dict[int, State | None] = {}
+        self.rates: dict[int, Rates] = {}
         #: For each replica, the sum of those rounds' losses, and their number.
         self.losses = [0.0] * replicas
         self.counts = [0] * replicas
@@ -39,6 +40,9 @@ class Sums:
     def of(self, key: RoundKey) -> Uneventful | None:
         return self._steps.get((key[0], id(key[1]), key[2]))
 
+    def forget(self, key: RoundKey) -> None:
+        self._steps.pop((key[0], id(key[1]), key[2]), None)
+
     def take(self, attempt: Round) -> bool:
         """Enter a committed round, if nothing that a check could ask for is lost by that."""
         vote, sent, digest = attempt.vote, attempt.contribution, attempt.digest
@@ -52,11 +56,11 @@ class Sums:
             state = step.states[vote.rank]
         except KeyError:
             step = self._steps.setdefault(key, Uneventful(self._replicas, vote.participants))
-            step.states[vote.rank] = digest.state
+            step.states[vote.rank], step.rates[vote.rank] = digest.state, vote.rates
             return False
         if vote.participants != step.participants or (state is None and not digest.sampled_out):
             return False
-        if state is not digest.state and state != digest.state:
+        if (state is not digest.state and state != digest.state) or vote.rates != step.rates[vote.rank]:
             return False
         step.losses[vote.replica] += vote.loss
         step.counts[vote.replica] += 1
