@@ -124,7 +124,8 @@ def test_an_ordinary_user_shares_the_allocation_they_are_in(site, tmp_path):
         'faults = [{ kind = "host-loss", target = "replica:1", at_step = 4 }]\n'
         'expect = { skip = ["loss-parity"], max_recovery = "2m" }'
     )
-    closed = [folder for folder in Path(sys.base_prefix).parents if not folder.stat().st_mode & 0o001]
+    above = {*Path(sys.base_prefix).parents, *Path(sys.prefix).parents}
+    closed = sorted(folder for folder in above if not folder.stat().st_mode & 0o001)
     for number, folder in enumerate(closed):
         (top := Path(f"/run/open-{number}")).mkdir(mode=0o755)
         say("mount", "-t", "overlay", "overlay", "-o", f"lowerdir={top}:{folder}", str(folder))
