@@ -5,5 +5,7 @@ ARG BASE=rocm/pytorch:rocm10.1.0_ubuntu24.04_py3.12_pytorch_release_2.13.0
 FROM ${BASE}
 
 RUN python3 -c "import sys, torch; sys.exit(int((torch.version.hip or '0').split('.')[0]) < 7 and 'the base needs ROCm 7 or later')"
+# RCCL asks for this on MI300.
+ENV HSA_NO_SCRATCH_RECLAIM=1
 COPY install-stack /tmp/install-stack
 RUN sh /tmp/install-stack && rm /tmp/install-stack

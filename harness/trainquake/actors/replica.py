@@ -90,15 +90,18 @@ class ReplicaActor(Actor):
         running = asyncio.ensure_future(run())
         await asyncio.wait([failure, running], return_when=asyncio.FIRST_COMPLETED)
         self._attempts.finished()
-        return failure.result() if failure.done() else "", started.is_set(), await self._stop(processes)
+        report = failure.result() if failure.done() else ""
+        # A host that is known to be lost has used up its patience already.
+        patience = 0 if _HOST_LOST in report else self._policy["patience"]
+        return report, started.is_set(), await self._stop(processes, patience)
 
-    async def _stop(self, processes: Any) -> bool:
+    async def _stop(self, processes: Any, patience: float) -> bool:
         async def stop() -> None:
             await processes.stop()
 
         # It can block for half a minute.
         with contextlib.suppress(Exception):
-            await asyncio.wait_for(stop(), self._policy["patience"] + 5)
+            await asyncio.wait_for(stop(), patience + 5)
             return True
         return False
 

@@ -105,7 +105,7 @@ class DockerBackend:
                 labels={RUN_LABEL: run, HOST_LABEL: name},
                 network=run,
                 networking_config={run: api.create_endpoint_config(aliases=[alias] if alias else None)},
-                **options_for(self._plan, self._ledger.run_folder, with_gpus=bool(slot.gpus)),
+                **options_for(self._plan, self._ledger.run_folder, for_lighthouse=replica == LIGHTHOUSE),
             )
             api.start(container)
             address = api.inspect_container(container)["NetworkSettings"]["Networks"][run]["IPAddress"]
@@ -146,8 +146,9 @@ class DockerBackend:
         return ": ".join(filter(None, (f"its container {how}", *said)))
 
 
-def options_for(plan: Plan, run_folder: Path, with_gpus: bool) -> dict[str, Any]:
+def options_for(plan: Plan, run_folder: Path, for_lighthouse: bool) -> dict[str, Any]:
     place, command = plan.profile.docker, plan.job.command
+    with_gpus = plan.profile.device != "cpu" and not for_lighthouse
     needed = [Mount(source=plan.folder)] if command and place.workdir is None else []
     if any("{run_dir}" in word for word in command or ()) or plan.job.orchestrator == "checkpoint-restart":
         needed.append(Mount(source=str(run_folder)))
@@ -175,6 +176,9 @@ def options_for(plan: Plan, run_folder: Path, with_gpus: bool) -> dict[str, Any]
     if any("infiniband" in device for device in devices):
         # RDMA pins its buffers.
         options["cap_add"].append("IPC_LOCK")
+    if not for_lighthouse:
+        options["cap_add"] += [name for name in place.capabilities if name not in options["cap_add"]]
+        options["security_opt"] = list(place.security_options)
     options["devices"] = [
         {"PathOnHost": each, "PathInContainer": each, "CgroupPermissions": "rwm"} for each in devices
     ]

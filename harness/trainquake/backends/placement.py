@@ -28,16 +28,18 @@ THIS_MACHINE = "localhost"
 @dataclass
 class Slot:
     machine: str
-    #: Each GPU, with the lock that claims it.
-    gpus: dict[str, IO[bytes]] = field(default_factory=dict)
+    gpus: list[str] = field(default_factory=list)
+    #: Set where hosts share GPUs. RCCL and NCCL refuse two ranks on one GPU of what they take for one host.
+    host_id: str = ""
 
     def env(self, device: str) -> dict[str, str]:
         names = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")[: 1 + (device == "rocm")]
-        return dict.fromkeys(names, ",".join(self.gpus)) if self.gpus else {}
+        visible = dict.fromkeys(names, ",".join(self.gpus)) if self.gpus else {}
+        return visible | ({"NCCL_HOSTID": self.host_id} if self.host_id else {})
 
-    def free(self) -> None:
-        for lock in self.gpus.values():
-            lock.close()
+
+def _hosts_per_gpu(plan: Plan) -> int:
+    return getattr(plan.profile.place, "hosts_per_gpu", 1)
 
 
 def pool_of(plan: Plan, here: bool) -> list[str]:
@@ -60,7 +62,7 @@ def vet_room(plan: Plan, machines: int, pool: list[str]) -> None:
             f"is {plan.hosts_per_replica}, with only {counted(machines, 'machine')}",
             f"{table}.nodes_per_replica",
         )
-    if plan.gpus_per_host and hosts > machines * (len(pool) // plan.gpus_per_host):
+    if plan.gpus_per_host and hosts > machines * (len(pool) // plan.gpus_per_host) * _hosts_per_gpu(plan):
         need = f"{counted(hosts, 'host')} with {counted(plan.gpus_per_host, 'GPU')} each"
         have = f"{counted(machines, 'machine')} with {len(pool)}"
         raise BadInput(
@@ -75,6 +77,8 @@ class Placement:
         self._machines = machines
         self._pool = pool
         self._slots: dict[int, list[Slot]] = {}
+        #: The lock that claims each GPU in use, by machine and GPU.
+        self._claims: dict[tuple[str, str], IO[bytes]] = {}
         self._given: set[int] = set()
         self._losses: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -94,10 +98,15 @@ class Placement:
             waiting.pause("other runs hold the GPUs")
 
     def close(self) -> None:
-        for slots in self._slots.values():
-            for slot in slots:
-                slot.free()
         self._slots.clear()
+        self._free_unused()
+
+    def _users(self) -> Counter[tuple[str, str]]:
+        return Counter((slot.machine, gpu) for slots in self._slots.values() for slot in slots for gpu in slot.gpus)
+
+    def _free_unused(self) -> None:
+        for key in self._claims.keys() - self._users().keys():
+            self._claims.pop(key).close()
 
     def _reserve(self) -> bool:
         """All or nothing: two runs with half each would wait for each other."""
@@ -110,7 +119,6 @@ class Placement:
     def _move(self, replica: int) -> None:
         for slot in self._slots.pop(replica):
             self._losses[slot.machine] += 1
-            slot.free()
         placed = self._place(replica)
         assert placed, "what was just freed is still free"
 
@@ -119,23 +127,30 @@ class Placement:
         slots = self._slots[replica] = []
         for machine in sorted(self._machines, key=lambda machine: (load[machine], self._losses[machine])):
             if len(slots) < self._plan.hosts_per_replica and (slot := self._claim(machine)):
+                if slot.gpus and _hosts_per_gpu(self._plan) > 1:
+                    slot.host_id = f"replica-{replica}.{len(slots)}"
                 slots.append(slot)
+        self._free_unused()
         return len(slots) == self._plan.hosts_per_replica
 
     def _claim(self, machine: str) -> Slot | None:
-        slot = Slot(machine)
-        for gpu in self._pool:
-            if len(slot.gpus) < self._plan.gpus_per_host:
-                lock = _lock_file(f"{machine.rpartition('@')[2]} {gpu}")
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    slot.gpus[gpu] = lock
-                except BlockingIOError:
-                    lock.close()
-        if len(slot.gpus) == self._plan.gpus_per_host:
-            return slot
-        slot.free()
-        return None
+        slot, users = Slot(machine), self._users()
+        for gpu in sorted(self._pool, key=lambda gpu: users[machine, gpu]):
+            has_room = users[machine, gpu] < _hosts_per_gpu(self._plan)
+            if len(slot.gpus) < self._plan.gpus_per_host and has_room and self._hold(machine, gpu):
+                slot.gpus.append(gpu)
+        return slot if len(slot.gpus) == self._plan.gpus_per_host else None
+
+    def _hold(self, machine: str, gpu: str) -> bool:
+        if (machine, gpu) not in self._claims:
+            lock = _lock_file(f"{machine.rpartition('@')[2]} {gpu}")
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                lock.close()
+                return False
+            self._claims[machine, gpu] = lock
+        return True
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:

@@ -27,6 +27,7 @@ def manifest(plan: Plan, run: str, host: str, for_lighthouse: bool) -> Document:
         volumes.append({"name": f"trainquake-{number}", "hostPath": {"path": mount.source}})
         mounts.append({"name": f"trainquake-{number}", "mountPath": mount.at, "readOnly": mount.read_only})
     added = ["NET_ADMIN"] if place.network_faults and has_network_faults(plan) else []
+    added += [] if for_lighthouse else [name for name in place.capabilities if name not in added]
     container = {
         "name": "host",
         "image": place.image,

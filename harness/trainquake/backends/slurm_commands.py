@@ -66,10 +66,16 @@ def request(plan: Plan, for_lighthouse: bool) -> list[str]:
         values["cpus-per-task"] = place.cpus or max(
             1, (plan.job.ranks_per_replica or 1) // place.nodes_per_replica
         )
-        values["mem"] = place.memory and f"{place.memory >> 20}M"
+        values["mem"] = f"{place.memory >> 20}M" if place.memory else _whole_node_memory(place.flags)
         values["gres" if place.gres else "gpus-per-node"] = place.gres or plan.gpus_per_host
     extra = _without_resources(place.flags) if for_lighthouse else place.flags
     return [*(f"--{name}={value}" for name, value in values.items() if value), *extra]
+
+
+def _whole_node_memory(flags: list[str]) -> str | None:
+    """--exclusive grants every CPU of a node, but only the memory that was asked for. 0 asks for all."""
+    asked = any(flag.startswith("--mem") and not flag.startswith("--mem-bind") for flag in flags)
+    return "0" if "--exclusive" in flags and not asked else None
 
 
 def _without_resources(flags: list[str]) -> list[str]:

@@ -15,9 +15,20 @@ from trainquake.runner.cluster import Cluster
 from trainquake.runner.host_loss import HostLosses
 from trainquake.runner.journal import Journal
 from trainquake.runner.spawner import Spawner
+from trainquake.scenario.models import MonarchSettings
 from trainquake.scenario.plan import Plan
 from trainquake.wire import LIGHTHOUSE, Message
 from trainquake.words import exit_status
+
+#: With Monarch's defaults, in seconds. Each would end a silent host's processes before `patience` is over.
+_OTHER_TIMEOUTS = {
+    "MESSAGE_DELIVERY_TIMEOUT": 30,
+    "PENDING_ACTOR_DELIVERY_TIMEOUT": 30,
+    "CHANNEL_RECONNECT_TIMEOUT": 60,
+    "CHANNEL_TCP_KEEPALIVE_IDLE": 60,
+    "MESH_ORPHAN_TIMEOUT": 60,
+    "MESH_SUPERVISION_WATCHDOG_TIMEOUT": 120,
+}
 
 
 class Monarch(Orchestrator):
@@ -130,13 +141,8 @@ class Monarch(Orchestrator):
 
     def _serve(self, replica: int, node: int, name: str, *arguments: str) -> None:
         settings, host = self._plan.job.monarch, self._cluster.hosts(replica)[node]
-        poll, patience = (f"{math.ceil(value * 1000)}ms" for value in (settings.poll, settings.patience))
         env = {
-            "HYPERACTOR_MESH_SUPERVISION_POLL_FREQUENCY": poll,
-            "HYPERACTOR_MESH_GET_ACTOR_STATE_MAX_IDLE": patience,
-            "HYPERACTOR_MESH_GET_PROC_STATE_MAX_IDLE": patience,
-            # A trainer that is waiting in a collective never leaves by itself.
-            "HYPERACTOR_PROCESS_EXIT_TIMEOUT": "1s",
+            **timeout_variables(settings),
             "MONARCH_FILE_LOG": "error",
             **(IMPORT_ENV if self._plan.job.command is None else {}),
             **host.env,
@@ -145,6 +151,19 @@ class Monarch(Orchestrator):
         log = f"monarch-{name}.{re.sub(r'[^a-zA-Z0-9.-]', '-', host.name)}.log"
         request = {"service": name, "incarnation": None, "cwd": None, "log": log, "env": env}
         self._spawner.start(replica, node, request | {"argv": [f"trainquake.actors.{name}", *arguments]})
+
+
+def timeout_variables(settings: MonarchSettings) -> dict[str, str]:
+    patience = settings.patience
+    seconds = {
+        "MESH_SUPERVISION_POLL_FREQUENCY": settings.poll,
+        "MESH_GET_ACTOR_STATE_MAX_IDLE": patience,
+        "MESH_GET_PROC_STATE_MAX_IDLE": patience,
+        # A trainer that is waiting in a collective never leaves by itself.
+        "PROCESS_EXIT_TIMEOUT": 1,
+        **{name: max(default, 1.5 * patience) for name, default in _OTHER_TIMEOUTS.items()},
+    }
+    return {f"HYPERACTOR_{name}": f"{math.ceil(value * 1000)}ms" for name, value in seconds.items()}
 
 
 def vet(plan: Plan) -> None:

@@ -19,7 +19,7 @@ from trainquake.runner.run import carry_out, prepare
 from trainquake.scenario.faults import Fault
 from trainquake.scenario.loading import load_profile, load_scenario, with_settings
 from trainquake.scenario.models import Expect, Job, Profile, Scenario, Timeouts
-from trainquake.scenario.plan import resolve_timeouts
+from trainquake.scenario.timeouts import resolve_timeouts
 from trainquake.starter import PROFILE
 
 _MARKER_KEYS = {"chaos": ("seed", "time_scale"), "chaos_expect": ("fail", "inconclusive")}

@@ -80,8 +80,9 @@ class Timeouts(Model):
 class MonarchSettings(Model):
     #: After this many restarts on one host, the next failure leads to another host.
     restarts_in_place: Annotated[Whole, Field(ge=0, le=1000)] = 3
-    #: How often Monarch looks for dead processes, and how long a process or a host may be silent.
+    #: How often Monarch looks for dead processes.
     poll: Interval = 0.5
+    #: How long a process or a host may be silent. If it is left out, the plan raises it to suit the timeouts.
     patience: Interval = 10.0
 
 

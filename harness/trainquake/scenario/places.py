@@ -44,10 +44,17 @@ def _absolute(path: str) -> str:
     return path
 
 
+def _capability(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z]+(_[A-Za-z]+)*", name):
+        raise ValueError(f'{brief(name)} is not a capability; write for instance ["IPC_LOCK", "SYS_PTRACE"]')
+    return name.upper().removeprefix("CAP_")
+
+
 Name = Annotated[Text, Field(min_length=1)]
 Words = Annotated[list[Name], BeforeValidator(_words)]
 Size = Annotated[int, BeforeValidator(_size)]
 Absolute = Annotated[Text, AfterValidator(_absolute)]
+Capabilities = Annotated[list[Annotated[Text, AfterValidator(_capability)]], BeforeValidator(_words)]
 Variables = Annotated[dict[str, Text], AfterValidator(_variable_names)]
 
 
@@ -91,6 +98,8 @@ class Divided(Place):
 
     #: Those of each machine that may be used: how many, or their numbers.
     gpus: list[Annotated[Whole, Field(ge=0)]] | None = None
+    #: How many hosts of a run may share one GPU.
+    hosts_per_gpu: Annotated[Count, Field(le=64)] = 1
 
     @field_validator("gpus", mode="before")
     @classmethod
@@ -137,6 +146,9 @@ class Docker(Remote, Divided):
     shm_size: Size = 1 << 30
     memory: Size | None = None
     user: Name | None = None
+    #: As docker run's --cap-add and --security-opt, for the replicas' containers.
+    capabilities: Capabilities = Field(default_factory=list)
+    security_options: Words = Field(default_factory=list)
     #: No route from the containers to anywhere else.
     internal: bool = False
     network_faults: bool = True
@@ -192,6 +204,8 @@ class Kubernetes(Remote):
     gpu_resource: Name | None = None
     resources: dict[str, Text] = Field(default_factory=dict)
     shm_size: Size = 1 << 30
+    #: For the replicas' pods. RDMA needs IPC_LOCK.
+    capabilities: Capabilities = Field(default_factory=list)
     node_selector: dict[str, Text] = Field(default_factory=dict)
     labels: dict[str, Text] = Field(default_factory=dict)
     annotations: dict[str, Text] = Field(default_factory=dict)

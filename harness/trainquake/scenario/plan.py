@@ -19,8 +19,9 @@ from trainquake.scenario.faults import AnyFault, Fault
 from trainquake.scenario.models import FORMAT, Expect, Format, Job, Profile, Scenario, Schedule
 from trainquake.scenario.places import BACKENDS
 from trainquake.scenario.schedules import Entry
+from trainquake.scenario.timeouts import monarch_patience, resolve_timeouts
 from trainquake.scenario.values import LONGEST
-from trainquake.workloads import DEFAULT_WORKLOAD, WORKLOADS, workload_named
+from trainquake.workloads import DEFAULT_WORKLOAD, workload_named
 
 MAX_OCCURRENCES = 100_000
 DEFAULT_STEPS = 50
@@ -150,6 +151,8 @@ def make_plan(
     except BadInput as error:
         raise (error.inside(scenario.source) if scenario.source else error) from None
     first_due = {occurrence.entry: occurrence.at for occurrence in reversed(occurrences)}
+    outages = sorted((each.duration, each.entry) for each in occurrences if each.duration is not None)
+    longest_outage = {entry: duration for duration, entry in outages}
     return Plan(
         name=scenario.name,
         description=scenario.description,
@@ -162,7 +165,7 @@ def make_plan(
         expect=expect,
         faults=scenario.faults,
         occurrences=occurrences,
-        warnings=list(vetting.warnings(job, scenario.faults, expect, first_due)),
+        warnings=list(vetting.warnings(job, scenario.faults, expect, first_due, longest_outage)),
         schedule=scenario.schedule,
         notes=[f"faults[{index}]: {entry.note}" for index, entry in enumerate(entries) if entry.note],
         repeat=repeat,
@@ -198,7 +201,9 @@ def _resolve_job(scenario: Scenario, profile: Profile, time_scale: float, entrie
         if job.command is None:
             filled |= _workload_defaults(job, scenario)
         job = Job(**{**job.given(), **filled})
-        return Job(**{**job.given(), "timeouts": resolve_timeouts(job)})
+        timeouts = resolve_timeouts(job)
+        monarch = job.monarch.given() | {"patience": monarch_patience(job, timeouts)}
+        return Job(**{**job.given(), "timeouts": timeouts, "monarch": monarch})
     except BadInput as error:
         raise BadInput(problems=[(f"job.{key}", text) for key, text in error.problems]) from None
 
@@ -232,24 +237,6 @@ def _workload_defaults(job: Job, scenario: Scenario) -> dict[str, Any]:
     workload = workload_named(filled["workload"])
     filled["options"] = workload.resolve_options(job.model_copy(update=filled), scenario.folder)
     return filled
-
-
-def resolve_timeouts(job: Job) -> dict[str, float]:
-    given = job.timeouts.model_dump(exclude_none=True)
-    # A workload that is slow to start or to step would fail the quickest defaults.
-    pace = workload_named(job.workload).pace if job.workload in WORKLOADS else 1
-    collective = given.get("collective", 2.0 * pace)
-    join = given.get("join", collective + 0.5)
-    defaults = {
-        "heartbeat": min(pace, 3.0),
-        "join": join,
-        "start": 60.0 * pace,
-        "run": (job.duration or 0) + 3600,
-    }
-    # torchft's variables would override a user's own code, so a command gets only what was asked for.
-    if job.command is None:
-        defaults |= {"collective": collective, "quorum": max(60.0 * pace, 4 * join, 2 * job.restart_delay)}
-    return defaults | given
 
 
 def _occurrences(entries: list[Entry], job: Job) -> list[Occurrence]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 
 from trainquake.errors import BadInput
@@ -10,6 +11,9 @@ from trainquake.scenario.faults.network import NetworkFault
 from trainquake.scenario.models import Expect, Job
 from trainquake.wire import LIGHTHOUSE
 from trainquake.words import counted, seconds
+
+#: Linux sends a lost segment again at least this often.
+_LONGEST_BACK_OFF = 120.0
 
 
 def refuse_mismatches(job: Job, faults: list[Fault], expect: Expect, max_down: int | None) -> None:
@@ -56,14 +60,53 @@ def join_warning(join: float, collective: float) -> str:
 
 
 def warnings(
-    job: Job, faults: list[Fault], expect: Expect, first_due: Mapping[int, float | None]
+    job: Job,
+    faults: list[Fault],
+    expect: Expect,
+    first_due: Mapping[int, float | None],
+    longest_outage: Mapping[int, float],
 ) -> Iterator[str]:
     yield from _timeout_warnings(job, expect)
     for index, fault in enumerate(faults):
+        for member, _ in fault.choices:
+            traced = getattr(member, "duration", None) == "trace"
+            lasts = longest_outage.get(index, 0.0) if traced else member.lasts
+            yield from (f"faults[{index}]: {text}" for text in _outlasted(member, lasts, job, expect))
         at = first_due.get(index)
         too_late = (fault.at_step or 0) > (job.steps or float("inf")) or (at or 0) > (job.duration or at or 0)
         if index not in first_due or too_late:
             yield f"faults[{index}] is not due before the job ends, so the run will be inconclusive"
+
+
+def _outlasted(fault: Fault, lasts: float, job: Job, expect: Expect) -> Iterator[str]:
+    """The timeouts that will end more than this fault was aimed at."""
+    patience, quorum = job.monarch.patience, job.timeouts.quorum
+    is_cut, at_lighthouse = isinstance(fault, NetworkFault), fault.target == "lighthouse"
+    if job.orchestrator == "monarch" and fault.kind == "host-loss" and patience >= expect.max_recovery:
+        yield (
+            f"Monarch takes job.monarch.patience ({seconds(patience)}) to notice a lost host,"
+            f" which uses up all of expect.max_recovery ({seconds(expect.max_recovery)})"
+        )
+    # A replica that is silenced for ever is meant to be given up.
+    if not fault.blocks or fault.in_rank or (math.isinf(lasts) and not at_lighthouse):
+        return
+    what = f"{fault.kind} lasts {seconds(lasts)}"
+    # Monarch's manager is on the lighthouse's host.
+    unheard = at_lighthouse or getattr(fault, "far_side", "all") in ("all", "lighthouse")
+    silence = lasts + is_cut * min(lasts, _LONGEST_BACK_OFF)
+    if job.orchestrator == "monarch" and not fault.fatal and unheard and silence >= patience:
+        back_off = f", or {seconds(silence)} with TCP's back-off" * (lasts < patience)
+        outcome = "the whole job" if is_cut and at_lighthouse else "the victim"
+        yield (
+            f"{what}{back_off}, and job.monarch.patience is {seconds(patience)}:"
+            f" Monarch may restart {outcome}. Raise it, unless that is what you are testing"
+        )
+    left = job.replicas - max(len(fault.aim.group(job.replicas)), fault.burst or 1)
+    if quorum and lasts >= quorum and (is_cut or at_lighthouse or left < (job.min_replicas or 1)):
+        yield (
+            f"{what}, and job.timeouts.quorum is {seconds(quorum)}:"
+            " replicas that wait for a quorum meanwhile may give up"
+        )
 
 
 def _timeout_warnings(job: Job, expect: Expect) -> Iterator[str]:

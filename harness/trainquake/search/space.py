@@ -10,7 +10,7 @@ from typing import Any
 from trainquake.scenario.faults import KINDS, Fault
 from trainquake.scenario.faults.base import PHASES
 from trainquake.scenario.models import Job
-from trainquake.scenario.plan import resolve_timeouts
+from trainquake.scenario.timeouts import resolve_timeouts
 
 #: Picks one of its options. They come simplest first.
 Choose = Callable[[Sequence[Any]], Any]
