@@ -5,8 +5,10 @@ BIN := $(VENV)/bin
 ARGS ?=
 
 LABS := test-docker test-slurm test-kubernetes test-ssh
+IN_LAB := LAB_VENV=$(abspath $(VENV)) containers/lab/lab run
 
-.PHONY: chaos suites test test-slow test-soak $(LABS) lint repeat repeat-stack bench bench-checks
+.PHONY: chaos suites test test-slow test-soak $(LABS) rehearsal rehearsal-short
+.PHONY: lint repeat repeat-stack bench bench-checks
 
 ## Break a real torchft job, and judge its recovery.
 chaos: $(VENV)/installed
@@ -30,13 +32,22 @@ test-soak: $(VENV)/installed
 ## Start that backend's lab, which needs root, and run the contract and the backend's own tests in it.
 ## A lab's TMPDIR goes with it, so the tests' folders are kept outside.
 $(LABS): test-%: $(VENV)/installed
-	LAB_VENV=$(abspath $(VENV)) containers/lab/lab run $* env PYTEST_DEBUG_TEMPROOT=/tmp \
-		pytest tests/backends -p no:cacheprovider -m "not soak" $(ARGS)
+	$(IN_LAB) $* env PYTEST_DEBUG_TEMPROOT=/tmp pytest tests/backends -p no:cacheprovider -m "not soak" $(ARGS)
+
+## The nightly's own steps and profiles on a CPU, in the Docker and SLURM labs. It needs root, and about an hour.
+rehearsal: $(VENV)/installed
+	$(BIN)/python containers/rehearsal/night.py
+	$(IN_LAB) docker python containers/rehearsal/rehearse.py
+	$(IN_LAB) slurm python containers/rehearsal/rehearse.py
+
+rehearsal-short: $(VENV)/installed
+	$(IN_LAB) docker python containers/rehearsal/rehearse.py --short
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy containers/rehearsal
 
 ## Look for flakes: the recovery suite ten times, stopping at the first red.
 repeat: $(VENV)/installed

@@ -2,7 +2,7 @@
 
 import pytest
 
-from trainquake import ConnectionReset, HostLoss, Job, LinkDown, Partition
+from trainquake import ConnectionReset, HostLoss, Job, LinkDown, Partition, load_scenario
 
 
 def three_replicas(sync="ddp"):
@@ -45,7 +45,10 @@ def test_reset_connections(chaos, sync):
 
 
 def test_a_bad_network_only_slows_the_job(chaos):
-    run = chaos.run("bad-network")
+    scenario = load_scenario("bad-network")
+    # After the reset, the survivors wait out a collective and then the join timeout.
+    longer = Job(duration=scenario.job.duration + 2 * chaos.timeouts.join).over(scenario.job)
+    run = chaos.run(scenario.model_copy(update={"job": longer}))
     run.assert_quorum_continuity()
     run.assert_loss_parity()
 

@@ -266,9 +266,7 @@ def test_a_check_that_crashes_is_inconclusive(monkeypatch):
 def test_a_profile_that_asks_for_rocm_cannot_pass_on_cpu():
     model = Model().train(20).end()
     plan = model.timeline().plan.model_copy(update={"profile": Profile(device="rocm")})
-    assert Timeline(plan, model.events).gaps == [
-        "the profile asks for rocm, but replica 0 ran on cpu with ProcessGroupGloo"
-    ]
+    assert Timeline(plan, model.events).gaps == ["the profile asks for rocm, but replica 0 ran on cpu"]
 
 
 @pytest.mark.parametrize("checkpoint", [0, 5])

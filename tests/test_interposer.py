@@ -162,7 +162,7 @@ def test_a_run_sends_it_to_the_hosts_and_takes_its_hits_as_proof(client, tmp_pat
     assert [fault.landed for fault in run.faults] == [True] * 4
     assert run.faults[2].proof == "calls that hung: 1; its communicator was aborted"
     assert [vote.step for vote in events(run, ev.Vote) if not vote.committed] == [2, 8, 14]
-    assert run.summary == "the profile asks for cuda, but replica 0 ran on cpu with ProcessGroupGloo"
+    assert run.summary == "the profile asks for cuda, but replica 0 ran on cpu"
 
 
 def test_a_gloo_job_is_pointed_to_the_collective_faults(quake):

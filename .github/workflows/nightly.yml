@@ -20,7 +20,7 @@ concurrency:
 jobs:
   suites:
     runs-on: [self-hosted, linux, mi300]
-    timeout-minutes: 720
+    timeout-minutes: 1200
     env:
       # The controller needs no GPU build of torch: the job runs in the image.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -35,9 +35,18 @@ jobs:
       - name: Remove what an earlier night left
         run: .venv/bin/trainquake cleanup
 
+      - name: Try the cluster with a short job
+        timeout-minutes: 30
+        # This shell fails the step if any part of the pipe fails.
+        shell: bash
+        run: |
+          mkdir -p reports
+          .venv/bin/trainquake doctor --cluster containers/profiles/mi300-docker.toml | tee reports/doctor.txt
+
       - name: Run the suites
-        # Shorter than the job's limit, so that the steps below still run.
-        timeout-minutes: 660
+        # Shorter than the job's limit, so that the steps below still run. The first night, with no
+        # baselines in the cache, is the longest: see docs/nightly.md.
+        timeout-minutes: 1080
         env:
           TESTS: ${{ inputs.tests }}
         run: exec .venv/bin/pytest suites/ -k "$TESTS" --chaos-cluster containers/profiles/mi300-docker.toml
@@ -53,6 +62,7 @@ jobs:
             cat reports/latest/summary.md
           else
             echo "**No verdict:** pytest did not get as far as its reports."
+            if [ -f reports/doctor.txt ]; then echo && sed 's/^/    /' reports/doctor.txt; fi
           fi >> "$GITHUB_STEP_SUMMARY"
 
       - name: Publish JUnit
@@ -67,4 +77,6 @@ jobs:
         uses: actions/upload-artifact@v4
         with:
           name: reports
-          path: reports/pytest-*
+          path: |
+            reports/pytest-*
+            reports/doctor*

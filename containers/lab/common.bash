@@ -54,6 +54,8 @@ start_docker() {
     "$python" "$LAB_SOURCE/image.py" image.tar
     await docker version
     docker load --quiet --input image.tar >/dev/null
+    # What any profile needs in order to use that image.
+    printf 'python = "%s"\nmounts = [%s]\n' "$python" "$mounts" >image.toml
 }
 
 # The profile: the laptop's job with timeouts for cold starts, and then the backend's table from standard input.

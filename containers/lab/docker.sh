@@ -5,6 +5,5 @@ start_docker
 write_profile <<END
 [docker]
 image = "lab.invalid/empty:1"
-python = "$python"
-mounts = [$mounts]
+$(cat image.toml)
 END

@@ -36,6 +36,8 @@ SlurmdParameters=config_overrides
 NodeName=lab-[1-4] CPUs=4 RealMemory=4000 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
+# The partition of mi300-slurm.toml.
+PartitionName=mi300 Nodes=ALL PriorityTier=1
 END
 slurmctld -c
 for number in 1 2 3 4; do

@@ -18,18 +18,27 @@ from trainquake.scenario.faults import KINDS
 from trainquake.scenario.models import Profile, Scenario
 from trainquake.scenario.places import BACKENDS
 from trainquake.scenario.plan import make_plan
-from trainquake.words import counted
+from trainquake.words import counted, listed
 
-TESTED = {"torch": "2.13", "torchft": "0.2"}
+#: The releases that the suites pass with, and the nightly build of torchft that they pass with.
+TESTED = {
+    "torch": ("2.13",),
+    "torchft": ("0.2", "2026.10.26"),
+    "torchmonarch": ("0.7",),
+    "torchtitan": ("0.3",),
+}
+#: Only "broken" means that runs will fail.
+Status = Literal["ok", "warning", "missing", "broken"]
 
 # In a process of its own: the controller never imports torch, and a broken stack may crash.
 _LOOK = """
-import json
-from importlib.metadata import version
+import json, sys
 import torch, torchft
-from trainquake.probe.torchft_api import unknown_names
+from trainquake.agent.host import versions
+from trainquake.probe.torchft_names import unknown_names
 print(json.dumps({
-    "torch": torch.__version__, "torchft": version("torchft"), "unknown": unknown_names(),
+    "torch": torch.__version__, "torchft": versions(sys.path).get("torchft", "of unknown version"),
+    "unknown": unknown_names(),
     "gpus": torch.cuda.device_count(), "device": "rocm" if torch.version.hip else "cuda",
     "rccl": list(torch.cuda.nccl.version()[:3]) if torch.cuda.is_available() else None,
 }))
@@ -38,8 +47,7 @@ print(json.dumps({
 
 class Line(NamedTuple):
     section: str
-    #: Only "broken" stops every run.
-    status: Literal["ok", "warning", "missing", "broken"]
+    status: Status
     what: str
     advice: str = ""
 
@@ -72,6 +80,12 @@ def examine() -> Iterator[Line]:
         )
 
 
+def version_line(section: str, name: str, version: str) -> Line:
+    if name not in TESTED or any(f"{version}.".startswith(f"{each}.") for each in TESTED[name]):
+        return Line(section, "ok", f"{name} {version}")
+    return Line(section, "warning", f"{name} {version}", f"trainquake is tested with {listed(TESTED[name])}")
+
+
 def _backend(name: str) -> Line:
     """Whether `--backend NAME` would run, with no profile."""
     try:
@@ -90,13 +104,10 @@ def _stack() -> Iterator[Line]:
         yield Line("Stack", "broken", f"torch and torchft cannot be imported: {error}", f"pip install {fix}")
         return
     seen = json.loads(look.stdout.splitlines()[-1])
-    for name, tested in TESTED.items():
-        known = seen[name].startswith(f"{tested}.")
-        advice = "" if known else f"trainquake is tested with {tested}"
-        yield Line("Stack", "ok" if known else "warning", f"{name} {seen[name]}", advice)
+    yield from (version_line("Stack", name, seen[name]) for name in ("torch", "torchft"))
     if seen["unknown"]:
         what = f"the probe needs {', '.join(seen['unknown'])}"
-        yield Line("Stack", "broken", what, f"pip install 'torchft=={TESTED['torchft']}.*'")
+        yield Line("Stack", "broken", what, f"pip install 'torchft=={TESTED['torchft'][0]}.*'")
     if seen["rccl"] is None:
         advice = "this machine has one, so install torch's build for it" if abilities.gpu_here() else ""
         yield Line(

@@ -20,9 +20,10 @@ def versions(search_path: Iterable[str], root: Path = Path("/")) -> dict[str, st
     """Read from files: importing torch would take seconds. Each rank reports the RCCL that it has loaded."""
     found = {"python": "{}.{}.{}".format(*sys.version_info)}
     for folder in filter(os.path.isdir, search_path):
-        for entry in os.listdir(folder):
-            name, _, version = entry.removesuffix(".dist-info").partition("-")
-            if entry.endswith(".dist-info") and name in _PACKAGES:
+        # A nightly build has a name of its own, and overwrites the release's files, or the reverse.
+        for entry in sorted(Path(folder).glob("torch*.dist-info"), key=os.path.getmtime, reverse=True):
+            name, _, version = entry.stem.partition("-")
+            if (name := name.removesuffix("_nightly")) in _PACKAGES:
                 found.setdefault(name, version)
     rocm = root / os.environ.get("ROCM_PATH", "/opt/rocm").lstrip("/")
     if version := _text(rocm / ".info" / "version"):

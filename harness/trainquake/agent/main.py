@@ -47,7 +47,9 @@ class Agent:
             "tell": self.door.tell,
             **dict.fromkeys(("arm", "disarm", "release", "resume"), self.probes.broadcast),
         }
-        facts = {"versions": host.versions(sys.path), "gpus": host.gpus(), "rdma": host.has_rdma()}
+        # The agent itself ignores PYTHONPATH, and what it starts does not.
+        search_path = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *sys.path]
+        facts = {"versions": host.versions(search_path), "gpus": host.gpus(), "rdma": host.has_rdma()}
         lacks = self.network.prepare(head["isolated"]) if head["network_faults"] else {}
         place = {"address": self.network.address, "interface": self.network.interface, "port": self.port}
         uplink.send({"op": "hello", "machine": socket.gethostname(), "lacks": lacks, **place, **facts})

@@ -102,7 +102,9 @@ class Placement:
         self._free_unused()
 
     def _users(self) -> Counter[tuple[str, str]]:
-        return Counter((slot.machine, gpu) for slots in self._slots.values() for slot in slots for gpu in slot.gpus)
+        return Counter(
+            (slot.machine, gpu) for slots in self._slots.values() for slot in slots for gpu in slot.gpus
+        )
 
     def _free_unused(self) -> None:
         for key in self._claims.keys() - self._users().keys():

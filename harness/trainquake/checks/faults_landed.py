@@ -53,6 +53,8 @@ def unproven(run: Timeline) -> Iterator[tuple[int, str]]:
             reason = f"{fault.label()} fell due, but {_never_ready(fault.firing_phase)}"
         else:
             why = last.missed.reason if last.missed else "it met nothing to act on"
+            if fault.needs == "rccl" and not last.missed:
+                why = f"the rank made no such call of RCCL or NCCL; the replicas use {run.process_group}"
             reason = f"{last.label} did not land: {why}"
         yield plan.occurrences[occurrence].entry, reason
     for entry in sorted(set(range(len(plan.faults))) - {plan.occurrences[index].entry for index in owed}):

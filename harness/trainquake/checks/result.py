@@ -14,7 +14,7 @@ from trainquake.history.events import FORMAT
 from trainquake.history.goodput import Goodput, goodput
 from trainquake.history.recoveries import Recovery
 from trainquake.history.timeline import Timeline
-from trainquake.words import counted
+from trainquake.words import counted, listed
 
 RunVerdict = Literal["pass", "fail", "inconclusive"]
 #: A diagnosis starts with causes and goes on to their effects.
@@ -77,6 +77,13 @@ class Result(msgspec.Struct, kw_only=True):
     deaths: list[story.DeathResult]
     disk_reads: list[story.DiskReadResult]
     hosts: list[story.HostResult]
+    #: What the ranks ran on, and torchft's class of the group between the replicas.
+    device: str = ""
+    process_group: str = ""
+
+    @property
+    def ran_on(self) -> str:
+        return self.device and f"on {self.device}, with {self.process_group} between the replicas"
 
 
 def judge(run: Timeline) -> Result:
@@ -113,6 +120,8 @@ def judge(run: Timeline) -> Result:
         deaths=story.deaths(run),
         disk_reads=story.disk_reads(run),
         hosts=story.hosts(run),
+        device=listed(sorted({rank.ready.device for rank in run.records.ranks if rank.ready})),
+        process_group=run.process_group,
     )
 
 

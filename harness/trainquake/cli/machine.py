@@ -13,15 +13,26 @@ import typer
 
 from trainquake import scratch, starter
 from trainquake.backends import ledger
-from trainquake.doctor import examine
-from trainquake.errors import BackendError, TrainquakeError
+from trainquake.cli.options import EXIT_STATUS, BackendOption, ClusterOption, OutOption, stop_on_signals
+from trainquake.doctor import Line, examine
+from trainquake.errors import BackendError, BadInput, TrainquakeError
+from trainquake.history import store
+from trainquake.preflight import examine_cluster
+from trainquake.render import terminal
 from trainquake.render.text import printable
+from trainquake.runner import folders
+from trainquake.runner.run import carry_out
 from trainquake.scenario.faults import KINDS
-from trainquake.scenario.loading import load_scenario, ready_scenarios
+from trainquake.scenario.loading import load_profile, load_scenario, ready_scenarios
+from trainquake.scenario.models import Profile
 from trainquake.scenario.schema import scenario_schema
 from trainquake.words import counted
 
-_HANGING: dict[str, Any] = {"subsequent_indent": " " * 11, "break_on_hyphens": False}
+_HANGING: dict[str, Any] = {
+    "subsequent_indent": " " * 11,
+    "break_on_hyphens": False,
+    "break_long_words": False,
+}
 
 
 def list_ready() -> None:
@@ -34,16 +45,37 @@ def list_ready() -> None:
         print(f"  {kind:<34}{(model.__doc__ or '').splitlines()[0]}")
 
 
-def doctor() -> None:
-    """Say which backends and faults work on this machine, and how to get the others."""
-    lines = list(examine())
+def doctor(cluster: ClusterOption = None, backend: BackendOption = None, out: OutOption = None) -> None:
+    """Say what works on this machine, or with --cluster try a short job there, and say what to change."""
+    if cluster is None and backend is None:
+        if out is not None:
+            raise BadInput("is for the runs that --cluster makes; give a profile too", "--out")
+        lines = list(examine())
+    else:
+        lines = _try_cluster(load_profile(cluster, backend), out)
     for section, group in itertools.groupby(lines, lambda line: line.section):
         print(section)
         for line in group:
-            print(textwrap.fill(line.what, 100, initial_indent=f"  {line.status:<9}", **_HANGING))
+            print(textwrap.fill(printable(line.what), 100, initial_indent=f"  {line.status:<9}", **_HANGING))
             if line.advice:
-                print(textwrap.fill(line.advice, 100, initial_indent=" " * 11, **_HANGING))
+                print(textwrap.fill(printable(line.advice), 100, initial_indent=" " * 11, **_HANGING))
     raise typer.Exit(int(any(line.status == "broken" for line in lines)))
+
+
+def _try_cluster(profile: Profile, out: Path | None) -> list[Line]:
+    folder = folders.claim(out, "doctor")
+    (folder / store.LOGS).rmdir()
+    progress = terminal.Lines(terminal.console(stderr=True).print)
+    stop_on_signals()
+    try:
+        return list(
+            examine_cluster(
+                profile, lambda plan: carry_out(plan, folders.new_folder(folder, "run"), progress)
+            )
+        )
+    except KeyboardInterrupt:
+        print(printable(f"interrupted; what was seen is in {folder}"), file=sys.stderr)
+        raise typer.Exit(EXIT_STATUS["inconclusive"]) from None
 
 
 def cleanup(

@@ -15,7 +15,9 @@ ABORTS_FROM = (2, 25)
 
 def cautions(records: Records) -> Iterator[str]:
     plan = records.plan
-    loaded = {each for rank in records.ranks if rank.ready for each in rank.ready.versions.items()}
+    # Gloo has its own timeouts, and uses TCP.
+    over_rccl = [rank for rank in records.ranks if "Gloo" not in rank.joined.group]
+    loaded = {each for rank in over_rccl if rank.ready for each in rank.ready.versions.items()}
     for name, version in sorted(loaded):
         if name in ("rccl", "nccl") and tuple(map(int, re.findall(r"\d+", version))) < ABORTS_FROM:
             yield (
@@ -24,7 +26,8 @@ def cautions(records: Records) -> Iterator[str]:
             )
     kinds = sorted({fault.kind for _, fault in plan.kinds() if isinstance(fault, NetworkFault)})
     turned_off = (plan.profile.place.env | plan.job.env).get("NCCL_IB_DISABLE") == "1"
-    if kinds and plan.profile.device != "cpu" and not turned_off and any(host.rdma for host in records.hosts):
+    may_use_rdma = plan.profile.device != "cpu" and (over_rccl or not records.ranks) and not turned_off
+    if kinds and may_use_rdma and any(host.rdma for host in records.hosts):
         yield (
             f"the hosts have RDMA, which carries collectives around {listed(kinds)}: only TCP is hit."
             ' To hit both, set NCCL_IB_DISABLE = "1" in job.env'

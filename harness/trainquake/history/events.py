@@ -218,7 +218,7 @@ class Ready(RankEvent):
     #: Of DiLoCo.
     fragments: int = 0
     gpu: str = ""
-    #: Of ROCm and RCCL, or of CUDA and NCCL, as loaded.
+    #: Of its Python and packages, and of ROCm and RCCL, or CUDA and NCCL, as loaded.
     versions: dict[str, str] = {}
 
 

@@ -18,7 +18,7 @@ from trainquake.history.stalls import stalls, usual_interval
 from trainquake.history.store import Baseline, Curve, Replay
 from trainquake.history.subjects import Hit
 from trainquake.scenario.plan import Plan
-from trainquake.words import seconds
+from trainquake.words import listed, seconds
 
 #: Endings after which the history tells the job's whole story.
 _WHOLE = ("completed", "job-ended")
@@ -68,6 +68,11 @@ class Timeline:
     @property
     def sync(self) -> str:
         return next((rank.ready.sync for rank in self.records.ranks if rank.ready), "ddp")
+
+    @property
+    def process_group(self) -> str:
+        """torchft's class of the group between the replicas."""
+        return listed(sorted({rank.joined.group for rank in self.records.ranks}))
 
     def curve(self) -> Curve:
         """The loss along the surviving lineage."""
@@ -119,7 +124,6 @@ class Timeline:
             yield "no step was committed"
         wanted = self.plan.profile.device
         for rank in records.ranks if wanted != "cpu" else ():
-            if rank.ready and (rank.ready.device != wanted or "Gloo" in rank.joined.group):
-                seen = f"{rank.ready.device} with {rank.joined.group}"
-                yield f"the profile asks for {wanted}, but replica {rank.replica} ran on {seen}"
+            if rank.ready and rank.ready.device != wanted:
+                yield f"the profile asks for {wanted}, but replica {rank.replica} ran on {rank.ready.device}"
                 break

@@ -35,6 +35,12 @@ def writing_checkpoint(step: int) -> Iterator[None]:
         _observer.link.event("checkpoint-written", step=step, seconds=time.monotonic() - began)
 
 
+def refuse(reason: str) -> None:
+    """For the built-in workloads: ends the run, since no restart would help."""
+    if _observer is not None:
+        _observer.link.refuse(reason)
+
+
 def install() -> None:
     """Called at interpreter start in every Python process of a replica. It waits for torchft."""
     global _observer

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainquake.probe import sketch
+from trainquake.probe.digest import wait_for_copies
 from trainquake.probe.link import Link
 from trainquake.probe.training import Optimizers, State
 from trainquake.wire import Message, in_background
@@ -59,6 +60,7 @@ class Commits:
             or not parameters[0].is_cpu
         ):
             return {}
+        wait_for_copies(parameters)
         if anchor_every and self._is_turn(step, anchor_every):
             weights = base64.b64encode(sketch.flat(parameters).numpy().tobytes()).decode()
             self._link.send({"op": "weights", "step": step, "quorum": quorum, "weights": weights})

@@ -33,6 +33,8 @@ class Digest:
         self._sums: torch.Tensor | None = None
         self._copied: Any = None
         on_device = []
+        values = list(values)
+        wait_for_copies(values)
         for value in values:
             if type(value) in _PLAIN:
                 tensor = value
@@ -70,6 +72,14 @@ class Digest:
 
 def digest(values: Iterable[Any]) -> str:
     return Digest(values).result()
+
+
+def wait_for_copies(values: Iterable[Any]) -> None:
+    """A GPU may still be writing to pinned memory: DiLoCo starts such a copy after each sync, and goes on."""
+    if torch.cuda.is_initialized():
+        tensors = (getattr(each, "_local_tensor", each) for each in values if isinstance(each, torch.Tensor))
+        if any(tensor.is_cpu and not tensor.is_sparse and tensor.is_pinned() for tensor in tensors):
+            torch.cuda.current_stream().synchronize()
 
 
 def is_on_a_device(tensor: Any) -> bool:

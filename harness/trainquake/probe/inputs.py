@@ -11,6 +11,11 @@ from types import ModuleType
 from typing import Any
 
 _READ_WHOLE = 16 << 20
+_COMPILER_CACHES = {
+    "TORCHINDUCTOR_CACHE_DIR": "",
+    "TRITON_CACHE_DIR": "~/.triton",
+    "TORCH_EXTENSIONS_DIR": "~/.cache/torch_extensions",
+}
 
 
 class Inputs:
@@ -45,6 +50,7 @@ class Inputs:
             agent + "/",
             stdlib + "/",
             os.environ["TRAINQUAKE_RUN"] + "/",
+            *_compiler_caches(),
         )
         summary = hashlib.sha256(sys.version.encode())
         for path in sorted(paths):
@@ -57,6 +63,16 @@ class Inputs:
                     if name.endswith(".dist-info"):
                         summary.update(name.encode())
         return summary.hexdigest()
+
+
+def _compiler_caches() -> list[str]:
+    """What is in them follows from the code, and differs from run to run with autotuning."""
+    # Inductor sets its own variable, once it has chosen a folder.
+    folders = [os.environ.get(name) or default for name, default in _COMPILER_CACHES.items()]
+    paths = [os.path.join(os.path.abspath(os.path.expanduser(folder)), "") for folder in folders if folder]
+    # One that has the job inside it, as /tmp may, would hide the job's own files.
+    job = (os.path.join(os.getcwd(), ""), *map(os.path.abspath, sys.argv[:1]))
+    return [path for path in paths if not any(each.startswith(path) for each in job)]
 
 
 def _contents(path: str) -> bytes:

@@ -34,9 +34,12 @@ class Guard:
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
         if not isinstance(error, Exception):
             return False
-        frame = traceback.extract_tb(trace)[-1]
-        self._fail(f"{type(error).__name__} in {_short(frame.filename)}:{frame.lineno}: {error}")
+        self._fail(self.describe(error))
         return True
+
+    def describe(self, error: Exception) -> str:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return f"{type(error).__name__} in {_short(frame.filename)}:{frame.lineno}: {error}"
 
 
 class Link:
@@ -99,6 +102,13 @@ class Link:
             self._failures[reason] = False
             print(f"trainquake: the probe failed: {reason}", file=sys.stderr)
             self._report_failures()
+
+    def refuse(self, reason: str) -> None:
+        """End the run, as one that could not start."""
+        print(f"trainquake: {reason}", file=sys.stderr)
+        if not self.is_open:
+            self.open(int(os.environ.get("RANK", 0)), lambda message: None)
+        self.send({"op": "not-understood", "reason": reason})
 
     def _report_failures(self) -> None:
         for reason, reported in self._failures.items():

@@ -1,10 +1,9 @@
-"""The only module that uses torchft's private names. It checks for them before it wraps anything."""
+"""The only module that uses torchft's private names, all of which are declared in `torchft_names.py`."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import importlib.machinery
 import importlib.util
 import os
@@ -15,21 +14,17 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from trainquake.agent.host import versions
+from trainquake.probe import watchdog
+from trainquake.probe.link import Guard
+from trainquake.probe.torchft_names import NotUnderstood, View, imported, instance, unknown_names
+
 if TYPE_CHECKING:
     from trainquake.probe.observer import Observer
 
-_NEEDED = {
-    "torchft.manager": (
-        "Manager.start_quorum Manager.wait_quorum Manager.allreduce Manager.should_commit"
-        " Manager._apply_pending_state_dict Manager._manager_state_dict ManagerClient._quorum"
-        " ManagerClient.should_commit"
-    ),
-    "torchft.local_sgd": "LocalSGD._perform_sync _StreamingDiLoCoFragment.perform_sync",
-    "torchft.checkpointing.http_transport": "HTTPTransport _streaming_save _streaming_load",
-}
-_NEEDED_ON_A_MANAGER = (
-    "_client _pg _store _group_rank _group_world_size _checkpoint_transport _pending_state_dict"
-    " _participating_replica_world_size"
+_OLDER_LIGHTHOUSE = (
+    "the lighthouse's torchft is older than the job's, and passes on no reconfigure_handles;"
+    " install the job's torchft for the Python that runs trainquake's agents too"
 )
 
 
@@ -43,102 +38,103 @@ def lighthouse_server() -> Any:
     return importlib.util.module_from_spec(spec).LighthouseServer
 
 
-def unknown_names() -> list[str]:
-    """The names that the probe needs and this torchft lacks."""
-    return [
-        f"{module}.{name}"
-        for module, names in _NEEDED.items()
-        for name in _absent(importlib.import_module(module), names)
-    ]
-
-
 def wrap(observer: Observer) -> None:
-    with observer.guard:
+    with _Understanding(observer):
         if missing := unknown_names():
-            _give_up(observer, missing)
-        else:
-            _Wrappers(observer)
+            raise NotUnderstood(missing)
+        _Wrappers(observer)
 
 
-def _absent(owner: object, names: str) -> list[str]:
-    def find(name: str) -> object:
-        return functools.reduce(lambda value, part: getattr(value, part, find), name.split("."), owner)
+class _Understanding(Guard):
+    """A rank that the probe cannot follow would only wait for a timeout, so any error here ends the run."""
 
-    return [name for name in names.split() if find(name) is find]
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(self._refuse)
+        self._link = observer.link
+
+    def describe(self, error: Exception) -> str:
+        return f", {error}" if isinstance(error, NotUnderstood) else f": {super().describe(error)}"
+
+    def _refuse(self, cause: str) -> None:
+        version = versions(sys.path).get("torchft", "of unknown version")
+        self._link.refuse(
+            f"the probe does not understand torchft {version}{cause}; upgrade trainquake, or use torchft 0.2"
+        )
 
 
-def _give_up(observer: Observer, missing: list[str]) -> None:
-    from importlib.metadata import packages_distributions, version
-
-    found = version(packages_distributions().get("torchft", ["torchft"])[0])
-    observer.link.fail(f"it does not understand torchft {found}, which lacks {', '.join(missing)}")
-    if not observer.link.is_open:
-        observer.link.open(int(os.environ.get("RANK", 0)), lambda message: None)
-
-
-def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def _around(owner: View, name: str, wrapper: Callable[..., Any]) -> None:
     """Replace `owner.name` with `wrapper`, which gets the original as its first argument."""
-    original = getattr(owner, name)
 
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+    def around(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
 
-    setattr(owner, name, wrapped)
+        return wrapped
+
+    owner.replace(name, around)
 
 
 class _Client:
     """Stands in for a manager's client, which is native and so cannot be patched."""
 
-    def __init__(self, client: Any, formed: Callable[[Any, int], None]) -> None:
-        self._real = client
+    def __init__(self, client: Any, formed: Callable[[Any], None]) -> None:
+        self._real = instance(client, "ManagerClient")
         self._formed = formed
-        self.should_commit = client.should_commit
+        self.should_commit = self._real.should_commit
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
+        return getattr(self._real.target, name)
 
-    def _quorum(self, **kwargs: Any) -> Any:
-        quorum = self._real._quorum(**kwargs)
-        self._formed(quorum, kwargs["step"])
+    def _quorum(self, *args: Any, **kwargs: Any) -> Any:
+        quorum = self._real._quorum(*args, **kwargs)
+        self._formed(quorum)
         return quorum
 
 
 class _Wrappers:
+    #: Of the manager that the probe follows.
+    manager: View
+
     def __init__(self, observer: Observer) -> None:
-        manager, local_sgd, http = (sys.modules[name] for name in _NEEDED)
         self.observer = observer
-        self.http = http
-        self.manager: Any = None
+        self.understanding = _Understanding(observer)
+        self.adopted: Any = None
+        self.quorums = imported("QuorumResult")
         self.replica_id = ""
         self.store: Any = None
         self.contributed = False
         self.committed = False
         self.reducing = threading.local()
-        _around(manager.Manager, "__init__", self.construct)
+        managers, local_sgd = imported("Manager"), imported("LocalSGD")
+        fragments, http = imported("_StreamingDiLoCoFragment"), imported("http_transport")
+        _around(managers, "__init__", self.construct)
         for name in ("start_quorum", "wait_quorum", "allreduce", "should_commit"):
-            self.around_ours(manager.Manager, name, getattr(self, name))
-        self.around_ours(manager.Manager, "_apply_pending_state_dict", self.apply_heal)
-        self.around_ours(manager.Manager, "_manager_state_dict", self.donate)
-        _around(local_sgd.LocalSGD, "__init__", self.construct_local_sgd)
-        _around(local_sgd.LocalSGD, "_perform_sync", self.sync_local_sgd)
-        _around(local_sgd._StreamingDiLoCoFragment, "__init__", self.construct_fragment)
-        _around(local_sgd._StreamingDiLoCoFragment, "perform_sync", self.sync_fragment)
+            self.around_ours(managers, name, getattr(self, name))
+        self.around_ours(managers, "_apply_pending_state_dict", self.apply_heal)
+        self.around_ours(managers, "_manager_state_dict", self.donate)
+        _around(imported("ProcessGroupNCCL"), "_create_pg", self.create_nccl_group)
+        _around(local_sgd, "__init__", self.construct_local_sgd)
+        _around(local_sgd, "_perform_sync", self.sync_local_sgd)
+        _around(fragments, "__init__", self.construct_fragment)
+        _around(fragments, "perform_sync", self.sync_fragment)
         # Here the connection is open and the body is still to come.
         _around(http, "_streaming_save", self.at_phase("sending-checkpoint"))
         _around(http, "_streaming_load", self.at_phase("receiving-checkpoint"))
 
-    def around_ours(self, managers: type, name: str, wrapper: Callable[..., Any]) -> None:
+    def around_ours(self, managers: View, name: str, wrapper: Callable[..., Any]) -> None:
         """For the adopted manager alone, call `wrapper` with a function that makes the original call."""
-        original = getattr(managers, name)
 
-        @functools.wraps(original)
-        def wrapped(manager: Any, *args: Any, **kwargs: Any) -> Any:
-            if manager is self.manager:
-                return wrapper(functools.partial(original, manager, *args, **kwargs))
-            return original(manager, *args, **kwargs)
+        def around(original: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(original)
+            def wrapped(manager: Any, *args: Any, **kwargs: Any) -> Any:
+                if manager is self.adopted:
+                    return wrapper(functools.partial(original, manager, *args, **kwargs))
+                return original(manager, *args, **kwargs)
 
-        setattr(managers, name, wrapped)
+            return wrapped
+
+        managers.replace(name, around)
 
     def at_phase(self, phase: str) -> Callable[..., Any]:
         def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -152,11 +148,8 @@ class _Wrappers:
             if "store_port" not in kwargs:
                 self.host_store()
         original(manager, *args, **kwargs)
-        with self.observer.guard:
-            if missing := _absent(manager, _NEEDED_ON_A_MANAGER):
-                _give_up(self.observer, [f"Manager.{name}" for name in missing])
-            else:
-                self.adopt(manager)
+        with self.understanding:
+            self.adopt(instance(manager, "Manager"))
 
     def host_store(self) -> None:
         """A script written for torchrun expects its launcher to host the store, and here that is us."""
@@ -170,45 +163,66 @@ class _Wrappers:
             address = os.environ["MASTER_ADDR"]
             self.store = store(address, int(port), is_master=True, wait_for_workers=False, multi_tenant=True)
 
-    def adopt(self, manager: Any) -> None:
-        group, transport = manager._pg, manager._checkpoint_transport
-        self.replica_id = manager._store.get("replica_id").decode()
-        timeout = getattr(group, "_timeout", None)
+    def adopt(self, manager: View) -> None:
+        if type(manager._pg).__module__.startswith("torch."):
+            kind = type(manager._pg).__name__
+            self.observer.link.refuse(
+                f"the probe cannot follow a Manager on torch's own {kind}; use a process group of torchft's"
+            )
+            return
+        group = instance(manager._pg, "ProcessGroup")
+        transport = instance(manager._checkpoint_transport, "CheckpointTransport")
+        # The store would wait for a key that is not there.
+        if not manager._store.check(["replica_id"]):
+            raise NotUnderstood(['the key "replica_id" in its store'])
+        self.replica_id, timeout = manager._store.get("replica_id").decode(), group._timeout
         self.observer.joined(
             manager._group_rank,
             replica_id=self.replica_id,
             ranks=manager._group_world_size,
-            group=type(group).__name__,
+            group=type(group.target).__name__,
             collective_timeout=timeout.total_seconds() if isinstance(timeout, timedelta) else timeout,
         )
-        manager._client = _Client(manager._client, self.quorum_formed)
-        if group is not getattr(self.manager, "_pg", None):
+        manager.replace("_client", lambda client: _Client(client, self.quorum_formed))
+        if self.adopted is None or group.target is not self.manager._pg:
             _around(group, "configure", self.at_phase("reconfigure"))
-            self.observer.injections.replicas_gate.guard(group, lambda *_: True, group.abort)
-        if not isinstance(transport, self.http.HTTPTransport):
+            self.observer.injections.replicas_gate.guard(group.target, lambda *_: True, group.abort)
+        if not isinstance(transport.target, imported("http_transport").HTTPTransport):
             _around(transport, "send_checkpoint", self.at_phase("sending-checkpoint"))
             _around(transport, "recv_checkpoint", self.at_phase("receiving-checkpoint"))
-        self.manager = manager
+        self.manager, self.adopted = manager, manager.target
+
+    def create_nccl_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.observer.guard:
+            for text in watchdog.exposures(os.environ):
+                self.observer.link.event("warned", text=text)
+        return original(*args, **kwargs)
 
     def announce(self) -> None:
         """The lighthouse waits only for replicas that it has heard from, so make sure that it has."""
-        from torchft.coordination import LighthouseClient
-
         # A job may use a lighthouse of its own.
         with contextlib.suppress(RuntimeError, TimeoutError, KeyError):
-            LighthouseClient(os.environ["TORCHFT_LIGHTHOUSE"], timedelta(seconds=5)).heartbeat(
-                self.replica_id
+            client = imported("LighthouseClient").target(
+                os.environ["TORCHFT_LIGHTHOUSE"], timedelta(seconds=5)
             )
+            instance(client, "LighthouseClient").heartbeat(self.replica_id)
 
     def start_quorum(self, proceed: Callable[[], Any]) -> Any:
         self.contributed = self.committed = False
         self.observer.round_begins(self.manager.current_step() + 1, self.announce)
         return proceed()
 
-    def quorum_formed(self, quorum: Any, step: int) -> None:
-        with self.observer.guard:
-            members = list(quorum.replica_ids)
-            store_host = quorum.max_replica_rank == self.manager._group_rank % quorum.max_world_size
+    def quorum_formed(self, result: Any) -> None:
+        with self.understanding:
+            quorum = self.quorums.of(result)
+            members, handles = list(quorum.replica_ids), quorum.reconfigure_handles
+            if handles is None:
+                store_host = quorum.max_replica_rank == self.manager._group_rank % quorum.max_world_size
+            else:
+                # After 0.2, the first member hosts every rank's rendezvous.
+                store_host = quorum.replica_rank == 0
+                if not all(handles):
+                    self.observer.link.refuse(_OLDER_LIGHTHOUSE)
             roles = {
                 "donor": quorum.recover_dst_replica_ranks,
                 "healer": quorum.heal,
@@ -218,7 +232,7 @@ class _Wrappers:
                 members,
                 [role for role, holds in roles.items() if holds],
                 quorum_id=quorum.quorum_id,
-                step=step,
+                step=self.manager.current_step(),
                 max_step=quorum.max_step,
                 **({"donor": members[quorum.recover_src_replica_rank]} if quorum.heal else {}),
             )
@@ -270,36 +284,43 @@ class _Wrappers:
         if received is not None:
             self.observer.report_state("healed", parts=list(dict.fromkeys(parts))[:20])
 
-    def construct_local_sgd(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        self.observer.sync = "local-sgd"
+    def construct_local_sgd(
+        self, original: Callable[..., None], local: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(local, *args, **kwargs)
+        with self.understanding:
+            self.observer.sync = "local-sgd"
+            instance(local, "LocalSGD")
 
     def construct_fragment(
         self, original: Callable[..., None], fragment: Any, *args: Any, **kwargs: Any
     ) -> None:
         original(fragment, *args, **kwargs)
-        with self.observer.guard:
+        with self.understanding:
             self.observer.sync = "diloco"
-            self.observer.optimizers.outer.add(fragment._outer_optimizer)
+            self.observer.optimizers.outer.add(
+                instance(fragment, "_StreamingDiLoCoFragment")._outer_optimizer
+            )
 
-    def sync_local_sgd(self, original: Callable[..., None], local: Any) -> None:
-        original(local)
+    def sync_local_sgd(self, original: Callable[..., Any], local: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(local, *args, **kwargs)
         if self.committed:
-            self.observer.updated(lambda: (list(local._model.parameters()), []))
+            self.observer.updated(lambda: (list(instance(local, "LocalSGD")._model.parameters()), []))
+        return result
 
-    def sync_fragment(self, original: Callable[..., bool], fragment: Any) -> bool:
-        committed = original(fragment)
+    def sync_fragment(self, original: Callable[..., Any], fragment: Any, *args: Any, **kwargs: Any) -> Any:
+        committed = original(fragment, *args, **kwargs)
         if committed:
             # The live weights differ by design while fragments stream.
-            self.observer.updated(lambda: (_last_synced(fragment), [fragment._outer_optimizer]))
+            self.observer.updated(lambda: _last_synced(instance(fragment, "_StreamingDiLoCoFragment")))
         return committed
 
 
-def _last_synced(fragment: Any) -> list[Any]:
-    """A fragment's weights as of its last sync, in its outer optimizer's order."""
+def _last_synced(fragment: View) -> tuple[list[Any], list[Any]]:
+    """A fragment's weights as of its last sync, in its outer optimizer's order, and that optimizer."""
     groups = fragment._outer_optimizer.param_groups
     place = {id(each): n for n, each in enumerate(each for group in groups for each in group["params"])}
     named = sorted(
         fragment._model_fragment.named_parameters(), key=lambda item: place.get(id(item[1]), len(place))
     )
-    return [fragment.original_parameters[name] for name, _ in named]
+    return [fragment.original_parameters[name] for name, _ in named], [fragment._outer_optimizer]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from trainquake.agent import host
 from trainquake.probe.digest import Digest
 from trainquake.wire import Message
 
@@ -126,10 +128,11 @@ def watch_backward(seen: Callable[[Any], None]) -> None:
 
 
 def accelerator() -> Message:
-    """The device that this rank uses, and the libraries that it has loaded for it."""
+    """The device that this rank uses, and its libraries: its Python may not be its agent's."""
+    versions = {name: version for name, version in host.versions(sys.path).items() if name != "rocm"}
     if not torch.cuda.is_initialized():
-        return {"device": "cpu"}
+        return {"device": "cpu", "versions": versions}
     device, library = ("rocm", "rccl") if torch.version.hip else ("cuda", "nccl")
-    versions = {device: str(torch.version.hip or torch.version.cuda)}
+    versions[device] = str(torch.version.hip or torch.version.cuda)
     versions[library] = ".".join(map(str, torch.cuda.nccl.version()[:3]))
     return {"device": device, "gpu": torch.cuda.get_device_name(), "versions": versions}

@@ -61,7 +61,13 @@ def _suite(name: str, result: Result, declared: Collection[str]) -> TestSuite:
         else:
             case.add_error_info(summary, details, "inconclusive")
         cases.append(case)
-    properties = {"verdict": result.verdict, "seed": result.seed, "time_scale": result.time_scale}
+    properties: dict[str, object] = {
+        "verdict": result.verdict,
+        "seed": result.seed,
+        "time_scale": result.time_scale,
+    }
+    if result.device:
+        properties |= {"device": result.device, "process_group": printable(result.process_group)}
     return TestSuite(printable(name), cases, properties=properties)
 
 

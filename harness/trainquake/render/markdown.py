@@ -37,6 +37,7 @@ def for_run(result: Result) -> str:
     parts = [
         f"## {result.verdict.upper()}: {plain(result.name)}",
         f"Result: {plain(result.summary)}",
+        *([f"It ran {plain(result.ran_on)}."] if result.ran_on else []),
         _table(
             ("Check", "Verdict", "Why"), [(each.name, each.verdict, each.summary) for each in result.checks]
         ),

@@ -127,6 +127,8 @@ def print_result(out: Console, result: Result, report: Path | None) -> None:
             f"  goodput {result.goodput.share:.1%};"
             f" training efficiency {result.goodput.training_efficiency:.1%}"
         )
+    if result.device not in ("", "cpu"):
+        out.print(printable(f"  {result.ran_on}"))
     for line in result.log_tail:
         out.print(printable(f"  {line}"))
     for warning in result.warnings:

@@ -45,6 +45,10 @@ class _HostGone(BackendError):
         self.since = since
 
 
+class _NotUnderstood(Exception):
+    """A rank has met a version of the stack that it cannot work with."""
+
+
 class Progress(Protocol):
     def begin(self, title: str) -> None: ...
 
@@ -89,6 +93,8 @@ class Conductor:
                 self._await_agents()
                 self._firing.start()
                 self._end(self._loop())
+            except _NotUnderstood as error:
+                self._end(End("start-failed", str(error)))
             except BackendError as error:
                 self._end(End("error", f"the backend failed: {error}", since=getattr(error, "since", None)))
             except Exception as error:
@@ -162,6 +168,10 @@ class Conductor:
                 raise BackendError(message["reason"])
             case "unfit" if running:
                 raise BackendError(f"{cluster.hosts(replica)[node].name} cannot be used: {message['reason']}")
+            case "not-understood" if running:
+                raise _NotUnderstood(message["reason"])
+            case "not-understood":
+                journal.note(ev.Gap, reason=journal.redactor.text(message["reason"]))
             case "hello" if not cluster.channels[replica][node].doomed:
                 cluster.greeted(replica, node, message)
                 self._delivery.redirect()

@@ -101,7 +101,9 @@ class Spawner:
             "quorum_tick_ms": 20,
         }
         argv = ["trainquake.workloads.lighthouse", json.dumps(settings)]
-        return {"argv": argv, "env": plan.profile.place.env, "listens": port, "new_port": False}
+        # It has to run the job's own torchft.
+        path = {name: value for name, value in plan.variables.items() if name == "PYTHONPATH"}
+        return {"argv": argv, "env": plan.profile.place.env | path, "listens": port, "new_port": False}
 
     def _rank(self, replica: int, incarnation: int, rank: int, per_host: int) -> Message:
         plan, job = self._plan, self._plan.job

@@ -200,6 +200,8 @@ def _resolve_job(scenario: Scenario, profile: Profile, time_scale: float, entrie
             filled["duration"] = job.duration / time_scale
         if job.command is None:
             filled |= _workload_defaults(job, scenario)
+            if filled["options"].get("process_group") == "nccl" and profile.device == "cpu":
+                raise BadInput('needs a GPU; use "gloo", or a profile with a device', "options.process_group")
         job = Job(**{**job.given(), **filled})
         timeouts = resolve_timeouts(job)
         monarch = job.monarch.given() | {"patience": monarch_patience(job, timeouts)}

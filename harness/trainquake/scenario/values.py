@@ -130,3 +130,11 @@ Text = Annotated[str, BeforeValidator(_text)]
 Share = Annotated[float, BeforeValidator(parse_share)]
 Whole = Annotated[int, BeforeValidator(_not_bool)]
 Count = Annotated[Whole, Field(ge=1)]
+
+
+def _process_group(value: object) -> str:
+    # torch calls RCCL nccl too.
+    return choose(value, ("gloo", "nccl", "rccl"), "process group").replace("rccl", "nccl")
+
+
+ProcessGroup = Annotated[str, BeforeValidator(_process_group)]

@@ -11,7 +11,7 @@ from pydantic import Field
 from trainquake.errors import BadInput
 from trainquake.scenario.base import Model
 from trainquake.scenario.models import Job
-from trainquake.scenario.values import Count, Duration, Text, Whole, one_of
+from trainquake.scenario.values import Count, Duration, ProcessGroup, Text, Whole, one_of
 
 MAX_TEXT_BYTES = 1_000_000_000
 MIN_SAMPLES = 20
@@ -19,6 +19,7 @@ MIN_SAMPLES = 20
 WORKAROUNDS = (
     "ddp-survivor-crash",
     "lighthouse-restart",
+    "rccl-watchdog",
     "unsaved-scheduler",
     "first-step-scale",
     "streaming-unrepeatable",
@@ -41,6 +42,7 @@ class Options(Model):
     fragment_sync_delay: Annotated[Whole, Field(ge=0)] = 0
     evaluate_every: Count = 10
     pause: Duration = 0.0
+    process_group: ProcessGroup | None = None
     without: list[Annotated[str, one_of(WORKAROUNDS, "workaround")]] = Field(default_factory=list)
 
 

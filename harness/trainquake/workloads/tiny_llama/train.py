@@ -25,7 +25,7 @@ from torchft.process_group import ProcessGroupDummy
 
 from trainquake import record
 from trainquake.probe import writing_checkpoint
-from trainquake.workloads import run_as_a_process
+from trainquake.workloads import run_as_a_process, watchdog
 from trainquake.workloads.tiny_llama.recipe import Recipe
 
 
@@ -36,6 +36,8 @@ class Trainer(Recipe):
         if settings.device != "cpu":
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(device)
+        if "rccl-watchdog" not in settings.without:
+            watchdog.before_any_group()
         # A rank may wait here for a sibling that is itself waiting for a quorum.
         patience = timedelta(seconds=2 * settings.quorum)
         dist.init_process_group("gloo" if settings.device == "cpu" else "nccl", timeout=patience)
@@ -56,9 +58,13 @@ class Trainer(Recipe):
 
     def join(self) -> Any:
         settings = self.settings
-        group = torchft.ProcessGroupGloo if settings.device == "cpu" else torchft.ProcessGroupNCCL
+        over_gloo = settings.device == "cpu" or vars(settings).get("process_group") == "gloo"
+        kind = torchft.ProcessGroupGloo if over_gloo else torchft.ProcessGroupNCCL
+        group = kind(timeout=timedelta(seconds=settings.collective))
+        if self.avoids("rccl-watchdog"):
+            watchdog.turn_off_for(group)
         return torchft.Manager(
-            pg=group(timeout=timedelta(seconds=settings.collective)),
+            pg=group,
             state_dict=self.state_dict,
             load_state_dict=self.load_state_dict,
             min_replica_size=settings.min_replicas,

@@ -68,8 +68,6 @@ def llama3(settings: SimpleNamespace, scratch: Path) -> Any:
     # It trains until it is stopped, on a schedule that does not depend on when that is.
     config.training.steps = _NEVER
     config.lr_scheduler.warmup_steps, config.lr_scheduler.decay_ratio = settings.warmup or warmup, 0.0
-    # A graph would capture torchft's allreduce once, and never see another quorum.
-    config.training.disable_cuda_graphs = True
     config.profiler.enable_profiling = False
     config.debug.enable_structured_logging = False
     if settings.size == "debug":
@@ -85,6 +83,9 @@ def _fit_to_the_job(config: Any, settings: SimpleNamespace, scratch: Path) -> No
     tolerance.semi_sync_method = None if settings.sync == "ddp" else settings.sync.replace("-", "_")
     tolerance.sync_steps, tolerance.num_fragments = settings.sync_every, settings.fragments
     tolerance.fragment_sync_delay = settings.fragment_sync_delay
+    tolerance.process_group = vars(settings).get("process_group") or tolerance.process_group
+    # A graph would capture torchft's allreduce once, and never see another quorum.
+    config.training.disable_cuda_graphs = True
     config.debug.seed = settings.seed
     # A rank may wait for a sibling that is itself waiting for a quorum.
     config.comm.init_timeout_seconds = config.comm.train_timeout_seconds = math.ceil(2 * settings.quorum)

@@ -40,10 +40,7 @@ def adapt_config(config: Any) -> None:
     # FlexAttention has no backward pass on a CPU.
     for layer in config.model_spec.model.layers:
         layer.attention.inner_attention = ScaledDotProductAttention.Config()
-    config.parallelism.spmd_backend = "partial_dtensor"
     config.fault_tolerance.process_group = "gloo"
-    config.training.mixed_precision_param = "float32"
-    config.training.disable_cuda_graphs = True
 
 
 def adapt_trainer(trainer: Any) -> None:

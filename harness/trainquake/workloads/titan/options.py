@@ -11,7 +11,7 @@ from trainquake.errors import BadInput
 from trainquake.scenario.base import Model
 from trainquake.scenario.models import Job
 from trainquake.scenario.places import Name, Words
-from trainquake.scenario.values import Count, Whole, one_of
+from trainquake.scenario.values import Count, ProcessGroup, Whole, one_of
 
 #: Each is named after the defect that it goes around. See `workarounds.py`.
 WORKAROUNDS = (
@@ -19,7 +19,12 @@ WORKAROUNDS = (
     "titan-no-heal-state",
     "titan-fused-qkv",
     "titan-donor-race",
+    "titan-spmd-types",
+    "titan-init-sync",
+    "titan-heal-locks",
+    "titan-late-compile",
     "lighthouse-restart",
+    "rccl-watchdog",
 )
 _OF_OUR_CONFIG = ("size", "tokenizer", "data", "layers", "batch", "context", "lr", "warmup")
 
@@ -41,6 +46,7 @@ class Options(Model):
     module: Name | None = None
     config: Name | None = None
     flags: Words = Field(default_factory=list)
+    process_group: ProcessGroup | None = None
     without: Annotated[list[Annotated[str, one_of(WORKAROUNDS, "workaround")]], Field(default_factory=list)]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from trainquake import record
 from trainquake.probe import writing_checkpoint
 from trainquake.workloads import run_as_a_process
-from trainquake.workloads.titan import configs, workarounds
+from trainquake.workloads.titan import configs, guard, workarounds
 
 
 def run(given: dict[str, Any]) -> None:
@@ -21,12 +21,17 @@ def run(given: dict[str, Any]) -> None:
     _set_environment(settings, scratch)
     # TorchTitan's trainer takes over the collections anyway, and until then they only slow the imports.
     gc.disable()
+    with guard.refusing_other_versions():
+        trainer = _build(settings, scratch)
+    trainer.train()
+
+
+def _build(settings: SimpleNamespace, scratch: Path) -> Any:
     import torch.distributed
 
     from trainquake.workloads.titan import cpu
 
-    on_cpu = settings.device == "cpu"
-    if on_cpu:
+    if settings.device == "cpu":
         cpu.adapt_imports()
     # TorchTitan 0.3.0 calls it by the name that it has from torch 2.14 on.
     if not hasattr(torch.distributed, "set_timeout"):
@@ -34,18 +39,26 @@ def run(given: dict[str, Any]) -> None:
     from torchtitan.tools.logging import init_logger
 
     init_logger()
-    config = configs.config_for(settings, scratch)
-    if on_cpu:
-        cpu.adapt_config(config)
-    workarounds.for_config(config, settings.without, settings.quorum)
-    trainer = configs.with_flags(config, settings.flags).build()
-    if on_cpu:
+    config = final_config(settings, scratch)
+    with workarounds.for_manager(config, settings.without):
+        trainer = config.build()
+    if settings.device == "cpu":
         cpu.adapt_trainer(trainer)
     workarounds.for_trainer(trainer, settings.without)
     _record_losses(trainer)
-    if "checkpoints" in given:
+    if "checkpoints" in vars(settings):
         _resume_torchft_too(trainer)
-    trainer.train()
+    return trainer
+
+
+def final_config(settings: SimpleNamespace, scratch: Path) -> Any:
+    from trainquake.workloads.titan import cpu
+
+    config = configs.config_for(settings, scratch)
+    if settings.device == "cpu":
+        cpu.adapt_config(config)
+    workarounds.for_config(config, settings.without, settings.quorum)
+    return configs.with_flags(config, settings.flags)
 
 
 def _set_environment(settings: SimpleNamespace, scratch: Path) -> None:

@@ -5,9 +5,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from datetime import timedelta
 from typing import Any
+from unittest.mock import patch
+
+from trainquake.workloads import watchdog
 
 
 def for_config(config: Any, without: Collection[str], quorum_timeout: float) -> None:
@@ -18,6 +23,35 @@ def for_config(config: Any, without: Collection[str], quorum_timeout: float) -> 
         _unfuse(config.model_spec.model)
     if "lighthouse-restart" not in without:
         os.environ.setdefault("TORCHFT_QUORUM_RETRIES", str(int(2 * quorum_timeout)))
+    if "titan-spmd-types" not in without and config.parallelism.spmd_backend == "spmd_types":
+        # TorchTitan's default, which torch 2.13's FSDP refuses on any device.
+        config.parallelism.spmd_backend = "partial_dtensor"
+    if "rccl-watchdog" not in without:
+        # With a flight recorder, TorchTitan would turn the dump on again.
+        config.comm.trace_buf_size = 0
+        watchdog.before_any_group()
+
+
+@contextlib.contextmanager
+def for_manager(config: Any, without: Collection[str]) -> Iterator[None]:
+    """While the trainer is built. TorchTitan has no setting for these arguments of torchft's Manager."""
+    import torchft
+
+    build, more = torchft.Manager, dict[str, Any]()
+    if "titan-init-sync" not in without and config.debug.seed is not None:
+        # Equal seeds give equal weights, so one donor need not send its state to every other replica.
+        more["init_sync"] = False
+    if "titan-heal-locks" not in without:
+        # Two locks of a heal take this argument, 60 s by default, and never the variable.
+        more["timeout"] = timedelta(seconds=max(60, int(os.environ["TORCHFT_TIMEOUT_SEC"])))
+
+    def manager(*, pg: Any, **given: Any) -> Any:
+        if "rccl-watchdog" not in without:
+            watchdog.turn_off_for(pg)
+        return build(pg=pg, **more | given)
+
+    with patch.object(torchft, "Manager", manager):
+        yield
 
 
 def _unfuse(model: Any) -> None:
@@ -47,6 +81,11 @@ def for_trainer(trainer: Any, without: Collection[str]) -> None:
         _send_the_live_rate(trainer.optimizers)
     if "titan-donor-race" not in without:
         _after(trainer.ft_manager.manager, "start_quorum", trainer.ft_manager.manager.wait_quorum)
+    # The other sync modes train for a while before their first quorum anyway.
+    if "titan-late-compile" not in without and trainer.ft_manager.use_async_quorum:
+        from trainquake.workloads.titan import warm_up
+
+        warm_up.before_the_first_step(trainer)
 
 
 def _send_the_live_rate(optimizers: Any) -> None:

@@ -1,0 +1,134 @@
+"""The nightly on a CPU, inside a lab: `make rehearsal`.
+
+In the Docker lab it runs the workflow's own steps. In the SLURM lab it runs those that the manual gives for
+any other CI. Only the device, the image, and the job's size and length differ from a real night's.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+import workflow
+from workflow import ROOT
+
+from trainquake.runner import folders
+from trainquake.scenario.base import merged
+
+SLURM_PROFILE = "containers/profiles/mi300-slurm.toml"
+#: For each file of the suites, the words that pick its tests. The last three skip, each with its reason.
+TESTS = {
+    "test_lighthouse": ["waits_for_the_lighthouse[Partition]", "outlives_the_lighthouse[Kill]"],
+    "test_loss_parity": ["through_repeated_kills[diloco]"],
+    "test_network": ["cut_off_comes_back[ddp-all]", "a_bad_network", "host_is_replaced[ddp"],
+    "test_quorum_continuity": ["the_loss_of_one_rank"],
+    "test_rccl_campaign": ["test_rccl_campaign"],
+    "test_recovery": ["kill_inside_the_step[ddp-replica:0]", "from_a_freeze[diloco"],
+    "test_soak": ["test_soak"],
+    "test_walk_through": ["test_walk_through"],
+    "test_campaigns": ["test_campaigns"],
+    "test_gpu_faults": ["test_gpu_faults"],
+    "test_known_defects": ["test_known_defects"],
+}
+#: This cut makes Monarch restart the whole job, if its timeouts do not follow the profile's.
+SHORT_TEST = "waits_for_the_lighthouse[Partition]"
+SLURM_TEST = "kill_inside_the_step[ddp-replica:2]"
+
+
+def for_the_lab(real: dict[str, Any], lab: dict[str, Any], ranks: int) -> dict[str, Any]:
+    """Everything that a rehearsal replaces in a profile."""
+    backend = real["backend"]
+    image = dict(lab)
+    if backend == "slurm":
+        # Pyxis cannot run in a lab, and its nodes are small.
+        image |= {"container": "apptainer", "image": f"{os.environ['LAB_HOME']}/image", "cpus": 4}
+    job = {"ranks_per_replica": ranks, "steps": 20, "sync_every": 2}
+    profile = merged(real, {"device": "cpu", "time_scale": 10, backend: image, "job": job})
+    profile["job"]["options"] = {"layers": 1}
+    return profile
+
+
+def make_workspace(profile: str, ranks: int) -> Path:
+    """A checkout as the steps expect it, in which that profile is the lab's."""
+    workspace = folders.new_folder(
+        ROOT / folders.REPORTS, f"rehearsal-{os.environ['LAB']}-{folders.timestamp()}"
+    )
+    for name in ("Makefile", "pyproject.toml", "constraints.txt", "harness"):
+        (workspace / name).symlink_to(ROOT / name)
+    (workspace / ".venv").symlink_to(os.environ["LAB_VENV"])
+    for name in ("suites", "containers"):
+        shutil.copytree(ROOT / name, workspace / name, ignore=shutil.ignore_patterns("__pycache__"))
+    real, lab = (
+        tomllib.loads(path.read_text())
+        for path in (ROOT / profile, Path(os.environ["LAB_HOME"], "image.toml"))
+    )
+    (workspace / profile).write_text(tomli_w.dumps(for_the_lab(real, lab, ranks)))
+    return workspace
+
+
+def nightly_steps(tests: str) -> Iterator[dict[str, Any]]:
+    for step in workflow.job()["steps"]:
+        if "run" in step:
+            # The lab has no registry to build from, so its own image gets the tag.
+            build = r"docker build --tag (\S+) --file (\S+) .*"
+            step["run"] = re.sub(build, r"test -f \2 && docker tag lab.invalid/empty:1 \1", step["run"])
+            env = step.get("env", {})
+            step["env"] = {name: value.replace("${{ inputs.tests }}", tests) for name, value in env.items()}
+            yield step
+        elif paths := step.get("with", {}).get("report_paths") or step.get("with", {}).get("path"):
+            # An action cannot run here. What it would publish has to be there.
+            yield step | {"run": "\n".join(f"ls -d {path}" for path in paths.split())}
+
+
+def slurm_steps(tests: str) -> Iterator[dict[str, Any]]:
+    yield {"name": "Try the cluster", "run": f"trainquake doctor --cluster {SLURM_PROFILE}"}
+    yield {"name": "Run the suites", "run": f"pytest suites/ -k '{tests}' --chaos-cluster {SLURM_PROFILE}"}
+    yield {"name": "Clean up", "run": "trainquake cleanup", "if": "always()"}
+    yield {"name": "Show the summary", "run": "cat reports/latest/summary.md", "if": "always()"}
+
+
+def run_steps(steps: Iterator[dict[str, Any]], workspace: Path) -> list[str]:
+    """As a runner does. Returns the names of those that failed."""
+    failed: list[str] = []
+    env = os.environ | {"GITHUB_STEP_SUMMARY": str(workspace / "step-summary.md"), "PYTEST_ADDOPTS": "-v"}
+    for step in steps:
+        if failed and step.get("if") != "always()":
+            continue
+        print(f"=== {step['name']}", flush=True)
+        shell, began = ["bash", "-e", *["-o", "pipefail"] * (step.get("shell") == "bash")], time.monotonic()
+        done = subprocess.run([*shell, "-c", step["run"]], cwd=workspace, env=env | step.get("env", {}))
+        print(f"=== exit status {done.returncode}, after {time.monotonic() - began:.0f} s", flush=True)
+        failed += [step["name"]] * bool(done.returncode)
+    return failed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--short", action="store_true", help="one test, with one rank in each replica")
+    parser.add_argument("-k", dest="tests", help="other tests, as for pytest")
+    args = parser.parse_args()
+    ranks = 1 if args.short else 2
+    if os.environ.get("LAB") == "docker":
+        usual = SHORT_TEST if args.short else " or ".join(word for words in TESTS.values() for word in words)
+        workspace, steps = make_workspace(workflow.profile(), ranks), nightly_steps(args.tests or usual)
+    elif os.environ.get("LAB") == "slurm":
+        workspace, steps = make_workspace(SLURM_PROFILE, ranks), slurm_steps(args.tests or SLURM_TEST)
+    else:
+        parser.error("this runs in the Docker lab or the SLURM lab; use `make rehearsal`")
+    failed = run_steps(steps, workspace)
+    print(f"The reports are in {workspace / folders.REPORTS}")
+    sys.exit(f"The rehearsal failed at: {'; '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

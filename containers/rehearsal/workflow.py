@@ -1,0 +1,27 @@
+"""Reads the nightly workflow, so that a rehearsal and an estimate never keep a copy of it."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+ROOT = Path(__file__).parents[2]
+
+
+def job() -> dict[str, Any]:
+    (only,) = yaml.safe_load((ROOT / ".github/workflows/nightly.yml").read_text())["jobs"].values()
+    return dict(only)
+
+
+def suites_step() -> dict[str, Any]:
+    (step,) = (step for step in job()["steps"] if "pytest suites/" in step.get("run", ""))
+    return dict(step)
+
+
+def profile() -> str:
+    """Its path from the top of the checkout."""
+    (path,) = re.findall(r"--chaos-cluster (\S+)", suites_step()["run"])
+    return str(path)
