@@ -5,9 +5,14 @@ BIN := $(VENV)/bin
 ARGS ?=
 
 LABS := test-docker test-slurm test-kubernetes test-ssh
+NIGHTLY := $(abspath $(VENV))/torchft-nightly
+GPU_PYTHON ?= 3.12
+FOR_THE_GPU_MACHINE := $(BIN)/pip install --quiet -c constraints.txt --target build/gpu-packages --no-compile \
+	--only-binary :all: --python-version $(GPU_PYTHON)
 IN_LAB := LAB_VENV=$(abspath $(VENV)) containers/lab/lab run
 
 .PHONY: chaos suites test test-slow test-soak $(LABS) rehearsal rehearsal-short
+.PHONY: chaos-nightly suites-nightly test-gpu test-gpu-on-cpu gpu-packages
 .PHONY: lint repeat repeat-stack bench bench-checks
 
 ## Break a real torchft job, and judge its recovery.
@@ -18,12 +23,31 @@ chaos: $(VENV)/installed
 suites: $(VENV)/installed
 	$(BIN)/pytest suites/ $(ARGS)
 
+## Those two on the pinned torchft-nightly, which is laid over the environment's torchft.
+chaos-nightly suites-nightly: %-nightly: $(NIGHTLY)/installed
+	PYTHONPATH=$(NIGHTLY) $(MAKE) $*
+
 ## trainquake's own tests. They wait as much as they work, so two run at a time; ARGS="-n 0" runs one.
 test: $(VENV)/installed
-	$(BIN)/pytest tests/ -m "not slow and not soak" -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest tests/ -m "not slow and not soak and not gpu" -n 2 --dist worksteal $(ARGS)
 
 test-slow: $(VENV)/installed
 	$(BIN)/pytest tests/ -m slow $(ARGS)
+
+## Every GPU path that one GPU can exercise. With no GPU it skips, and says so.
+test-gpu: $(VENV)/installed
+	$(BIN)/pytest tests/gpu -rs --durations=5 $(ARGS)
+
+## The same tests' bodies on the CPU.
+test-gpu-on-cpu: $(VENV)/installed
+	TRAINQUAKE_TEST_DEVICE=cpu $(BIN)/pytest tests/gpu $(ARGS)
+
+## For a GPU machine with no network: what tests/gpu needs beyond torch, pytest and the other usual packages.
+gpu-packages: $(VENV)/installed
+	rm -rf build/gpu-packages
+	$(FOR_THE_GPU_MACHINE) --no-deps torchft
+	$(FOR_THE_GPU_MACHINE) docker junit-xml msgspec 'opentelemetry-sdk<1.46' opentelemetry-exporter-otlp-proto-http \
+		pydantic pyroute2 python-dateutil tomli-w zlib-ng
 
 ## Tests that take minutes each, and are left out of CI.
 test-soak: $(VENV)/installed
@@ -72,4 +96,9 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trainquake needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,kubernetes,monarch,titan]"
+	touch $@
+
+$(NIGHTLY)/installed: $(VENV)/installed
+	rm -rf $(NIGHTLY)
+	$(BIN)/pip install --quiet -c constraints.txt --no-deps --target $(NIGHTLY) torchft-nightly
 	touch $@

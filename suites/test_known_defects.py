@@ -36,10 +36,12 @@ LOGGED = {
     "titan-fused-qkv": "Timed out waiting for [rw]lock|timed out",
 }
 
+#: These have to pass on torchft's nightly builds, whose versions are dates.
+FIXED_AFTER_0_2 = {"ddp-survivor-crash"}
 
-@pytest.mark.xfail(strict=True, raises=KnownDefect, reason="a known defect")
+
 @pytest.mark.parametrize("name", DEFECTS)
-def test_known_defect(chaos, name):
+def test_known_defect(chaos, request, name):
     check, verdict, cause, tries = DEFECTS[name]
     if (
         chaos.profile.backend != "local"
@@ -49,6 +51,10 @@ def test_known_defect(chaos, name):
         pytest.skip("these scenarios are timed for the laptop profile")
     for number in range(1, tries + 1):
         run = chaos.run(f"defect-{name}")
+        if name in FIXED_AFTER_0_2 and not run.hosts[-1].versions["torchft"].startswith("0.2."):
+            run.assert_passed()
+            return
+        request.applymarker(pytest.mark.xfail(strict=True, raises=KnownDefect, reason="a known defect"))
         if run.verdict != "pass":
             found = run.checks[check].verdict
             assert re.fullmatch(verdict, found), run.summary

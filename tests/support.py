@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import time
@@ -28,10 +29,18 @@ def events(run, kind):
     return [event for event in store.read_history(getattr(run, "folder", run)) if isinstance(event, kind)]
 
 
-def cli(*arguments, **options):
+def cli(*arguments, timeout=200, **options):
     return subprocess.run(
-        [*CLI, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options
+        [*CLI, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
     )
+
+
+def doctor_lines(output):
+    """By status, each line of `trainquake doctor` with its advice."""
+    lines = {}
+    for status, text in re.findall(r"^  (\w+) +(.*(?:\n {11}.*)*)", output, re.MULTILINE):
+        lines.setdefault(status, []).append(" ".join(text.split()))
+    return lines
 
 
 def eventually(condition, seconds=90):

@@ -1,7 +1,10 @@
 """The baseline cache, and stored runs as baselines."""
 
 import concurrent.futures
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -67,3 +70,35 @@ def test_a_stored_run_can_be_the_baseline_unless_it_had_faults(quake):
     assert not (run.folder / "baselines").exists()
     with pytest.raises(BadInput, match=r"expect\.baseline: .* it had faults"):
         quake(parity=True, expect={"baseline": run.folder})
+
+
+@pytest.mark.slow
+def test_what_inductor_writes_and_reads_is_no_input_and_the_job_s_own_files_are(tmp_path):
+    script = """
+import os, random
+from trainquake.probe.inputs import Inputs
+from torch._inductor.codecache import PyCodeCache
+
+def fingerprint(read):
+    inputs = Inputs()
+    # As autotuning does, it picks another kernel each time.
+    PyCodeCache.load(f"block_size = {random.random()}")
+    open("data", "w").write(read)
+    open("data").read()
+    return inputs.fingerprint()
+
+fingerprint("")
+print(fingerprint("one") == fingerprint("one"), fingerprint("one") == fingerprint("two"))
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.dirname(os.getcwd())
+PyCodeCache.load = lambda source: None
+print(fingerprint("one") == fingerprint("two"))
+"""
+    (tmp_path / "job").mkdir()
+    env = os.environ | {
+        "TRAINQUAKE_AGENT": "/none/probes",
+        "TRAINQUAKE_RUN": "/none",
+        "TMPDIR": str(tmp_path),
+    }
+    env.pop("TORCHINDUCTOR_CACHE_DIR", None)
+    said = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path / "job", env=env, text=True)
+    assert said.split() == ["True", "False", "False"]

@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 
 from histories import STEP, Model, loss_at
 from trainquake import Freeze, HostLoss, Kill, Latency, Profile, checks
+from trainquake.checks.result import judge
 from trainquake.history import events as ev
 from trainquake.history.store import Curve
 from trainquake.history.timeline import Timeline
+from trainquake.render import junit, markdown
 
 
 @st.composite
@@ -267,6 +269,19 @@ def test_a_profile_that_asks_for_rocm_cannot_pass_on_cpu():
     model = Model().train(20).end()
     plan = model.timeline().plan.model_copy(update={"profile": Profile(device="rocm")})
     assert Timeline(plan, model.events).gaps == ["the profile asks for rocm, but replica 0 ran on cpu"]
+
+
+def test_gloo_between_gpu_replicas_is_judged_and_named():
+    model = Model(skip=["loss-parity"]).train(20).end()
+    plan = model.timeline().plan.model_copy(update={"profile": Profile(device="rocm")})
+    on_gpus = [
+        msgspec.structs.replace(each, device="rocm") if type(each) is ev.Ready else each
+        for each in model.events
+    ]
+    result = judge(Timeline(plan, on_gpus))
+    assert (result.verdict, result.device, result.process_group) == ("pass", "rocm", "ProcessGroupGloo")
+    for text in (markdown.for_run(result), junit.for_run(result)):
+        assert "rocm" in text and "ProcessGroupGloo" in text
 
 
 @pytest.mark.parametrize("checkpoint", [0, 5])

@@ -192,3 +192,9 @@ def test_without_namespaces_hosts_share_loopback_and_restart_delay_holds(quake):
     run.assert_passed()
     assert {host.address for host in events(run, ev.HostReady)} == {"127.0.0.1"}
     assert run.faults[0].recovery.phases["restart"] >= 0.8
+
+
+@pytest.mark.parametrize("kind", [trainquake.GpuError, trainquake.GpuHang])
+def test_gpu_faults_are_refused_without_a_gpu(quake, kind):
+    with pytest.raises(trainquake.Unsupported, match="needs a GPU"):
+        quake(kind(at_step=1))

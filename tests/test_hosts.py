@@ -142,6 +142,19 @@ def test_runs_never_share_a_gpu_and_wait_for_all_they_need(own_claims):
         assert list(third.take(1, waiting())[0].gpus) == ["2", "3"]
 
 
+def test_hosts_of_one_run_may_share_a_gpu_which_other_runs_still_cannot(own_claims):
+    profile = Profile(device="cuda", local={"gpus": 2, "hosts_per_gpu": 2})
+    plan = make_plan(Scenario(job=Job(replicas=3)), profile)
+    with contextlib.closing(Placement(plan, ["a"], ["0", "1"])) as placed, placement(1, gpus=2) as other:
+        envs = [placed.take(replica, waiting())[0].env("cuda") for replica in (0, 1, 2, 1)]
+        assert [env["CUDA_VISIBLE_DEVICES"] for env in envs] == list("0101")
+        assert len({env["NCCL_HOSTID"] for env in envs}) == 3
+        with pytest.raises(BackendError, match="other runs hold the GPUs"):
+            other.take(0, waiting(0.1))
+    with pytest.raises(trainquake.BadInput, match="room for only"):
+        backend_named("local").vet(make_plan(Scenario(job=Job(replicas=5)), profile))
+
+
 def test_a_lost_host_moves_to_a_spare_machine(own_claims):
     with placement(2, machines="abc") as placed:
         assert [placed.take(replica, waiting())[0].machine for replica in (0, 1, 0, 1)] == list("abca")
@@ -186,11 +199,18 @@ def test_gpus_and_rocm_are_read_from_the_driver_s_files(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rccl", "env", "warned"),
-    [("2.22.3", {}, ["RCCL 2.22.3", "RDMA"]), ("2.27.7", {"NCCL_IB_DISABLE": "1"}, [])],
+    ("group", "rccl", "env", "warned"),
+    [
+        ("ProcessGroupNCCL", "2.22.3", {}, ["RCCL 2.22.3", "RDMA"]),
+        ("ProcessGroupNCCL", "2.27.7", {"NCCL_IB_DISABLE": "1"}, []),
+        ("ProcessGroupGloo", "2.22.3", {}, []),
+    ],
 )
-def test_an_old_rccl_and_rdma_are_warned_of(rccl, env, warned):
+def test_an_old_rccl_and_rdma_are_warned_of(group, rccl, env, warned):
     model = Model().train(3)
+    for event in model.events:
+        if isinstance(event, ev.Joined):
+            event.group = group
     model.add(ev.HostReady, name="h", address="", isolated=True, clock_offset=0, versions={}, rdma=True)
     model.add(ev.Ready, 0, sync="ddp", device="rocm", step=0, versions={"rccl": rccl})
     plan = make_plan(Scenario(job=Job(env=env), faults=[Partition(at_step=1)]), Profile(device="rocm"))

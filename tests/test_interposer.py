@@ -165,6 +165,14 @@ def test_a_run_sends_it_to_the_hosts_and_takes_its_hits_as_proof(client, tmp_pat
     assert run.summary == "the profile asks for cuda, but replica 0 ran on cpu"
 
 
+@pytest.mark.slow
+def test_it_reaches_ranks_that_monarch_starts(client, quake):
+    fault = RcclError(target="replica:0", at_step=2, phase="before-quorum")
+    job = {"orchestrator": "monarch", "replicas": 1, "steps": 5, "options": {"nccl": str(client)}}
+    run = quake(fault, profile=Profile(device="cuda"), **job)
+    assert run.faults[0].proof == "calls that returned ncclSystemError: 1"
+
+
 def test_a_gloo_job_is_pointed_to_the_collective_faults(quake):
     with pytest.raises(Unsupported, match=r"rccl-hang acts inside RCCL.*Gloo; use collective-abort"):
         quake(RcclHang(at_step=1))

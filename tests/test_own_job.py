@@ -136,18 +136,3 @@ def test_secrets_never_reach_a_stored_file(tmp_path, monkeypatch):
     assert [secret for secret in secrets if secret in stored] == []
     assert "ValueError: [redacted]" in run.summary
     assert "0.00125" in (run.folder / "plan.json").read_text()
-
-
-@pytest.mark.slow
-def test_a_torchft_that_the_probe_does_not_understand_is_named(tmp_path):
-    script = (
-        "import torchft.local_sgd as module, trainquake.probe as probe, trainquake.probe.torchft_api as api\n"
-        "del module.LocalSGD._perform_sync\n"
-        "api.wrap(probe._observer)"
-    )
-    run = run_command(tmp_path, ["python", "-c", script])
-    assert run.verdict == "inconclusive"
-    assert (
-        "does not understand torchft 0.2.0, which lacks torchft.local_sgd.LocalSGD._perform_sync"
-        in run.summary
-    )

@@ -151,3 +151,11 @@ def test_a_burst_hits_different_replicas_close_together(seed):
 def test_burst_chance():
     plan = plan_of([Kill(every=1, burst=2, burst_chance="25%")], duration=4000)
     assert len(plan.occurrences) == pytest.approx(5000, rel=0.03)
+
+
+@pytest.mark.parametrize("workload", ["tiny-llama", "titan"])
+def test_rccl_between_the_replicas_needs_a_gpu(workload):
+    scenario = Scenario(job=Job(workload=workload, options={"process_group": "RCCL"}))
+    assert make_plan(scenario, Profile(device="rocm")).workload_settings["process_group"] == "nccl"
+    with pytest.raises(BadInput, match=r"job\.options\.process_group: needs a GPU"):
+        make_plan(scenario)

@@ -1,13 +1,15 @@
 """Real TorchTitan."""
 
+import json
+import re
 import subprocess
 import sys
 
 import pytest
 
 import trainquake
-from support import ROOT, events, verdicts
-from trainquake import BadInput, Expect, Job, Kill, Scenario, load_profile
+from support import JOBS, ROOT, events, verdicts
+from trainquake import BadInput, Expect, Job, Kill, Profile, Scenario, load_profile
 from trainquake.history import events as ev
 from trainquake.history.timeline import Timeline
 from trainquake.runner.titan_log import baseline_from
@@ -121,6 +123,76 @@ print(sum(p.numel() for p in names.values()), any("wqkv" in name for name in nam
         [sys.executable, "-c", script, repr(settings), tmp_path], capture_output=True, text=True
     )
     assert said.stdout.split()[-5:] == ["8030261248", "False", "8192", "8", "nccl"], said.stderr
+
+
+@pytest.mark.slow
+def test_a_gpu_s_config_differs_from_the_cpu_s_only_in_what_a_cpu_cannot_do(tmp_path):
+    """So whatever else is in a GPU's config has run here."""
+    settings = []
+    for profile, scenario in (("mi300-docker", "whole-stack"), ("mi300-slurm", "campaign-slurm")):
+        place = load_profile(ROOT / f"containers/profiles/{profile}.toml")
+        on_gpu = make_plan(trainquake.load_scenario(scenario), place).workload_settings
+        settings += [on_gpu, on_gpu | {"device": "cpu"}]
+    command = [sys.executable, JOBS / "titan_config.py", json.dumps(settings), tmp_path]
+    configs = [json.loads(text) for text in subprocess.check_output(command, text=True).splitlines()[-4:]]
+    for gpu, cpu in (configs[:2], configs[2:]):
+        assert len(gpu) > 200
+        differing = {re.sub(r".*\.(inner_attention).*", r"\1", key) for key, _ in gpu.items() ^ cpu.items()}
+        assert differing == {"inner_attention", "fault_tolerance.process_group"}
+        assert gpu["fault_tolerance.process_group"] == "'nccl'"
+        assert gpu["parallelism.spmd_backend"] == "'partial_dtensor'"
+
+
+def with_a_slow_first_pass(tmp_path, *without):
+    """As a GPU's is, while it compiles. It outlasts the collective's timeout."""
+    options = {"module": "titan_config", "config": "slow_to_compile", "without": without}
+    env = {"PYTHONPATH": str(JOBS), "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    env["TORCHFT_TIMEOUT_SEC"] = "300"
+    timeouts = {"collective": "4s", "join": "6s"}
+    job = {"orchestrator": "restart", "ranks_per_replica": 1, "min_replicas": 1, "steps": 6}
+    kill = Kill(target="replica:1", at_step=4, phase="after-commit")
+    scenario = Scenario(
+        job=Job(**job, replicas=2, options=options, env=env, timeouts=timeouts),
+        faults=[kill],
+        expect=NO_BASELINE,
+    )
+    profile = Profile(job=Job(workload="titan"), expect=STACK.expect)
+    run = trainquake.run(scenario, out=tmp_path / "run", profile=profile)
+    back = next(each.t for each in events(run, ev.Ready) if each.incarnation)
+    return run, [vote for vote in events(run, ev.Vote) if vote.t > back and not vote.committed]
+
+
+@pytest.mark.slow
+def test_nobody_waits_for_a_restart_to_compile_or_for_one_donor_at_step_0(tmp_path):
+    run, refused = with_a_slow_first_pass(tmp_path)
+    run.assert_passed()
+    assert not refused
+    assert [heal.replica for heal in run.heals] == [1] and run.heals[0].step > 0
+    assert "locks: 300.0 300.0" in (run.folder / "logs/replica-0.0.rank-0.log").read_text()
+
+
+@pytest.mark.soak
+def test_without_their_workarounds_they_do(tmp_path):
+    run, refused = with_a_slow_first_pass(tmp_path, "titan-late-compile", "titan-init-sync")
+    assert refused
+    assert run.heals[0].step == 0
+
+
+@pytest.mark.soak
+def test_the_first_pass_leaves_no_trace(tmp_path):
+    curves = []
+    for name, without in (("with", []), ("without", ["titan-late-compile"])):
+        options = {"layers": 1, "without": without}
+        run = on_the_stack(tmp_path / name, steps=5, options=options, expect=NO_BASELINE)
+        curves.append([(each.rank, each.state) for each in events(run, ev.Digest) if each.replica == 0])
+    first, second = ([state for rank, state in curve if rank == 0][:5] for curve in curves)
+    assert first == second and len(first) == 5
+
+
+@pytest.mark.soak
+def test_without_its_workaround_torchtitan_s_default_backend_does_not_start(tmp_path):
+    run = on_the_stack(tmp_path, orchestrator="none", options={"layers": 1, "without": ["titan-spmd-types"]})
+    assert run.verdict == "inconclusive" and "died at start-up" in run.summary
 
 
 def line(step, loss, colour=False):

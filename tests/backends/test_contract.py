@@ -1,10 +1,13 @@
 """What every backend has to do."""
 
+import os
+
 import pytest
+import tomli_w
 from sites import LAB, profile
 
 import trainquake
-from support import events, verdicts
+from support import ROOT, cli, doctor_lines, events, verdicts
 from trainquake import CollectiveAbort, Freeze, HostLoss, Job, Kill, Partition, Scenario
 from trainquake.history import events as ev
 
@@ -58,3 +61,29 @@ def test_monarch_restarts_in_place_and_then_on_a_new_host(site, tmp_path):
     run.assert_passed()
     assert [each.replica for each in events(run, ev.Escalated)] == [1]
     assert all(fault.recovery.noticed_after is not None for fault in run.faults)
+
+
+@pytest.mark.slow
+def test_doctor_tries_each_family_that_the_profile_claims(site, tmp_path):
+    path = os.environ.get("LAB_PROFILE", ROOT / "containers/profiles/laptop.toml")
+    done = cli("doctor", "--cluster", path, "--out", tmp_path / "out", timeout=900)
+    lines = doctor_lines(done.stdout)
+    assert done.returncode == 0 and "broken" not in lines, done.stdout
+    for said in ("answered", "torchft", "a step was committed"):
+        assert any(said in line for line in lines["ok"])
+    landed = {line.split("(")[1].split(")")[0] for line in lines["ok"] if "landed" in line}
+    assert landed == {"kill", "collective-delay", "partition", "latency", "host-loss"}
+    assert len(lines["missing"]) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(LAB == "local", reason="its hosts run the controller's own Python")
+def test_doctor_says_what_to_change_when_hosts_have_no_python(site, tmp_path):
+    (path := tmp_path / "profile.toml").write_text(
+        tomli_w.dumps(
+            profile(python="/no/python").model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        )
+    )
+    done = cli("doctor", "--cluster", path, "--out", tmp_path / "out")
+    (broken,) = doctor_lines(done.stdout)["broken"]
+    assert done.returncode == 1 and f"{LAB}.python" in broken

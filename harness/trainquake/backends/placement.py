@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import math
 import os
 import threading
 from collections import Counter
@@ -52,7 +53,8 @@ def pool_of(plan: Plan, here: bool) -> list[str]:
         return list(map(str, range(plan.gpus_per_host)))
     if visible := os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES"):
         return visible.split(",")
-    return list(map(str, range(len(host.gpus()) or plan.gpus_per_host * plan.job.replicas)))
+    needed = plan.gpus_per_host * math.ceil(plan.job.replicas / _hosts_per_gpu(plan))
+    return list(map(str, range(len(host.gpus()) or needed)))
 
 
 def vet_room(plan: Plan, machines: int, pool: list[str]) -> None:

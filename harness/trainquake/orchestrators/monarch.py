@@ -20,7 +20,7 @@ from trainquake.scenario.plan import Plan
 from trainquake.wire import LIGHTHOUSE, Message
 from trainquake.words import exit_status
 
-#: With Monarch's defaults, in seconds. Each would end a silent host's processes before `patience` is over.
+#: With Monarch's defaults, in seconds. Each would give up a silent host before `patience` is over.
 _OTHER_TIMEOUTS = {
     "MESSAGE_DELIVERY_TIMEOUT": 30,
     "PENDING_ACTOR_DELIVERY_TIMEOUT": 30,
@@ -28,6 +28,10 @@ _OTHER_TIMEOUTS = {
     "CHANNEL_TCP_KEEPALIVE_IDLE": 60,
     "MESH_ORPHAN_TIMEOUT": 60,
     "MESH_SUPERVISION_WATCHDOG_TIMEOUT": 120,
+    "MESH_ATTACH_CONFIG_TIMEOUT": 60,
+    "HOST_SPAWN_READY_TIMEOUT": 30,
+    "MESH_PROC_SPAWN_MAX_IDLE": 30,
+    "MESH_ACTOR_SPAWN_MAX_IDLE": 30,
 }
 
 

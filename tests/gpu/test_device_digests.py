@@ -1,0 +1,107 @@
+"""Digests that are computed on the device."""
+
+import time
+
+import pytest
+import torch
+
+from trainquake.probe import digest as module
+from trainquake.probe.digest import Digest, digest, fold
+from trainquake.probe.training import State
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _the_cpu_folds_too(monkeypatch, request):
+    if "pinned" not in request.node.name:
+        monkeypatch.setattr(module, "is_on_a_device", lambda tensor: True)
+
+
+def tensors():
+    generator = torch.Generator().manual_seed(0)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+        for size in (1, 3, 1024, 5001):
+            yield torch.randn(size, generator=generator).to(dtype)
+    # More than one chunk, with sums that wrap.
+    yield torch.randn(2**24 + 1027, generator=generator) * 1e30
+    yield torch.tensor([float("nan"), float("inf"), -0.0])
+    yield torch.empty(0)
+
+
+def test_the_device_and_the_cpu_agree(device):
+    on_cpu = list(tensors())
+    on_device = [each.to(device, copy=True) for each in on_cpu]
+    assert [fold(each).item() for each in on_device] == [fold(each).item() for each in on_cpu]
+    assert digest(on_device) == digest(on_cpu)
+    # A shard can begin anywhere in its storage.
+    assert digest(each[1:] for each in on_device) == digest(each[1:] for each in on_cpu)
+
+
+def test_one_flipped_bit_changes_it(device):
+    for tensor in (each.to(device) for each in tensors() if each.numel()):
+        before = digest([tensor])
+        tensor.view(torch.uint8)[-1] ^= 1
+        assert digest([tensor]) != before
+
+
+def keep_busy(device):
+    if device != "cpu":
+        torch.cuda._sleep(1_000_000_000)
+
+
+def test_it_is_of_the_moment_when_it_was_asked_for(device):
+    tensor = torch.ones(100_000, device=device)
+    keep_busy(device)
+    asked = Digest([tensor])
+    tensor += 1
+    assert asked.result() == digest([torch.ones(100_000)])
+
+
+def test_it_waits_for_a_copy_to_pinned_memory(device, monkeypatch):
+    """DiLoCo keeps the weights of its last sync this way."""
+    weights = torch.ones(1_000_000, device=device)
+
+    def digest_while_copying():
+        kept = torch.zeros(1_000_000, pin_memory=device != "cpu")
+        keep_busy(device)
+        return digest([kept.copy_(weights, non_blocking=True)])
+
+    right = digest([weights.cpu()])
+    assert digest_while_copying() == right
+    if device != "cpu":
+        monkeypatch.setattr(module, "wait_for_copies", lambda values: None)
+        assert digest_while_copying() != right
+
+
+def test_its_cost_at_a_billion_weights(device, capsys):
+    """A hundredth of that on the CPU. With gradients, Adam's moments and its step, it takes 20 GB."""
+    size = 10_000_000 if device != "cpu" else 100_000
+    if device != "cpu" and torch.cuda.mem_get_info()[0] < 22e9:
+        pytest.skip("it needs 22 GB of free GPU memory")
+    parameters = [torch.nn.Parameter(torch.randn(size, device=device)) for _ in range(100)]
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    optimizer = torch.optim.AdamW(parameters)
+
+    def timed(work):
+        work()
+        wait = torch.cuda.synchronize if device != "cpu" else lambda: None
+        wait()
+        began = time.perf_counter()
+        work()
+        wait()
+        return time.perf_counter() - began
+
+    step = timed(optimizer.step)
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+    cost = timed(lambda: State(parameters, [optimizer]).result())
+    with capsys.disabled():
+        print(f"\n{100 * size:,} weights on {device}: digest {cost:.3f} s, {cost / step:.1f} × AdamW's step")
+    assert cost < 10
+    if device != "cpu":
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 1e9
+        parameters.clear()
+        optimizer = parameter = None
+        torch.cuda.empty_cache()
