@@ -70,10 +70,10 @@ def test_the_rehearsal_keeps_the_profile_s_timeouts_and_budgets():
             )
 
     real = tomllib.loads((ROOT / workflow.profile()).read_text())
-    rehearsed = rehearse.for_the_lab(real, {"python": "/python", "mounts": ["/usr"]}, ranks=2)
+    rehearsed = rehearse.for_the_lab(real, {"python": "/python", "mounts": ["/usr"]}, ranks=1)
     assert {key for key, _ in set(leaves(real)) ^ set(leaves(rehearsed))} == {
         *("device", "docker.python", "docker.mounts"),
-        *("job.options.layers", "job.steps", "job.sync_every", "time_scale"),
+        *("job.options.layers", "job.ranks_per_replica", "job.steps", "job.sync_every", "time_scale"),
     }
 
 

@@ -27,13 +27,14 @@ from trainquake.scenario.base import merged
 
 SLURM_PROFILE = "containers/profiles/mi300-slurm.toml"
 #: For each file of the suites, the words that pick its tests. The last three skip, each with its reason.
+#: Baselines take most of the time, so these are tests that share theirs.
 TESTS = {
-    "test_lighthouse": ["waits_for_the_lighthouse[Partition]", "outlives_the_lighthouse[Kill]"],
-    "test_loss_parity": ["through_repeated_kills[diloco]"],
+    "test_lighthouse": ["waits_for_the_lighthouse[Partition]"],
+    "test_loss_parity": ["through_repeated_kills[ddp]"],
     "test_network": ["cut_off_comes_back[ddp-all]", "a_bad_network", "host_is_replaced[ddp"],
-    "test_quorum_continuity": ["the_loss_of_one_rank"],
+    "test_quorum_continuity": ["survives_a_kill_at[before-commit-ddp]"],
     "test_rccl_campaign": ["test_rccl_campaign"],
-    "test_recovery": ["kill_inside_the_step[ddp-replica:0]", "from_a_freeze[diloco"],
+    "test_recovery": ["kill_inside_the_step[ddp-replica:0]", "hang_with_heartbeats[ddp"],
     "test_soak": ["test_soak"],
     "test_walk_through": ["test_walk_through"],
     "test_campaigns": ["test_campaigns"],
@@ -114,15 +115,21 @@ def run_steps(steps: Iterator[dict[str, Any]], workspace: Path) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--short", action="store_true", help="one test, with one rank in each replica")
+    parser.add_argument("--short", action="store_true", help="only one test")
+    parser.add_argument("--ranks", type=int, help="in a replica, unless a test asks for more")
     parser.add_argument("-k", dest="tests", help="other tests, as for pytest")
     args = parser.parse_args()
-    ranks = 1 if args.short else 2
     if os.environ.get("LAB") == "docker":
         usual = SHORT_TEST if args.short else " or ".join(word for words in TESTS.values() for word in words)
-        workspace, steps = make_workspace(workflow.profile(), ranks), nightly_steps(args.tests or usual)
+        workspace, steps = (
+            make_workspace(workflow.profile(), args.ranks or 1),
+            nightly_steps(args.tests or usual),
+        )
     elif os.environ.get("LAB") == "slurm":
-        workspace, steps = make_workspace(SLURM_PROFILE, ranks), slurm_steps(args.tests or SLURM_TEST)
+        workspace, steps = (
+            make_workspace(SLURM_PROFILE, args.ranks or 2),
+            slurm_steps(args.tests or SLURM_TEST),
+        )
     else:
         parser.error("this runs in the Docker lab or the SLURM lab; use `make rehearsal`")
     failed = run_steps(steps, workspace)
