@@ -45,7 +45,7 @@ def test_a_profile_that_claims_a_gpu_is_held_to_it(doctor):
     lines = doctor(profile.replace("[job]", "[local]\ngpus = [50, 51]\n[job]", 1))
     said = "\n".join(lines["broken"])
     assert "the profile asks for rocm, and ranks ran on cpu" in said
-    assert "(gpu-hang)" in said and "(rccl-delay)" in said
+    assert not [line for line in lines["ok"] if "landed" in line]
     assert any("HSA_NO_SCRATCH_RECLAIM" in line for line in lines["warning"])
 
 

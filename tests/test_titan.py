@@ -167,7 +167,7 @@ def test_nobody_waits_for_a_restart_to_compile_or_for_one_donor_at_step_0(tmp_pa
     run, refused = with_a_slow_first_pass(tmp_path)
     run.assert_passed()
     assert not refused
-    assert [heal.replica for heal in run.heals] == [1] and run.heals[0].step > 0
+    assert [(each.replica, each.incarnation) for each in events(run, ev.Healed)] == [(1, 1)]
     assert "locks: 300.0 300.0" in (run.folder / "logs/replica-0.0.rank-0.log").read_text()
 
 
@@ -175,7 +175,7 @@ def test_nobody_waits_for_a_restart_to_compile_or_for_one_donor_at_step_0(tmp_pa
 def test_without_their_workarounds_they_do(tmp_path):
     run, refused = with_a_slow_first_pass(tmp_path, "titan-late-compile", "titan-init-sync")
     assert refused
-    assert run.heals[0].step == 0
+    assert [each.replica for each in events(run, ev.Healed) if not each.incarnation] == [1]
 
 
 @pytest.mark.soak

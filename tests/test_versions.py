@@ -12,9 +12,10 @@ import pytest
 import torchft
 
 import trainquake
-from support import JOBS, ROOT
+from support import JOBS, ROOT, events
 from trainquake import Job, Scenario
 from trainquake.agent.host import versions
+from trainquake.history import events as ev
 from trainquake.probe import torchft_names
 from trainquake.probe.torchft_names import NotUnderstood, imported, instance, unknown_names
 
@@ -75,7 +76,7 @@ def refused(tmp_path, **job):
     job = Job(replicas=1, steps=3, env={"PYTHONPATH": str(tmp_path / "site")}, timeouts=PATIENT, **job)
     run = trainquake.run(Scenario(job=job), out=tmp_path / "run")
     assert run.verdict == "inconclusive"
-    assert not [host for host in run._timeline.records.ranks if host.incarnation]
+    assert not [each for each in events(run, ev.Spawned) if each.incarnation]
     return run.summary
 
 

@@ -132,7 +132,9 @@ class Records:
                 else:
                     self._add_other(event)
             except LookupError:
-                self._note(self.gaps, f"a {event.__struct_config__.tag} event lacks the events before it")
+                # A rank that was refused at start-up ends without ever having joined.
+                if self.ending is None or self.ending.reason != "start-failed":
+                    self._note(self.gaps, f"a {event.__struct_config__.tag} event lacks the events before it")
                 self._latest = max(self._latest, event.t)
 
     def _add_other(self, event: ev.Event) -> None:

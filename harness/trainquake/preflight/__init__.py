@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trainquake.checks.symptom import first_symptom
-from trainquake.doctor import Line
+from trainquake.doctor import Line, Status
 from trainquake.errors import BadInput, Unsupported
 from trainquake.preflight import findings
 from trainquake.preflight.families import FAMILIES, Family
@@ -30,36 +29,32 @@ def examine_cluster(profile: Profile, carry_out: Callable[[Plan], Run]) -> Itera
         return
     yield Line("Profile", "ok", f"{profile.backend} takes jobs on {profile.device}")
     yield from _room(profile)
-    waiting, results = [], {}
-    for family in FAMILIES:
-        if refusal := _refusal(profile, family):
-            results[family] = refusal
-        else:
-            waiting.append(family)
+    results = {family: line for family in FAMILIES if (line := _refusal(profile, family))}
+    waiting = [family for family in FAMILIES if family not in results]
 
-    has_trained = False
-    while True:
-        run = carry_out(_plan(profile, waiting))
-        # A host says what it lacks before anything starts, which ends the run.
-        if lacking := next(
-            (each for each in waiting if f"cannot apply {each.fault.kind}:" in run.summary), None
-        ):
-            results[lacking] = Line("Faults", "broken", f"{lacking.title}: {run.summary}", lacking.advice)
-            waiting.remove(lacking)
-            continue
-        if not has_trained:
-            yield from findings.of_the_start(run)
-            has_trained = run.steps > 0
-        if not run.steps:
-            why = "the job did not train" + f" the second time: {run.summary}" * has_trained
-            status: findings.Status = "broken" if has_trained else "missing"
-            results |= {each: Line("Faults", status, f"{each.title}: not tried", why) for each in waiting}
-            break
-        tried = list(_outcomes(run, waiting))
-        results |= dict(zip(waiting, tried, strict=False))
-        # Those after a failure get a run of their own.
-        if not (waiting := waiting[len(tried) :]):
-            break
+    def attempt(families: list[Family]) -> Run:
+        return carry_out(_plan(profile, families))
+
+    run = attempt(waiting)
+    # A host says what it lacks before anything starts, which ends the run.
+    while lacking := next(
+        (each for each in waiting if f"cannot apply {each.fault.kind}:" in run.summary), None
+    ):
+        results[lacking] = Line("Faults", "broken", f"{lacking.title}: {run.summary}", lacking.advice)
+        waiting.remove(lacking)
+        run = attempt(waiting)
+    yield from (start := list(findings.of_the_start(run)))
+
+    if any(line.status == "broken" for line in start):
+        results |= {each: Line("Faults", "missing", f"{each.title}: not tried") for each in waiting}
+    elif run.verdict == "pass":
+        results |= {each: _outcome(run, each) for each in waiting}
+    else:
+        # Which fault did it cannot be told from one run, since harm may show much later.
+        alone = {each: _outcome(attempt([each]), each) for each in waiting}
+        results |= alone
+        if all(line.status == "ok" for line in alone.values()):
+            yield _went_wrong("all of them in one run", run, findings.what_to_change(run))
     yield from (results[family] for family in FAMILIES)
 
 
@@ -87,26 +82,24 @@ def _refusal(profile: Profile, family: Family) -> Line | None:
     try:
         _plan(profile, [family])
     except Unsupported as error:
-        status: findings.Status = "broken" if family.is_claimed(profile) else "missing"
+        status: Status = "broken" if family.is_claimed(profile) else "missing"
         return Line("Faults", status, family.title, error.problems[0][1])
     return None
 
 
-def _outcomes(run: Run, families: list[Family]) -> Iterator[Line]:
-    """A line for each family, up to the first that went wrong."""
-    timeline, by_kind = run._timeline, {fault.kind: fault for fault in run.faults}
-    symptom = first_symptom(timeline, run._result)
-    blamed = timeline.hit_before(symptom.t) if symptom else None
-    for family in families:
-        fault = by_kind[family.fault.kind]
-        recovered = fault.recovery is not None and fault.recovery.status == "recovered"
-        # Whatever else went wrong must not go unreported.
-        is_blamed = blamed.fault.kind == fault.kind if blamed else family is families[-1]
-        if not recovered or (is_blamed and run.verdict != "pass"):
-            cause = run.summary if fault.landed or timeline.gaps else fault.proof
-            advice = findings.what_to_change(run) if fault.landed else family.advice
-            yield Line("Faults", "broken", f"{family.title}: {cause}", f"{advice}. See {run.report}")
-            return
-        assert fault.recovery is not None
-        took = seconds(fault.recovery.seconds or 0)
-        yield Line("Faults", "ok", f"{family.title} landed, and the job recovered in {took}")
+def _outcome(run: Run, family: Family) -> Line:
+    fault = next(each for each in run.faults if each.kind == family.fault.kind)
+    if run.verdict != "pass":
+        advice = family.advice if run.steps and not fault.landed else findings.what_to_change(run)
+        return _went_wrong(family.title, run, advice)
+    assert fault.recovery is not None
+    took = (
+        ""
+        if fault.recovery.seconds is None
+        else f", and the job recovered in {seconds(fault.recovery.seconds)}"
+    )
+    return Line("Faults", "ok", f"{family.title} landed{took}")
+
+
+def _went_wrong(what: str, run: Run, advice: str) -> Line:
+    return Line("Faults", "broken", f"{what}: {run.summary}", f"{advice}. See {run.report}")

@@ -6,8 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from trainquake.checks.result import in_telling_order
-from trainquake.doctor import Line, version_line
-from trainquake.doctor import Status as Status
+from trainquake.doctor import Line, Status, version_line
 from trainquake.runner.outcome import Run
 from trainquake.wire import LIGHTHOUSE
 from trainquake.words import counted, listed, seconds
