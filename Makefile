@@ -47,7 +47,7 @@ gpu-packages: $(VENV)/installed
 	rm -rf build/gpu-packages
 	$(FOR_THE_GPU_MACHINE) --no-deps torchft
 	$(FOR_THE_GPU_MACHINE) docker junit-xml msgspec 'opentelemetry-sdk<1.46' opentelemetry-exporter-otlp-proto-http \
-		pydantic pyroute2 python-dateutil tomli-w zlib-ng
+		pydantic pyroute2 tomli-w zlib-ng
 
 ## Tests that take minutes each, and are left out of CI.
 test-soak: $(VENV)/installed

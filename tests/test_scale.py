@@ -76,7 +76,7 @@ def test_a_full_disk_never_gives_a_pass(tmp_path):
     )
     assert (
         done.stdout.endswith("status 3\n")
-        and "No space left" in done.stderr
+        and f"No space left on device: '{disk}/out/" in done.stderr
         and "Traceback" not in done.stderr
     )
     assert cli("check", tmp_path / "disk.copy").returncode == 3

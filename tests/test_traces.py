@@ -1,5 +1,7 @@
 """Reading failure traces, and mapping them onto a job."""
 
+import time
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -127,3 +129,87 @@ def test_a_replay_keeps_to_the_cap_and_never_hits_a_replica_that_is_down(tmp_pat
         assert each.replica not in down
         assert len(down) < cap
         assert plan.fault_of(index).label() == f"host-loss(replica:{each.replica})"
+
+
+SACCTMGR = [
+    ["Cluster", "NodeName", "TimeStart", "TimeEnd", "State", "Reason", "User"],
+    ["mi300", "", "2026-02-01T00:00:00", "Unknown", "", "Cluster Registered TRES", ""],
+    ["mi300", "a", "2026-03-01T00:00:00", "2026-03-01T00:01:30", "DOWN*", "Not responding", "slurm(64030)"],
+    ["mi300", "b", "2026-03-14T00:00:00", "2026-03-14T01:00:00", "DRAIN", "ECC, again", "root(0)"],
+]
+
+
+def test_sacctmgr_in_each_of_its_layouts(read):
+    padded = [" ".join(cell.rjust(24) for cell in row) for row in SACCTMGR]
+    padded.insert(1, " ".join(["-" * 24] * 7))
+    for lines in (padded, map("|".join, SACCTMGR), ("|".join([*row, ""]) for row in SACCTMGR)):
+        assert read("\n".join(lines)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("cell", "hours"),
+    [
+        ("2026-03-01 11:00 UTC+2", 9),
+        ("2026-03-01 11:00 GMT-03:30", 14.5),
+        ("2026-03-01 11:00:00 +0200", 9),
+        ("2026-03-01T11:00:00.000Z", 11),
+        ("Sun Mar  1 11:00:00 UTC 2026", 11),
+        ("1 March 2026 11:00 PM", 23),
+        ("2026/03/01 12:30 am", 0.5),
+        ("20260301T110000Z", 11),
+    ],
+)
+def test_a_time_is_read_with_its_zone(read, cell, hours):
+    assert read(f"time,node\n2026-03-01 00:00 UTC,a\n{cell},b\n")[1].start == hours * 3600
+
+
+@pytest.mark.parametrize(
+    ("header", "cell", "seconds"),
+    [
+        ("Duration", "2-03:00:05", 2 * 86400 + 3 * 3600 + 5),
+        ("Elapsed", "00:10:00", 600),
+        ("Duration (h)", "1:30", 5400),
+        ("Duration (min)", "1:30", 90),
+    ],
+)
+def test_durations_as_clocks(read, header, cell, seconds):
+    assert read(f"Start|NodeList|{header}\n2026-03-01T00:00:00|a|{cell}\n") == [Outage(0, "a", seconds)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("time,node\n26-03-01 08:00,a\n26-03-02 08:00,b\n", "line 2: .* two ways"),
+        ("time,node\n01/02/03,a\n", "line 2: .* three ways"),
+        ("time,node\n01-Mar-26,a\n", "line 2: .* two ways"),
+        ("time,node\n14/03/2026,a\n03/15/2026,b\n", "line 3: .* in another order"),
+        ("Date,Time,Host\n2026-03-01,0830,a\n", "line 2: the columns 'Date' and 'Time'"),
+        ("Logged on,Time,Host\n2026-03-01,08:30,a\n", "line 2: the columns 'Logged on' and 'Time'"),
+        ("Date,Time of day,Host\n2026-03-01,08:30,a\n", "line 2: the columns 'Time of day' and 'Date'"),
+        ("Date,Time,Host\n2026-03-01,08:30,a\n2026-03-02,0830,b\n", "line 3: mixes dates"),
+        ("time,tz,node\n2026-03-01 08:30,Europe/Oslo,a\n", "line 2: .* time zone by name"),
+        ("time,node,duration\n0,a,1:30\n", "line 2: 1:30 could be hours and minutes"),
+        ("time,node\n2026-03-01 25:00,a\n", "line 2: .* is not a time"),
+        ("time,node\n0,gpu-node-0+\n", "line 2: the name .* was cut short"),
+    ],
+)
+def test_what_could_be_misread_is_refused(read, text, message):
+    with pytest.raises(BadInput, match=message):
+        read(text)
+
+
+def test_a_short_year_is_read_once_the_order_is_given(read):
+    text = "time,node\n26-03-01,a\n27-03-01,b\n"
+    assert read(text, dates="day-first")[1].start == 86400
+
+
+def test_a_large_trace_is_read_or_refused_in_time(read):
+    began, count = time.monotonic(), 50_000
+    falls = [f"{n},remove,old{n}\n" for n in range(count)]
+    rises = [f"{count + n},add,new{n}\n" for n in range(count)]
+    assert read("".join(falls + rises))[-1].end == pytest.approx((2 * count - 1) / 1000)
+    with pytest.raises(BadInput, match="more than the limit of 200,000 lines"):
+        read("time,node\n" + "2026-03-01 08:00,a\n" * 800_000)
+    with pytest.raises(BadInput, match="line 2: is longer than the limit"):
+        read("time,node\n" + "1," * 8_000_000)
+    assert time.monotonic() - began < 40

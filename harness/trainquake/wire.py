@@ -6,7 +6,8 @@ import contextlib
 import json
 import socket
 import threading
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 Message = dict[str, Any]
@@ -22,6 +23,11 @@ _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 def encode(message: Message) -> bytes:
     return _to_json(message).encode() + b"\n"
+
+
+def variable_marks(env: Mapping[str, str]) -> dict[str, str]:
+    """A checksum of each variable, by which a probe tells what was changed on the way from its agent."""
+    return {name: f"{zlib.crc32(ascii((name, value)).encode()):x}" for name, value in env.items()}
 
 
 def in_background(work: Callable[..., object], *arguments: Any) -> threading.Thread:

@@ -23,7 +23,7 @@ from trainquake.agent.spawning import PACKAGE_ROOT, Child, Watched
 from trainquake.agent.uplink import Uplink
 from trainquake.injectors import ON_HOST
 from trainquake.injectors.hit import Hit, Missed
-from trainquake.wire import Message, in_background
+from trainquake.wire import Message, in_background, variable_marks
 
 
 class Agent:
@@ -67,6 +67,8 @@ class Agent:
             # A scenario that sets PATH has chosen its own Python.
             if name != "PATH" or name not in request["env"]:
                 env[name] = os.pathsep.join(filter(None, (first, env.get(name))))
+        if "TRAINQUAKE_GIVEN" in request["env"]:
+            env["TRAINQUAKE_GIVEN"] = " ".join(variable_marks(env).values())
         # In place, since guests are added from other threads.
         for ended in [child for child in self.children if not child.watcher.is_alive()]:
             self.children.remove(ended)

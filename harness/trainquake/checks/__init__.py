@@ -47,6 +47,8 @@ def _guarded(name: str, run: Timeline) -> Finding:
         found = CHECKS[name](run)
     except Exception as error:
         return finding("inconclusive", f"the check crashed: {error!r}", traceback.format_exc().splitlines())
+    if run.records.damage and found.verdict in ("fail", "inconclusive"):
+        return finding("inconclusive", run.records.damage, run.gaps[1:])
     # What was seen to go wrong did go wrong. But what is missing could hide anything.
     if run.gaps and found.verdict == "pass":
         evidence = [*run.gaps[1:], f"As far as the history goes: {found.summary}", *found.evidence]

@@ -39,7 +39,7 @@ class _Books:
 def check(run: Timeline) -> Finding:
     attempts = [
         each
-        for rank in (run.records.ranks if run.records.has_samples else ())
+        for rank in run.records.ranks
         for each in rank.rounds
         if each.contribution and each.contribution.samples
     ]

@@ -9,6 +9,7 @@ from trainquake.scenario.plan import Plan
 from trainquake.words import counted, replicas
 from trainquake.workloads import WORKLOADS
 
+ONLY_DDP = "under checkpoint-restart only DDP is replayed"
 _PARTS = {
     "parameters": "parameters",
     "exp_avg": "first moments",
@@ -25,8 +26,8 @@ def why_not_replayed(plan: Plan) -> str:
         return "the job has no replay; see expect.replay"
     if plan.profile.device != "cpu":
         return "a replay runs on the controller's CPU, which rounds otherwise than a GPU"
-    if plan.job.orchestrator == "checkpoint-restart" and plan.job.sync != "ddp":
-        return "under checkpoint-restart only DDP is replayed"
+    if plan.job.orchestrator == "checkpoint-restart" and plan.job.sync not in ("ddp", None):
+        return ONLY_DDP
     return ""
 
 

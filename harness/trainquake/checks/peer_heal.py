@@ -17,8 +17,6 @@ from trainquake.words import counted
 
 #: The steps after a heal over which the healer's learning rate must follow its donor's.
 FOLLOWED_STEPS = 2
-#: A replica's rounds from a heal on, each with the rates that the healer should have there.
-_Guide = Iterator[tuple[Round, Rates | None]]
 
 
 @dataclass
@@ -118,35 +116,22 @@ def _follow_rate(run: Timeline, attempt: Round, donor: Round, heal: str, notes: 
     )
 
 
-def _guides(run: Timeline, attempt: Round, donor: Round) -> Iterator[_Guide]:
+def _guides(run: Timeline, attempt: Round, donor: Round) -> Iterator[Round]:
     """The donor. If it is lost, a replica that had the donor's rate does as well."""
     assert donor.sent is not None and donor.sent.state is not None
-    yield ((each, each.vote.rates if each.vote else None) for each in _from(donor))
-    number = attempt.rank.joined.rank
-    for leader in run.lineage.rounds[attempt.key]:
-        if leader.rank.joined.rank or leader.quorum.donor or leader.rank.replica == donor.rank.replica:
-            continue
-        if _rates(run, leader, number) == donor.sent.state.rates:
-            yield ((each, _rates(run, each, number)) for each in _from(leader))
+    yield donor
+    for peer in run.lineage.rounds[attempt.key]:
+        stands_in = peer.rank.joined.rank == attempt.rank.joined.rank and not peer.quorum.donor
+        if stands_in and peer is not donor and peer.vote and peer.vote.rates == donor.sent.state.rates:
+            yield peer
 
 
-def _rates(run: Timeline, leader: Round, number: int) -> Rates | None:
-    """What that rank of the leader's replica voted with. Its own round may have been summed up."""
-    if leader not in (rounds := run.lineage.rounds[leader.key]):
-        return None
-    for each in rounds:
-        if (each.rank.joined.replica_id, each.rank.joined.rank) == (leader.rank.joined.replica_id, number):
-            return each.vote.rates if each.vote else None
-    rest = run.records.uneventful.of(leader.key)
-    return rest.rates.get(number) if rest and leader.committed else None
-
-
-def _in_lockstep(attempt: Round, guide: _Guide) -> Iterator[tuple[Vote, Rates]]:
+def _in_lockstep(attempt: Round, guide: Round) -> Iterator[tuple[Vote, Rates]]:
     """A rank's votes from this round on, with the guide's rates. Once their rounds differ, so may these."""
-    for mine, (theirs, rates) in zip(_from(attempt), guide, strict=False):
-        if mine.key != theirs.key or mine.vote is None or rates is None or mine.committed != theirs.committed:
+    for mine, theirs in zip(_from(attempt), _from(guide), strict=False):
+        if mine.key != theirs.key or not (mine.vote and theirs.vote) or mine.committed != theirs.committed:
             return
-        yield mine.vote, rates
+        yield mine.vote, theirs.vote.rates
 
 
 def _from(attempt: Round) -> Iterator[Round]:

@@ -30,7 +30,7 @@ def check(run: Timeline) -> Finding:
     problems += _left_behind(run)
     if problems:
         return finding("fail", problems[0], problems, **figures)
-    # Replicas that are only slowed are not healthy, but neither do they explain a job that stands still.
+    # Replicas that are only slowed excuse a stall, but do not explain a job that stands still.
     blocked = [recovery for recovery in run.recoveries if recovery.hit.fault.blocks]
     for stall in stalls(run.records, run.surviving, blocked, run.end):
         if stall.seconds > budget:
@@ -49,7 +49,7 @@ def check(run: Timeline) -> Finding:
         f" of {seconds(budget)} allowed"
     )
     if (excused := sum(stall.excused for stall in run.stalls)) > 0.05:
-        summary += f" (not counted: {seconds(excused)} with the lighthouse down or too few replicas healthy)"
+        summary += f" (not counted: {seconds(excused)} with the lighthouse down or too few replicas able to train)"
     notable = [_stall(run, stall) for stall in worst[:5] if stall.seconds > max(0.1, run.usual_interval)]
     return finding("pass", summary, notable, **figures)
 

@@ -46,12 +46,6 @@ def check(run: Timeline) -> Finding:
                 missing.append(f"replica {rank.replica} has no torch.optim.Optimizer to read its state from")
             elif attempt.committed and not _cut_off(run, attempt):
                 missing.append(f"replica {rank.replica} gave no digest for step {commit.step}")
-        for number, state in commit.uneventful.states.items() if commit.uneventful else ():
-            if state is not None:
-                listed_already = {
-                    each.rank.replica for each in commit.rounds if each.rank.joined.rank == number
-                }
-                states[number][state] += sorted(commit.committers - listed_already)
         if any(sum(map(len, camps.values())) > 1 for camps in states.values()):
             compared.append(commit)
         for number, camps in sorted(states.items()):
@@ -85,10 +79,7 @@ def check(run: Timeline) -> Finding:
 
 def _cut_off(run: Timeline, attempt: Round) -> bool:
     """A rank may end before its last update, or before its device has the digest of the one before."""
-    last = attempt.rank.rounds[-1]
-    # The rounds between may have been summed up, so its place in the list does not tell.
-    just_before = attempt.vote is not None and last.began == attempt.vote.t
-    return attempt is last or (just_before and run.plan.profile.device != "cpu")
+    return attempt in attempt.rank.rounds[-1 if run.plan.profile.device == "cpu" else -2 :]
 
 
 def _all_alike(commit: Commit) -> bool:

@@ -68,7 +68,7 @@ def plan(
 ) -> None:
     """Show what a run would do, and start nothing."""
     resolved = plan_of(scenario, backend, cluster, seed, time_scale, settings, reach=False)
-    shown = Redactor(resolved.variables).plan(resolved.model_dump(mode="json"))
+    shown = Redactor.of(resolved).plan(resolved.model_dump(mode="json"))
     if as_json:
         print(json.dumps(shown, indent=1))
     else:

@@ -123,6 +123,8 @@ class Gap(Event):
     """Evidence is missing, so nothing in this run can pass."""
 
     reason: str
+    #: Lines of the history are garbled or gone. Nothing can fail either: the job may have done what they said.
+    damage: bool = False
 
 
 EndReason = Literal[

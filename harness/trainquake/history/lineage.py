@@ -10,7 +10,6 @@ from operator import attrgetter
 
 from trainquake.history.records import Records
 from trainquake.history.subjects import Rank, Round, RoundKey
-from trainquake.history.uneventful import Uneventful
 
 #: One copy of each set of replicas, for all commits.
 _Known = dict[frozenset[int], frozenset[int]]
@@ -30,8 +29,6 @@ class Commit:
     #: Committers that came in with no committed weights from this run.
     fresh: list[Rank] = field(default_factory=list)
     survived: bool = False
-    #: What is known of the rounds that are not in `rounds`.
-    uneventful: Uneventful | None = None
     committers: frozenset[int] = frozenset()
     contributors: frozenset[int] = frozenset()
     #: As torchft counted them.
@@ -50,10 +47,9 @@ class Commit:
         return self.key[1]
 
 
-def _commit_of(key: RoundKey, rounds: list[Round], records: Records, known: _Known) -> Commit | None:
+def _commit_of(key: RoundKey, rounds: list[Round], known: _Known) -> Commit | None:
     """In one pass, since a large run's rounds are far more than the CPU's cache holds."""
-    rest = records.uneventful.of(key)
-    first, fewest = rest.t if rest else math.inf, sys.maxsize
+    first, fewest = math.inf, sys.maxsize
     committers, contributors, held_out = [], [], []
     sums: dict[int, float] = {}
     counts: dict[int, int] = {}
@@ -75,13 +71,10 @@ def _commit_of(key: RoundKey, rounds: list[Round], records: Records, known: _Kno
                 sums[replica], counts[replica] = sums.get(replica, 0.0) + loss, counts.get(replica, 0) + 1
     if not committers:
         return None
-    if rest:
-        rest.add_to(sums, counts)
     return Commit(
         key,
         rounds,
         first,
-        uneventful=rest,
         committers=known.setdefault(replicas := frozenset(committers), replicas),
         contributors=known.setdefault(replicas := frozenset(contributors), replicas),
         participants=fewest,
@@ -111,7 +104,7 @@ class Lineage:
                     healed.append(attempt)
         self.rounds = {group[0].key: group for group in groups.values()}
         known: _Known = {}
-        commits = (_commit_of(key, rounds, records, known) for key, rounds in self.rounds.items())
+        commits = (_commit_of(key, rounds, known) for key, rounds in self.rounds.items())
         self.commits = sorted(
             (each for each in commits if each and each.t <= end), key=lambda commit: commit.t
         )

@@ -15,11 +15,7 @@ import msgspec
 
 from trainquake.history import events as ev
 from trainquake.history.subjects import Hit, Incarnation, Rank, Round
-from trainquake.history.uneventful import Sums
 from trainquake.scenario.plan import Plan
-
-#: After anything of note, a rank's next rounds are kept whole: the checks follow what came of it.
-_KEPT_AFTER_NEWS = 7
 
 
 def _committed(rounds: list[Round], step: int) -> Round:
@@ -33,7 +29,6 @@ def _committed(rounds: list[Round], step: int) -> Round:
 class Records:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.uneventful = Sums(plan.job.replicas)
         #: By replica, incarnation and rank. Three lookups are quicker than making one key.
         self._live: dict[int, dict[int, dict[int, Rank]]] = {}
         #: One tuple for each list of members, so that its identity can stand for it.
@@ -57,9 +52,10 @@ class Records:
         self.due: dict[int, float] = {}
         self.clock: float | None = None
         self.fingerprints: dict[tuple[int, int], str] = {}
-        self.has_samples = False
         self.warnings: list[str] = []
         self.gaps: list[str] = []
+        #: The first sign that lines of the history are garbled or gone.
+        self.damage = ""
         self.ending: ev.Ending | None = None
         self.closed = False
         self._latest = 0.0
@@ -89,39 +85,20 @@ class Records:
 
     def add_all(self, events: Iterable[Any]) -> None:
         """The four events of an ordinary round are handled in line: a large run has millions."""
-        live, states, sum_up = self._live, self._states, self.uneventful.take
+        live, states, rates = self._live, self._states, None
         quorum, contribution, vote, digest = ev.Quorum, ev.Contribution, ev.Vote, ev.Digest
         for event in events:
             kind = type(event)
             try:
                 if kind is contribution:
                     live[event.replica][event.incarnation][event.rank].rounds[-1].contribution = event
-                    if event.samples:
-                        self.has_samples = True
                 elif kind is vote:
-                    rank = live[event.replica][event.incarnation][event.rank]
-                    attempt = rank.rounds[-1]
-                    if not event.committed or attempt.vote or event.step != attempt.quorum.step + 1:
-                        rank.calm = 0
-                    elif rank.calm < _KEPT_AFTER_NEWS:
-                        rank.calm += 1
-                    # Only now has the round before had its held-out loss, and its digest from a device.
-                    elif event.rank and attempt.quorum.step > rank.redoes and sum_up(rank.rounds[-2]):
-                        del rank.rounds[-2]
-                    attempt.vote = event
-                    attempt.committed = event.committed
+                    attempt = live[event.replica][event.incarnation][event.rank].rounds[-1]
+                    attempt.vote, attempt.committed = event, event.committed
+                    # Equal values share one copy, here and below, to save memory.
+                    event.rates = rates = rates if event.rates == rates else event.rates
                 elif kind is quorum:
-                    rank = live[event.replica][event.incarnation][event.rank]
-                    # The usual case of `_begin_round`: it goes on in the same company.
-                    if (
-                        event.members is None
-                        and event.donor is None
-                        and (voted := (last := rank.rounds[-1]).vote) is not None
-                        and voted.step == event.step == event.max_step
-                    ):
-                        rank.rounds.append(Round(rank, voted.t, event, last.members))
-                    else:
-                        self._begin_round(rank, event)
+                    self._begin_round(live[event.replica][event.incarnation][event.rank], event)
                 elif kind is digest:
                     if event.state == (known := states.get(event.rank)):
                         event.state = known
@@ -134,7 +111,8 @@ class Records:
             except LookupError:
                 # A rank that was refused at start-up ends without ever having joined.
                 if self.ending is None or self.ending.reason != "start-failed":
-                    self._note(self.gaps, f"a {event.__struct_config__.tag} event lacks the events before it")
+                    reason = f"a {event.__struct_config__.tag} event lacks the events before it"
+                    self._add_to_run(ev.Gap(t=event.t, reason=reason, damage=True))
                 self._latest = max(self._latest, event.t)
 
     def _add_other(self, event: ev.Event) -> None:
@@ -161,14 +139,6 @@ class Records:
         rank.rounds.append(attempt := Round(rank, began, quorum, members))
         if quorum.step < quorum.max_step:
             rank.behind.append(attempt)
-        if last and last.vote and last.vote.step > quorum.max_step:
-            # Second tries have the keys of the first, and must not be added to their sums.
-            rank.redoes = max(rank.redoes, last.vote.step)
-            for step in range(quorum.max_step, last.vote.step):
-                self.uneventful.forget((quorum.quorum_id, members, step + 1))
-        goes_on = last and last.vote and last.vote.step == quorum.step == quorum.max_step
-        if not goes_on or quorum.donor is not None:
-            rank.calm = 0
 
     def _add_to_rank(self, event: ev.RankEvent) -> None:
         ranks = self.incarnation(event.replica, event.incarnation).ranks
@@ -186,10 +156,8 @@ class Records:
         match event:
             case ev.Sent():
                 rank.rounds[-1].sent = event
-                rank.calm = 0
             case ev.Healed():
                 rank.rounds[-1].healed = event
-                rank.calm = 0
             case ev.HeldOut():
                 if last := next((each for each in reversed(rank.rounds) if each.committed), None):
                     last.held_out = event
@@ -251,6 +219,7 @@ class Records:
                 self._note(self.warnings, event.text)
             case ev.Gap():
                 self._note(self.gaps, event.reason)
+                self.damage = self.damage or event.reason * event.damage
             case ev.Ending():
                 self.ending = event
             case ev.RunEnded():

@@ -7,7 +7,7 @@ import itertools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from trainquake.history.lineage import Commit
@@ -20,9 +20,9 @@ from trainquake.wire import LIGHTHOUSE
 class Stall:
     after: Commit
     until: float
-    #: Its length while enough replicas were healthy, less the usual interval.
+    #: Its length while enough replicas were able to train, less the usual interval.
     seconds: float
-    #: What did not count, for want of healthy replicas or of the lighthouse.
+    #: What did not count, for want of such replicas or of the lighthouse.
     excused: float
     #: Whether the job ever advanced again.
     ended: bool
@@ -56,7 +56,7 @@ def usual_interval(surviving: list[Commit], recoveries: list[Recovery]) -> float
 
 
 def stalls(records: Records, surviving: list[Commit], recoveries: list[Recovery], end: float) -> list[Stall]:
-    usual, excused = usual_interval(surviving, recoveries), _too_few_healthy(records, recoveries)
+    usual, excused = usual_interval(surviving, recoveries), _too_few_able(records, recoveries)
     if records.ending is not None and records.ending.reason == "job-ended":
         # What a job does after its last round, such as saving a model, is no stall.
         last_rounds = (rank.rounds[-1] for rank in records.ranks if rank.rounds)
@@ -70,13 +70,14 @@ def stalls(records: Records, surviving: list[Commit], recoveries: list[Recovery]
     return found
 
 
-def _too_few_healthy(records: Records, recoveries: list[Recovery]) -> Spans:
+def _too_few_able(records: Records, recoveries: list[Recovery]) -> Spans:
     """When nothing could have committed: the lighthouse was out, or too many replicas were."""
     spans, changes = [], []
     for recovery in recoveries:
         hit = recovery.hit
         if hit.replica != LIGHTHOUSE:
-            changes += [(hit.start, 1, hit.replica), (recovery.until, -1, hit.replica)]
+            for start, end in _unable_to_train(records, recovery):
+                changes += [(start, 1, hit.replica), (end, -1, hit.replica)]
         elif hit.fault.fatal:
             later = (each.listening for each in records.incarnations[LIGHTHOUSE].values())
             spans.append((hit.start, min((t for t in later if t and t > hit.start), default=math.inf)))
@@ -89,3 +90,17 @@ def _too_few_healthy(records: Records, recoveries: list[Recovery]) -> Spans:
         if len(+troubles) > spare and time < following:
             spans.append((time, following))
     return Spans(spans)
+
+
+def _unable_to_train(records: Records, recovery: Recovery) -> Iterator[tuple[float, float]]:
+    """While the fault lasts, while its victim is down, and during its first heal. Waiting is not among them."""
+    hit, lives = recovery.hit, records.leaders[recovery.hit.replica]
+    until = recovery.until
+    yield hit.start, min(hit.end, until)
+    # A victim may also die of a fault that is not fatal.
+    ends = [life.ended.t for life in lives if life.ended and hit.start <= life.ended.t < until]
+    for down in [hit.start] * hit.fault.fatal + ends:
+        yield down, min([until, *(life.ready.t for life in lives if life.ready and life.joined.t > down)])
+    heals = (each for life in lives for each in life.behind if each.healed and hit.start < each.quorum.t < until)
+    if (first := next(heals, None)) and first.healed:
+        yield first.quorum.t, min(first.healed.t, until)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import functools
 import io
 import itertools
@@ -68,24 +69,38 @@ def weights_path(folder: Path, replica: int, quorum: int, step: int) -> Path:
 
 def write_weights(folder: Path, replica: int, quorum: int, step: int, encoded: str) -> None:
     (folder / WEIGHTS).mkdir(exist_ok=True)
-    weights_path(folder, replica, quorum, step).write_bytes(base64.b64decode(encoded))
+    with naming(path := weights_path(folder, replica, quorum, step)):
+        path.write_bytes(base64.b64decode(encoded))
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write, as on a full disk, does not say by itself which file it was."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 class HistoryWriter:
     def __init__(self, folder: Path) -> None:
         self.count = 0
-        self._file = (folder / HISTORY).open("xb")
+        self._path = folder / HISTORY
+        self._file = self._path.open("xb")
         self._encode = msgspec.json.Encoder().encode
 
     def append(self, event: Event) -> None:
-        self._file.write(self._encode(event) + b"\n")
+        with naming(self._path):
+            self._file.write(self._encode(event) + b"\n")
         self.count += 1
 
     def flush(self) -> None:
-        self._file.flush()
+        with naming(self._path):
+            self._file.flush()
 
     def close(self) -> None:
-        self._file.close()
+        with naming(self._path):
+            self._file.close()
 
 
 def read_history(folder: Path) -> Iterator[Event]:
@@ -129,19 +144,23 @@ def _line_by_line(
         try:
             event = decode(line)
         except ValueError:
-            yield Gap(t=0, reason=f"line {number + 1} of {HISTORY} is damaged or cut short")
+            # A last line that is only cut short leaves all before it true.
+            reason = f"line {number + 1} of {HISTORY} is damaged or cut short"
+            yield Gap(t=0, reason=reason, damage=line.endswith(b"\n"))
             continue
         if isinstance(event, RunStarted):
             _require_known_format(event.format, path)
         elif isinstance(event, RunEnded) and event.events != number:
-            yield Gap(t=0, reason=f"{HISTORY} has {number:,} events, but {event.events:,} were written")
+            reason = f"{HISTORY} has {number:,} events, but {event.events:,} were written"
+            yield Gap(t=0, reason=reason, damage=True)
         yield event
 
 
 def write_file(path: Path, text: str) -> None:
     """Readers see the old file or the new, never half of one."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(text, encoding="utf-8", errors="replace")
+    with naming(path):
+        partial.write_text(text, encoding="utf-8", errors="replace")
     partial.replace(path)
 
 

@@ -63,10 +63,6 @@ class Rank:
     stray_updates: list[tuple[float, int]] = field(default_factory=list)
     crashed: ev.Crashed | None = None
     ended: ev.RankEnded | None = None
-    #: How many steps in a row it has committed, neither giving nor taking state.
-    calm: int = 0
-    #: The furthest step that its job has gone back from. Its rounds up to there are second tries.
-    redoes: int = 0
 
     @property
     def replica(self) -> int:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 import stat
 import sys
 from types import ModuleType
 from typing import Any
+
+from trainquake.wire import variable_marks
 
 _READ_WHOLE = 16 << 20
 _COMPILER_CACHES = {
@@ -16,10 +19,13 @@ _COMPILER_CACHES = {
     "TRITON_CACHE_DIR": "~/.triton",
     "TORCH_EXTENSIONS_DIR": "~/.cache/torch_extensions",
 }
+#: What launchers and shells set anew for each run.
+_VOLATILE = re.compile(r"_|OLDPWD|SHLVL|(MASTER|TORCHELASTIC|TRAINQUAKE|SLURM|PMIX?)_.*")
 
 
 class Inputs:
     def __init__(self) -> None:
+        self._invocation = _invocation()
         self._opened: set[str] | None = set()
 
         # It cannot be removed, and runs whenever a tensor is hashed. A method would cost three times as much.
@@ -40,7 +46,7 @@ class Inputs:
         )
         paths.update(file for file in files if isinstance(file, str))
         paths.update(os.path.abspath(word.rpartition("=")[2]) for word in sys.argv)
-        # Installed packages count by their versions, and the controller accounts for trainquake's own code.
+        # The controller accounts for trainquake's own code.
         agent = os.path.dirname(os.environ["TRAINQUAKE_AGENT"])
         stdlib = os.path.dirname(os.__file__)
         passed_over = (
@@ -52,9 +58,10 @@ class Inputs:
             os.environ["TRAINQUAKE_RUN"] + "/",
             *_compiler_caches(),
         )
-        summary = hashlib.sha256(sys.version.encode())
+        summary = hashlib.sha256(os.fsencode(sys.version + self._invocation))
         for path in sorted(paths):
-            if not (path.startswith(passed_over) or path.endswith(".pyc") or "-packages/" in path):
+            # A system's packages are inside the standard library's folder.
+            if not path.endswith(".pyc") and ("-packages/" in path or not path.startswith(passed_over)):
                 with contextlib.suppress(OSError, ValueError):
                     summary.update(_contents(path))
         for folder in filter(os.path.isdir, sys.path):
@@ -63,6 +70,17 @@ class Inputs:
                     if name.endswith(".dist-info"):
                         summary.update(name.encode())
         return summary.hexdigest()
+
+
+def _invocation() -> str:
+    """A command's arguments and variables as they reach the trainer, which a wrapper script may have set."""
+    if "TRAINQUAKE_GIVEN" not in os.environ:
+        return ""
+    given, marks = set(os.environ["TRAINQUAKE_GIVEN"].split()), variable_marks(os.environ)
+    changed = [f"{name}={os.environ[name]}" for name in sorted(marks) if marks[name] not in given]
+    text = repr([sys.orig_argv, [each for each in changed if not _VOLATILE.fullmatch(each.partition("=")[0])]])
+    agent = os.path.dirname(os.environ["TRAINQUAKE_AGENT"])
+    return text.replace(os.environ["TRAINQUAKE_RUN"], "").replace(agent, "")
 
 
 def _compiler_caches() -> list[str]:
@@ -79,7 +97,8 @@ def _contents(path: str) -> bytes:
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         return b""
-    if status.st_size > _READ_WHOLE:
+    # Thousands of installed files are imported, and reading them would hold up the first step.
+    if status.st_size > _READ_WHOLE or "-packages/" in path:
         return os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}")
     with open(path, "rb") as file:
         return os.fsencode(os.path.basename(path)) + hashlib.sha256(file.read()).digest()

@@ -17,6 +17,7 @@ from typing import Literal
 import msgspec
 
 from trainquake.backends.boot import host_side_files
+from trainquake.checks import run_check
 from trainquake.checks.loss_parity import too_little_loss
 from trainquake.errors import BadInput
 from trainquake.history import store
@@ -76,13 +77,26 @@ def automatic_baseline(plan: Plan, run: Timeline, folder: Path, progress: Progre
     """Comes after the run itself, which shows how many steps are needed and what the job reads."""
     if "loss-parity" in plan.expect.skip or too_little_loss(run, run.curve()):
         return None
+    run.baseline, cached = _gather(plan, run, folder, progress, set())
+    # No key covers all that a job may read, so a curve from the cache never fails a run.
+    if cached and run_check("loss-parity", run).verdict == "fail":
+        run.baseline, _ = _gather(plan, run, folder, progress, cached)
+    return run.baseline
+
+
+def _gather(
+    plan: Plan, run: Timeline, folder: Path, progress: Progress | None, doubted: set[int]
+) -> tuple[Baseline, set[int]]:
+    """The baseline, and the seeds that came from the cache. Those in `doubted` are run again."""
     runs = plan.profile.baseline_runs if plan.expect.loss_tolerance == "auto" else 1
     curves: dict[int, Curve] = {}
-    fresh, steps = 0, run.last_step
+    cached, steps = set(), run.last_step
     if run.records.ending is not None and run.records.ending.reason == "job-ended":
         # Far enough to see whether the job ended early.
         steps += len(run.lineage.refused_steps) + 3
-    pending = [plan.seed + offset for offset in range(runs)]
+    if doubted and run.baseline is not None:
+        curves = {each.seed: each for each in run.baseline.curves if each.seed is not None}
+    pending = sorted(doubted) or [plan.seed + offset for offset in range(runs)]
     try:
         while pending:
             # Under xdist, each worker first takes a seed that no other is running.
@@ -90,9 +104,11 @@ def automatic_baseline(plan: Plan, run: Timeline, folder: Path, progress: Progre
                 with _claimed(_key(plan, run, seed), wait) as path:
                     if path is False:
                         continue
-                    entry = _cached(path, steps)
-                    if entry is None:
-                        entry, fresh = _measure(plan, seed, steps, folder, progress), fresh + 1
+                    entry = None if seed in doubted else _cached(path, steps)
+                    if entry is not None:
+                        cached.add(seed)
+                    else:
+                        entry = _measure(plan, seed, steps, folder, progress)
                         if path is not None:
                             with contextlib.suppress(OSError):
                                 store.write_json(path, entry)
@@ -100,11 +116,11 @@ def automatic_baseline(plan: Plan, run: Timeline, folder: Path, progress: Progre
                     pending.remove(seed)
                     break
     except _NoBaseline as error:
-        return Baseline(problem=str(error))
+        return Baseline(problem=str(error)), set()
     seeds = sorted(curves)
     which = f"{counted(runs, 'fault-free run')} with seed{'s' * (runs > 1)} {listed(seeds)}"
-    source = f"{which}, {runs - fresh} from the cache"
-    return Baseline(curves=[curves[seed] for seed in seeds], source=source)
+    source = f"{which}, {len(cached)} from the cache"
+    return Baseline(curves=[curves[seed] for seed in seeds], source=source), cached
 
 
 def _measure(plan: Plan, seed: int, steps: int, parent: Path, progress: Progress | None) -> _Entry:
@@ -160,6 +176,11 @@ def _key(plan: Plan, run: Timeline, seed: int) -> str | None:
     summary = hashlib.sha256(json.dumps(shape, sort_keys=True, default=str).encode())
     for source in host_side_files().values():
         summary.update(source)
+    # No rank opens a wrapper script.
+    for word in plan.job.command or ():
+        with contextlib.suppress(OSError, ValueError):
+            if (path := Path(plan.folder, word)).is_file() and path.stat().st_size < 1 << 20:
+                summary.update(path.read_bytes())
     return summary.hexdigest()
 
 

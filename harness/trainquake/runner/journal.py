@@ -31,7 +31,7 @@ class Journal:
         self.folder = folder
         self.records = Records(plan)
         self.listeners: list[Callable[[Event], None]] = []
-        self.redactor = Redactor(plan.variables)
+        self.redactor = Redactor.of(plan)
         self._origin = time.monotonic()
         self._history = store.HistoryWriter(folder)
         (folder / store.LOGS).mkdir(exist_ok=True)
@@ -53,11 +53,11 @@ class Journal:
         try:
             event = msgspec.convert(message, _KINDS.get(message["type"], AnyEvent))
         except msgspec.ValidationError as error:
-            event = Gap(t=self.now(), reason=f"a {message['type']} event was malformed: {error}")
+            event = Gap(t=self.now(), reason=f"a {message['type']} event was malformed: {error}", damage=True)
         self._add(event)
 
     def log(self, name: str, text: str) -> None:
-        with (self.folder / store.LOGS / name).open("a", encoding="utf-8") as file:
+        with store.naming(path := self.folder / store.LOGS / name), path.open("a", encoding="utf-8") as file:
             file.write(self.redactor.text(text))
 
     def tail(self, name: str) -> list[str]:

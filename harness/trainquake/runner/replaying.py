@@ -16,7 +16,7 @@ import msgspec
 
 from trainquake.backends import warm
 from trainquake.backends.local import warm_parent
-from trainquake.checks.exact_replay import why_not_replayed
+from trainquake.checks.exact_replay import ONLY_DDP, why_not_replayed
 from trainquake.errors import BadInput
 from trainquake.history import store
 from trainquake.history.store import Replay
@@ -90,7 +90,7 @@ class Replayer:
             return Replay(problem=f"the replay did not finish in {seconds(limit)}")
         if not self._answer.exists():
             said = (self._log.read_text(errors="replace").strip().splitlines() or ["it was killed"])[-1]
-            return Replay(problem=Redactor(self._plan.variables).text(f"the replay failed: {said}"))
+            return Replay(problem=Redactor.of(self._plan).text(f"the replay failed: {said}"))
         gaps = msgspec.json.decode(self._answer.read_bytes(), type=dict[int, tuple[str, float]])
         anchors = [each.step for each in script.rounds if each.weights and each.step in gaps]
         return Replay(gaps=gaps, anchors=anchors)
@@ -127,6 +127,9 @@ def _function(plan: Plan) -> str:
 
 
 def _unfit(plan: Plan, run: Timeline) -> str:
+    # A command's sync mode is known only once it has run.
+    if plan.job.orchestrator == "checkpoint-restart" and run.sync != "ddp":
+        return ONLY_DDP
     digests = [each.digest for commit in run.surviving[:5] for each in commit.rounds if each.digest]
     if digests and not any(each.sketch for each in digests):
         return "the model has more than 2 million weights, or no optimizer to read them from"

@@ -1,4 +1,4 @@
-"""Keeps secrets from the environment out of every stored file."""
+"""Keeps secrets from the environment and from commands out of every stored file."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainquake.scenario.plan import Plan
 
 HIDDEN = "[redacted]"
+_PLACE_TEXT = ("flags", "container_flags", "annotations")
 _SECRET_NAME = re.compile(
     r"SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|COOKIE|PRIVATE|WEBHOOK|(API|ACCESS|AUTH)_?(KEY|TOKEN)|AUTHORIZATION"
     r"|(^|_)(TOKEN|KEY|AUTH|PASS|PAT|DSN)(_|$)|TOKEN$|_PWD$",
@@ -17,6 +21,18 @@ _SECRET_NAME = re.compile(
 )
 _NOT_SECRET = re.compile(r"_(FILE|PATH|DIR|SOCK)$", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@|://([^/\s:@]{16,})@")
+#: `--name value`, `name=value` as in a URL or a connection string, `'name': 'value'`, and `Bearer value`.
+_NAMED_VALUE = re.compile(
+    r"""(?<![\w-])(?:--(?P<flag>[\w.-]{1,80}+)(?:[ \t]++|['"], ['"])|(?P<scheme>Bearer)[ \t]++"""
+    r"""|(?P<name>[\w-]{1,80}+)(?:=|['"]: ?(?=['"])))['"]?+(?=(?P<value>[^\s'"&;,-][^\s'"&;]{0,4000}+))"""
+)
+#: How the name of a flag or a parameter ends if it is a secret's, and if it only may be.
+_SECRET_ENDING = re.compile(
+    r"(SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIALS?|TOKEN|(API|ACCESS|ACCOUNT|AUTH|PRIVATE|SECRET)[_-]?KEY|BEARER)$",
+    re.IGNORECASE,
+)
+_DOUBTFUL_ENDING = re.compile(r"(KEY|AUTH|PASS|PWD|SIG|SIGNATURE)$", re.IGNORECASE)
+_SPECIAL_TOKEN = re.compile(r"(PAD|BOS|EOS|UNK|MASK|SEP|CLS|STOP|PER|USE)[_-]?TOKEN$", re.IGNORECASE)
 #: Shorter values would match all over a log.
 _SHORTEST = 6
 
@@ -25,14 +41,51 @@ def _is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not (_NOT_SECRET.search(name) and value.startswith("/"))
 
 
+def _is_named_secret(name: str, value: str) -> bool:
+    """Stricter than for a variable, since `--text-key content` and `--eos-token </s>` are no secrets."""
+    if _SECRET_ENDING.search(name):
+        return len(value) >= _SHORTEST and not _SPECIAL_TOKEN.search(name)
+    return bool(_DOUBTFUL_ENDING.search(name) and len(value) >= 16 and re.search(r"\d", value))
+
+
+def _secrets_in(text: str) -> Iterator[str]:
+    for match in _NAMED_VALUE.finditer(text):
+        if _is_named_secret(match["flag"] or match["scheme"] or match["name"], match["value"]):
+            yield match["value"]
+    if "://" in text:
+        yield from (part for match in _URL_PASSWORD.findall(text) for part in match if len(part) >= _SHORTEST)
+
+
+def _secrets_among(settings: Any, name: str = "") -> Iterator[str]:
+    """In plain data. A word of a list is named by the word before it."""
+    if isinstance(settings, dict):
+        for key, value in settings.items():
+            yield from _secrets_among(value, str(key))
+    elif isinstance(settings, list):
+        for before, word in zip(["", *map(str, settings)], settings, strict=False):
+            yield from _secrets_among(word, before if before.startswith("-") else "")
+    elif isinstance(settings, str):
+        flag, equals, value = settings.partition("=")
+        if _is_named_secret(name, settings) and not settings.startswith("--"):
+            yield settings
+        elif equals and re.fullmatch(r"--[\w.-]+", flag) and _is_named_secret(flag, value):
+            yield value
+        yield from _secrets_in(settings)
+
+
 class Redactor:
-    def __init__(self, job_env: Mapping[str, str]) -> None:
-        values = set()
+    @classmethod
+    def of(cls, plan: Plan) -> Redactor:
+        place = plan.profile.place.model_dump(include=set(_PLACE_TEXT))
+        return cls(plan.variables, [plan.job.command, plan.job.options, place])
+
+    def __init__(self, job_env: Mapping[str, str], settings: Any = None) -> None:
+        values = set(_secrets_among(settings))
         for name, value in (*os.environ.items(), *job_env.items()):
             if _is_secret(name, value):
                 # Logs arrive line by line.
                 values |= {value, *map(str.strip, value.splitlines())}
-            values |= {part for match in _URL_PASSWORD.findall(value) for part in match}
+            values.update(_secrets_in(value))
         values = {value for value in values if len(value) >= _SHORTEST}
         # A job that prints its environment may escape the values.
         spellings = {
@@ -44,7 +97,11 @@ class Redactor:
         self._pattern = re.compile("|".join(map(re.escape, ordered))) if ordered else None
 
     def text(self, text: str) -> str:
-        return self._pattern.sub(HIDDEN, text) if self._pattern else text
+        text = self._pattern.sub(HIDDEN, text) if self._pattern else text
+        # A job may print one that it was not given by us.
+        for value in sorted(set(_secrets_in(text)), key=len, reverse=True):
+            text = text if value.startswith(HIDDEN) else text.replace(value, HIDDEN)
+        return text
 
     def data(self, value: Any) -> Any:
         """A copy of plain data, with the secrets out of its text."""
@@ -61,9 +118,7 @@ class Redactor:
         job, profile = plan["job"], plan["profile"]
         env, place = self._variables(job["env"]), dict(profile[profile["backend"]])
         place["env"] = self._variables(place["env"])
-        place |= {
-            key: self.data(place[key]) for key in ("flags", "container_flags", "annotations") if key in place
-        }
+        place |= {key: self.data(place[key]) for key in _PLACE_TEXT if key in place}
         repeat = plan["repeat"]
         for name, value in job["env"].items():
             repeat = repeat.replace(f"{name}={value}", f"{name}={env[name]}")

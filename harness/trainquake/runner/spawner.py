@@ -171,6 +171,8 @@ class Spawner:
             **({} if why_not_replayed(self._plan) else {"TRAINQUAKE_REPLAY": "1"}),
             **({"TRAINQUAKE_LOSES_HOSTS": "1"} if self._plan.loses_hosts else {}),
             "TRAINQUAKE_DIGEST_EVERY": str(self._plan.job.digest_every),
+            # The agent fills it in.
+            **({"TRAINQUAKE_GIVEN": ""} if self._plan.job.command else {}),
             "TRAINQUAKE_RUN": str(self._folder),
             "TRAINQUAKE_SEED": str(self._plan.seed),
         }

@@ -26,6 +26,8 @@ class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     def __init__(self, /, **given: Any) -> None:
+        # pytest would print the arguments, and with them a job's secrets.
+        __tracebackhide__ = True
         fields: dict[str, Any] = {}
         problems = []
         for key, value in given.items():
@@ -76,12 +78,14 @@ def _problems(error: ValidationError) -> Iterator[tuple[str, str]]:
             for key, text in cause.problems:
                 yield f"{path}.{key}".strip("."), text
             continue
+        # These may hold secrets.
+        found = "" if {"env", "command"} & set(item["loc"]) else f", not {brief(item['input'])}"
         if cause is not None:
             text = str(cause)
         elif item["type"] == "missing":
             text = "is missing; add it"
         elif item["type"] in _EXPECTED:
-            text = f"must be {_EXPECTED[item['type']]}, not {brief(item['input'])}"
+            text = f"must be {_EXPECTED[item['type']]}{found}"
         else:
-            text = f"{item['msg'].replace('Input should', 'must')}, not {brief(item['input'])}"
+            text = f"{item['msg'].replace('Input should', 'must')}{found}"
         yield path.strip("."), text

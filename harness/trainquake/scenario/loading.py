@@ -17,6 +17,11 @@ from trainquake.scenario.values import slug
 from trainquake.words import suggestion
 
 MAX_BYTES = 1_000_000
+MAX_KEY_PARTS = 32
+#: tomllib's time and memory grow with the square of a key's parts.
+_LONG_KEY = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+)""" + f"{{{MAX_KEY_PARTS}}}"
+)
 
 
 def shipped(name: str) -> Path:
@@ -69,6 +74,8 @@ def with_settings(scenario: Scenario, settings: Iterable[str]) -> Scenario:
 
 
 def _assign(data: Any, path: list[str], text: str) -> None:
+    if len(path) > MAX_KEY_PARTS:
+        raise BadInput(f"has more than the limit of {MAX_KEY_PARTS} parts")
     verbatim = False  # the names of variables are the user's own
     for depth, part in enumerate(path, 1):
         key: Any = part if verbatim else field_name(part)
@@ -87,7 +94,7 @@ def _assign(data: Any, path: list[str], text: str) -> None:
 
 def _value(text: str) -> Any:
     try:
-        return tomllib.loads(f"value = {text}")["value"]
+        return text if _LONG_KEY.search(text) else tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
         return text
 
@@ -105,6 +112,9 @@ def _find(source: str) -> Path:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_BYTES)
+    if long := _LONG_KEY.search(text):
+        line = text.count("\n", 0, long.start()) + 1
+        raise BadInput(f"line {line} has a key of more than the limit of {MAX_KEY_PARTS} parts")
     try:
         data = tomllib.loads(text)
     except RecursionError:

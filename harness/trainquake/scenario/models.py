@@ -90,7 +90,7 @@ class Job(Model):
     """The training job: a built-in `workload`, or your own `command`."""
 
     workload: Annotated[str, BeforeValidator(lambda v: slug(v) if isinstance(v, str) else v)] | None = None
-    command: list[Text] | None = None
+    command: list[Text] | None = Field(default=None, repr=False)
     #: What paths are relative to, and where a command runs, if that is not the scenario's own folder.
     folder: Text | None = None
     replicas: Annotated[Count, Field(le=MAX_REPLICAS)] = 3
@@ -109,7 +109,7 @@ class Job(Model):
     #: For checkpoint-restart of a built-in workload.
     checkpoint_every: Count = 10
     checkpoint_folder: Absolute | None = None
-    env: dict[str, Text] = Field(default_factory=dict)
+    env: dict[str, Text] = Field(default_factory=dict, repr=False)
     options: dict[str, Any] = Field(default_factory=dict)
     timeouts: Timeouts = Field(default_factory=Timeouts)
 

@@ -90,7 +90,7 @@ class Place(Model):
     gpus_per_host: Count | None = None
     #: The longest wait for a host, or for free GPUs.
     wait: Interval = 1800.0
-    env: Variables = Field(default_factory=dict)
+    env: Variables = Field(default_factory=dict, repr=False)
 
 
 class Divided(Place):

@@ -114,14 +114,16 @@ class Entry:
                 until = self.outages[-1].start if outage.end is None else outage.end
                 end = max(at + SHORTEST_OUTAGE, min(until / self.time_scale, horizon))
                 occurrence["duration"] = end - at
-            down = {each for each, (_, free) in latest.items() if at <= free}
-            if replica in down:
+            if replica in latest and at <= latest[replica][1]:
                 merged += 1
                 earlier, free = latest[replica]
                 if "duration" in earlier and "duration" in occurrence:
                     earlier["duration"] = max(free, end) - earlier["at"]
                     latest[replica] = earlier, max(free, end)
-            elif len(down) >= (self.max_down or math.inf):
+                continue
+            if len(latest) >= (self.max_down or math.inf):
+                latest = {each: last for each, last in latest.items() if at <= last[1]}
+            if len(latest) >= (self.max_down or math.inf):
                 capped += 1
             else:
                 latest[replica] = occurrence, end

@@ -59,7 +59,7 @@ def write(finding: Finding, folder: Path, flags: list[str]) -> Path:
 def _scenario(finding: Finding) -> dict[str, Any]:
     plan = finding.plan
     # Resolved, so that it needs no profile's defaults.
-    job = Redactor(plan.variables).plan(plan.model_dump(mode="json"))["job"]
+    job = Redactor.of(plan).plan(plan.model_dump(mode="json"))["job"]
     defaults = type(plan.job)().model_dump(mode="json")
     job = {key: value for key, value in job.items() if value != defaults[key] or key == "replicas"}
     expect = plan.expect.model_dump(mode="json", exclude_defaults=True)

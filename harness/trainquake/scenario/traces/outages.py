@@ -26,13 +26,17 @@ def paired(changes: Iterable[Change], replaced: bool) -> list[Outage]:
     """Match each fall with a rise: the same node's; or if nodes are `replaced`, that of any new one."""
     outages = []
     down: dict[str, collections.deque[Outage]] = collections.defaultdict(collections.deque)
+    oldest_first: collections.deque[Outage] = collections.deque()
     for change in sorted(changes, key=lambda change: change.time):
-        waiting = down["" if replaced else change.node]
         if not change.up:
-            outages.append(Outage(change.time, change.node))
-            waiting.append(outages[-1])
-        elif waiting:
-            outage = next((each for each in waiting if each.node == change.node), waiting[0])
-            outage.end = change.time
-            waiting.remove(outage)
+            outages.append(outage := Outage(change.time, change.node))
+            down[change.node].append(outage)
+            oldest_first.append(outage)
+            continue
+        for waiting in (down[change.node], oldest_first)[: 1 + replaced]:
+            while waiting and waiting[0].end is not None:
+                waiting.popleft()
+            if waiting:
+                waiting.popleft().end = change.time
+                break
     return outages

@@ -1,4 +1,4 @@
-"""Summing up the uneventful rounds of a large history must hide nothing."""
+"""One wrong event of one rank among many is still seen."""
 
 import sys
 
@@ -8,7 +8,7 @@ import pytest
 from support import ROOT
 from trainquake.checks.result import judge
 from trainquake.history import events as ev
-from trainquake.history import records, store
+from trainquake.history import store
 from trainquake.history.timeline import Timeline
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -37,7 +37,7 @@ def judged(folder, *changes, device="cpu"):
 
 
 def at_step(wanted, kind, replica, change):
-    """Changes one event of rank 2. Steps 25 and 78 to 80 are in calm stretches."""
+    """Changes one event of rank 2. No fault is near steps 25 and 78 to 80."""
     step = [0]
 
     def changed(event):
@@ -84,25 +84,10 @@ def on_a_gpu():
     return changed
 
 
-def rounds_kept(run):
-    return sum(len(rank.rounds) for rank in run.records.ranks)
-
-
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_summing_up_uneventful_rounds_changes_no_finding(generated, monkeypatch, device):
-    def both():
-        return judged(generated, *[on_a_gpu()] * (device == "cuda"), device=device)
-
-    run, summed = both()
-    monkeypatch.setattr(records, "_KEPT_AFTER_NEWS", 10**6)
-    whole_run, whole = both()
-    assert rounds_kept(run) < 0.7 * rounds_kept(whole_run)
+def test_the_unchanged_history_passes(generated, device):
+    run, _ = judged(generated, *[on_a_gpu()] * (device == "cuda"), device=device)
     assert judge(run).verdict == "pass"
-    assert {name: check.summary for name, check in summed.items()} == {
-        name: check.summary for name, check in whole.items()
-    }
-    assert [each.t for each in run.surviving] == [each.t for each in whole_run.surviving]
-    assert run.curve().loss == pytest.approx(whole_run.curve().loss)
 
 
 OTHER = ev.State("x", "y")
@@ -162,23 +147,19 @@ def test_a_rollback_fails_whichever_rank_is_first(generated, steps, first):
 
 
 @pytest.mark.parametrize("replica", [0, 3])
-def test_a_step_that_is_redone_is_not_mixed_with_its_first_try(tmp_path, monkeypatch, replica):
+def test_a_step_that_is_redone_is_not_mixed_with_its_first_try(tmp_path, replica):
     generate(folder := tmp_path / "run", replicas=4, ranks=3, steps=50, faults=0)
 
     def same_states(event):
         return with_(state=ev.State("same", "same"))(event) if isinstance(event, ev.Digest) else [event]
 
     changes = same_states, at_step(36, ev.Digest, replica, with_(state=OTHER)), going_back(15)
-    run, found = judged(folder, *changes)
+    _, found = judged(folder, *changes)
     assert f"replica {replica} differs" in found["replica-agreement"].summary
-    monkeypatch.setattr(records, "_KEPT_AFTER_NEWS", 10**6)
-    whole = judged(folder, *changes)[0]
-    assert [each.t for each in run.surviving] == [each.t for each in whole.surviving]
-    assert run.curve().loss == pytest.approx(whole.curve().loss)
 
 
 @pytest.mark.parametrize(("rate", "verdict"), [(3e-4, "pass"), (1.0, "fail")])
-def test_a_healer_whose_donor_is_lost_is_followed_through_rounds_that_were_summed_up(tmp_path, rate, verdict):
+def test_a_healer_whose_donor_is_lost_is_followed_by_another_replica(tmp_path, rate, verdict):
     generate(tmp_path / "run", replicas=5, ranks=3, steps=60, faults=1)
     events = list(store.read_history(tmp_path / "run"))
     donor, healed = (next(e for e in events if isinstance(e, kind)) for kind in (ev.Sent, ev.Healed))
@@ -192,7 +173,7 @@ def test_a_healer_whose_donor_is_lost_is_followed_through_rounds_that_were_summe
             return []
         if isinstance(event, ev.Vote) and (event.replica, event.rank) == (healed.replica, 2):
             return with_(rates=(rate,))(event)
-        # Its round of the heal was the one that was kept. Now another's are.
+        # One host's events come late.
         if event.replica == bystander and healed.t + 11.9 < event.t < healed.t + 51.9:
             late.append(event)
             return []
