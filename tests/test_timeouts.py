@@ -5,7 +5,20 @@ from pathlib import Path
 
 import pytest
 
-from trainquake import Freeze, HostLoss, Job, Kill, Latency, Mix, Partition, Profile, RcclHang, Scenario
+from support import ROOT
+from trainquake import (
+    Freeze,
+    HostLoss,
+    Job,
+    Kill,
+    Latency,
+    Mix,
+    Partition,
+    Profile,
+    RcclHang,
+    Scenario,
+    load_profile,
+)
 from trainquake.orchestrators.monarch import timeout_variables
 from trainquake.scenario.plan import Plan, make_plan
 
@@ -18,7 +31,7 @@ def plan_of(*faults, expect=None, **job):
 def test_monarch_s_patience_follows_the_join_timeout_and_the_quorum_s_follows_that():
     assert plan_of().job.monarch.patience == 10
     plan = plan_of(timeouts={"collective": 120, "join": 180})
-    assert (plan.job.monarch.patience, plan.timeout("quorum")) == (540, 1080)
+    assert (plan.job.monarch.patience, plan.timeout("quorum")) == (540, 1890)
     assert Plan(**plan.model_dump(mode="json")).job.monarch.patience == 540
 
 
@@ -50,7 +63,7 @@ def test_monarch_knows_each_of_those_variables():
         (Partition(target="lighthouse", at=1, duration="forever"), {}, "may restart the whole job"),
         (Freeze(at=1, duration=11), {}, "may restart the victim"),
         (Mix(mix=[{"kind": "kill"}, {"kind": "freeze"}], at=1, duration=11), {}, "freeze lasts 11 s"),
-        (HostLoss(at=1), {"monarch": {"patience": 30}}, "uses up all of expect.max_recovery"),
+        (HostLoss(at=1), {"monarch": {"patience": 12}}, "uses up all of expect.max_recovery"),
         (
             Freeze(target="lighthouse", at=1, duration=61),
             {"orchestrator": "restart"},
@@ -85,3 +98,14 @@ def test_a_trace_s_longest_outage_counts(tmp_path):
     fault = Freeze(trace=str(tmp_path / "trace.csv"), trace_unit="s", duration="trace")
     (warning,) = plan_of(fault).warnings
     assert "freeze lasts 40 s" in warning
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "containers/profiles").glob("*.toml")), ids=lambda path: path.stem
+)
+def test_a_profile_leaves_time_to_give_up_a_lost_host_and_to_start_on_another(path):
+    profile = load_profile(path)
+    plan = make_plan(Scenario(faults=[HostLoss(at_step=1)]), profile)
+    if plan.job.orchestrator == "monarch":
+        given_up = 2.5 * plan.job.monarch.patience
+        assert min(plan.expect.max_recovery, plan.timeout("quorum")) >= given_up + 30

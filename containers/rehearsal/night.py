@@ -13,6 +13,7 @@ from plans import plan_the_suites
 
 from trainquake.scenario.faults import Fault
 from trainquake.scenario.plan import Plan
+from trainquake.scenario.timeouts import PATIENCES_FOR_A_LOST_HOST
 
 #: Assumptions, in seconds, since neither has been measured on a GPU. A start includes compiling.
 START, STEP = 90.0, 0.1
@@ -33,7 +34,7 @@ def hold_up(plan: Plan, fault: Fault, start: float) -> float:
         return lasts
     if fault.kind == "rccl-hang":
         lasts = 0.0
-    noticed = plan.job.monarch.patience * (fault.kind == "host-loss")
+    noticed = PATIENCES_FOR_A_LOST_HOST * plan.job.monarch.patience * (fault.kind == "host-loss")
     dies = fault.fatal or fault.kind in ("exception", "oom", "gpu-error", "rccl-error")
     dies |= getattr(fault, "group", "") == "ranks"
     restart = (noticed + plan.job.restart_delay + start) * dies

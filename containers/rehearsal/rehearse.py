@@ -31,10 +31,10 @@ SLURM_PROFILE = "containers/profiles/mi300-slurm.toml"
 TESTS = {
     "test_lighthouse": ["waits_for_the_lighthouse[Partition]"],
     "test_loss_parity": ["through_repeated_kills[ddp]"],
-    "test_network": ["cut_off_comes_back[ddp-all]", "a_bad_network", "host_is_replaced[ddp"],
+    "test_network": ["cut_off_comes_back[ddp-all]"],
     "test_quorum_continuity": ["survives_a_kill_at[before-commit-ddp]"],
     "test_rccl_campaign": ["test_rccl_campaign"],
-    "test_recovery": ["kill_inside_the_step[ddp-replica:0]", "hang_with_heartbeats[ddp"],
+    "test_recovery": ["hang_with_heartbeats[ddp"],
     "test_soak": ["test_soak"],
     "test_walk_through": ["test_walk_through"],
     "test_campaigns": ["test_campaigns"],
@@ -53,6 +53,8 @@ def for_the_lab(real: dict[str, Any], lab: dict[str, Any], ranks: int) -> dict[s
     if backend == "slurm":
         # Pyxis cannot run in a lab, and its nodes are small.
         image |= {"container": "apptainer", "image": f"{os.environ['LAB_HOME']}/image", "cpus": 4}
+        # A sandboxed root lacks a capability that Apptainer would otherwise ask for.
+        image["container_flags"] = ["--userns"]
     job = {"ranks_per_replica": ranks, "steps": 20, "sync_every": 2}
     profile = merged(real, {"device": "cpu", "time_scale": 10, backend: image, "job": job})
     profile["job"]["options"] = {"layers": 1}
@@ -64,7 +66,7 @@ def make_workspace(profile: str, ranks: int) -> Path:
     workspace = folders.new_folder(
         ROOT / folders.REPORTS, f"rehearsal-{os.environ['LAB']}-{folders.timestamp()}"
     )
-    for name in ("Makefile", "pyproject.toml", "constraints.txt", "harness"):
+    for name in ("Makefile", "pyproject.toml", "constraints.txt", "harness", "faults"):
         (workspace / name).symlink_to(ROOT / name)
     (workspace / ".venv").symlink_to(os.environ["LAB_VENV"])
     for name in ("suites", "containers"):

@@ -103,7 +103,9 @@ def _workload(run: Run) -> Iterator[Line]:
     if len({rank.replica for rank in first}) < job.replicas:
         slow = "job.timeouts.start" in run.summary
         advice = (
-            "raise job.timeouts.start if it was only slow" if slow else "mend that, on the hosts or in [job]"
+            "raise job.timeouts.start if it was only slow"
+            if slow
+            else "mend that, on the hosts, in [job] or in the profile's env"
         )
         yield Line("Workload", "broken", f"{name} did not start: {run.summary}", f"{advice}. {see}")
         return

@@ -6,6 +6,9 @@ from trainquake.scenario.models import Job
 from trainquake.scenario.values import LONGEST
 from trainquake.workloads import WORKLOADS, workload_named
 
+#: Monarch gives up a lost host after this many times its patience: 1 to notice, and 1.5 to try it again.
+PATIENCES_FOR_A_LOST_HOST = 2.5
+
 
 def resolve_timeouts(job: Job) -> dict[str, float]:
     given = job.timeouts.model_dump(exclude_none=True)
@@ -25,7 +28,7 @@ def resolve_timeouts(job: Job) -> dict[str, float]:
     waits = [60.0 * pace, 4 * timeouts["join"], 2 * job.restart_delay]
     if job.orchestrator == "monarch":
         # Too few survivors wait until Monarch has given up a lost host, and then for a cold start.
-        waits.append(2 * monarch_patience(job, timeouts))
+        waits.append((PATIENCES_FOR_A_LOST_HOST + 1) * monarch_patience(job, timeouts))
     return {"collective": collective, "quorum": max(waits)} | timeouts
 
 

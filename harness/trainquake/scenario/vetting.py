@@ -9,6 +9,7 @@ from trainquake.errors import BadInput
 from trainquake.scenario.faults import Fault
 from trainquake.scenario.faults.network import NetworkFault
 from trainquake.scenario.models import Expect, Job
+from trainquake.scenario.timeouts import PATIENCES_FOR_A_LOST_HOST
 from trainquake.wire import LIGHTHOUSE
 from trainquake.words import counted, seconds
 
@@ -82,9 +83,10 @@ def _outlasted(fault: Fault, lasts: float, job: Job, expect: Expect) -> Iterator
     """The timeouts that will end more than this fault was aimed at."""
     patience, quorum = job.monarch.patience, job.timeouts.quorum
     is_cut, at_lighthouse = isinstance(fault, NetworkFault), fault.target == "lighthouse"
-    if job.orchestrator == "monarch" and fault.kind == "host-loss" and patience >= expect.max_recovery:
+    given_up = PATIENCES_FOR_A_LOST_HOST * patience
+    if job.orchestrator == "monarch" and fault.kind == "host-loss" and given_up >= expect.max_recovery:
         yield (
-            f"Monarch takes job.monarch.patience ({seconds(patience)}) to notice a lost host,"
+            f"Monarch gives up a lost host after {seconds(given_up)}, by job.monarch.patience,"
             f" which uses up all of expect.max_recovery ({seconds(expect.max_recovery)})"
         )
     # A replica that is silenced for ever is meant to be given up.
