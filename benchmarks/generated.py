@@ -17,6 +17,18 @@ from trainquake.scenario.plan import make_plan
 STEP = 10.0
 #: A victim is back after this many steps.
 AWAY = 4
+#: Sample ids in a rank's batch, as TorchTitan has at the 8B size.
+BATCH = 1
+LAYERS = [f"layers.{layer}.{name}.weight" for layer in range(32) for name in range(9)]
+PARTS = (
+    ev.Part("model", "parameters", "", tuple(LAYERS)),
+    ev.Part(
+        "optimizer", "optimizer", "", tuple(f"state.{n}.{key}" for n in range(len(LAYERS)) for key in "mvs")
+    ),
+    ev.Part("scheduler", "scheduler", "", ("last_epoch",)),
+    ev.Part("torch.random", "random state", "", ("",)),
+)
+ITEMS = sum(len(part.items) for part in PARTS)
 
 
 def loss_at(step: int, steps: int) -> float:
@@ -52,6 +64,7 @@ class Generator:
         for who in self.each_rank(replica):
             self.add(ev.Spawned, -min(self.t, 25), **who, pid=1, warm=False, log="log")
             self.add(ev.Joined, **who, replica_id=self.name(replica), ranks=len(self.ranks), group="Gloo")
+            self.add(ev.Layout, **who, id=1, parts=PARTS)
             self.add(ev.Ready, **who, sync="ddp", device="cpu", step=0)
 
     def kill(self, hit: int, replica: int, step: int) -> None:
@@ -75,6 +88,7 @@ class Generator:
             [ev.State(f"{n * 7919 + rank:08x}", f"{n * 104729 + rank:08x}", (3e-4,)) for rank in self.ranks]
             for n in (step - 1, step)
         )
+        held = ev.Held(1, f"{step:08x}" * ITEMS, "=" * (ITEMS - 1) + "-")
         write, t, jitter = self.writer.append, self.t, self.dice.random
         for replica in live:
             told = None if self.told[replica] == members else members
@@ -94,10 +108,12 @@ class Generator:
                     )
                 )
                 if replica == current[0] and len(current) < len(live):
-                    write(ev.Sent(t=at + 1, **who, state=old[who["rank"]]))
-                write(ev.Contribution(t=at + 5, **who, counts=keeps_up))
+                    write(ev.Sent(t=at + 1, **who, state=old[who["rank"]], held=held))
+                first = ((step * self.replicas + replica) * len(self.ranks) + who["rank"]) * BATCH
+                ids = tuple(range(first, first + BATCH))
+                write(ev.Contribution(t=at + 5, **who, counts=keeps_up, samples=ids))
                 if not keeps_up:
-                    write(ev.Healed(t=at + 8, **who, state=old[who["rank"]], parts=["model", "optimizer"]))
+                    write(ev.Healed(t=at + 8, **who, state=old[who["rank"]], parts=["model"], held=held))
                 own = loss * (0.9 + jitter() / 5)
                 write(
                     ev.Vote(
@@ -110,7 +126,9 @@ class Generator:
                         loss=own,
                     )
                 )
-                write(ev.Digest(t=at + 9.5, **who, state=new[who["rank"]]))
+                state = new[who["rank"]]
+                parts = f"{state.parameters}{state.optimizer}{step:08x}{0:08x}"
+                write(ev.Digest(t=at + 9.5, **who, state=state, layout=1, parts=parts))
             self.holds[replica] = step
         self.t += STEP
 
@@ -134,7 +152,7 @@ def generate(folder: Path, replicas: int = 32, ranks: int = 8, steps: int = 8640
     )
 
     made, back = Generator(folder, replicas, ranks), {}
-    made.add(ev.RunStarted, format=ev.FORMAT, version="0", started="2026-01-01T00:00:00+00:00")
+    made.add(ev.RunStarted, format=ev.HISTORY_FORMAT, version="0", started="2026-01-01T00:00:00+00:00")
     made.add(ev.Spawned, replica=-1, incarnation=0, rank=None, pid=1, warm=False, log="log")
     for replica in range(replicas):
         made.add(

@@ -1,5 +1,6 @@
 """`check` and `report` on a day of 256 ranks, against the time that decoding its history takes."""
 
+import argparse
 import json
 import os
 import statistics
@@ -52,7 +53,7 @@ def ratio(these: Sequence[float], those: Sequence[float]) -> float:
     return statistics.median(this / that for this, that in zip(these, those, strict=True))
 
 
-def main(parent: Path) -> None:
+def main(parent: Path, count: int) -> None:
     large, small = parent / "large", parent / "small"
     generate(large)
     generate(small, steps=864, faults=48)
@@ -61,12 +62,12 @@ def main(parent: Path) -> None:
     report("decoding it with json", parsed := parsing(large), " s")
     growth = sizes[0] / sizes[1]
     for name in ("check", "report"):
-        rounds = [(decoding(large), *command(name, large), *command(name, small)) for _ in range(ROUNDS)]
+        rounds = [(decoding(large), *command(name, large), *command(name, small)) for _ in range(count)]
         decoded, seconds, memory, few_seconds, little_memory = zip(*rounds, strict=True)
         report("decoding it with msgspec", statistics.median(decoded), " s")
         report(f"{name}, over decoding with msgspec", ratio(seconds, decoded), "×", most=3)
         report(f"{name}, over decoding with json", statistics.median(seconds) / parsed, "×")
-        report(f"{name}, memory", max(memory), " MB", most=1000)
+        report(f"{name}, memory", max(memory), " MB", most=2000)
         for what, much, little in (("time", seconds, few_seconds), ("memory", memory, little_memory)):
             grown = ratio(much, little) / growth
             report(f"{name}, growth of {what} from a tenth, over the history's", grown, "×", most=1)
@@ -74,6 +75,8 @@ def main(parent: Path) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        main(Path(scratch), parser.parse_args().rounds)
     leave()

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from trainquake.probe.torchft_api import lighthouse_server
 
-STEPS, WARM_UP = 50, 10
+WARM_UP = 10
 #: After each step, so that the agent and the controller do not slow the plain twin with the other's events.
 REST = 0.01
 
@@ -30,7 +30,7 @@ def train(settings: str) -> None:
         print(time.perf_counter() - began, flush=True)
 
 
-def alternate(settings: str, answer: str, first: str, borrower: str) -> None:
+def alternate(settings: str, answer: str, first: str, borrower: str, steps: str) -> None:
     """The `borrower` uses the run's lighthouse, and the other twin one of this process's."""
     lighthouse = lighthouse_server()(bind="0.0.0.0:0", min_replicas=1, quorum_tick_ms=20)
     plain = {name: value for name, value in os.environ.items() if not name.startswith("TRAINQUAKE_")}
@@ -48,7 +48,7 @@ def alternate(settings: str, answer: str, first: str, borrower: str) -> None:
         print(file=twin.stdin, flush=True)
         return float(twin.stdout.readline())
 
-    pairs = [[step(twin) for twin in twins][::order] for _ in range(STEPS)]
+    pairs = [[step(twin) for twin in twins][::order] for _ in range(int(steps))]
     Path(answer).write_text(json.dumps(pairs[WARM_UP:]))
     for twin in twins:
         twin.communicate()

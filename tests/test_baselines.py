@@ -1,6 +1,7 @@
 """The baseline cache, and stored runs as baselines."""
 
 import concurrent.futures
+import json
 import os
 import shutil
 import subprocess
@@ -102,3 +103,17 @@ print(fingerprint("one") == fingerprint("two"))
     env.pop("TORCHINDUCTOR_CACHE_DIR", None)
     said = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path / "job", env=env, text=True)
     assert said.split() == ["True", "False", "False"]
+
+
+@pytest.mark.slow
+def test_a_stale_curve_in_the_cache_is_measured_again_and_fails_no_run(quake, tmp_path):
+    job = {"parity": True, "expect": GIVEN, "replicas": 1}
+    quake(**job)
+    (path,) = (tmp_path / "cache" / "baselines").glob("*.json")
+    entry = json.loads(path.read_text())
+    entry["curve"] |= {
+        "loss": {step: 2 * loss for step, loss in entry["curve"]["loss"].items()},
+        "by_replica": {},
+    }
+    path.write_text(json.dumps(entry))
+    assert [source(quake(**job))[-16:] for _ in range(2)] == ["0 from the cache", "1 from the cache"]

@@ -97,7 +97,8 @@ def test_a_run_with_no_evidence_of_one_kind_never_passes(kind):
 def test_one_wrong_digest_fails_agreement_at_its_step(model, data, change):
     shared = [commit for commit in model.timeline().surviving if len(commit.committers) > 1]
     commit = data.draw(st.sampled_from(shared))
-    digest = data.draw(st.sampled_from(commit.rounds)).digest
+    vote = data.draw(st.sampled_from(commit.rounds)).vote
+    digest = model.events[model.events.index(vote) + 1]
     digest.state = msgspec.structs.replace(digest.state, **change)
     found = model.check("replica-agreement")
     assert (found.verdict, found.figures["first_bad_step"]) == ("fail", commit.step)
@@ -379,3 +380,118 @@ def test_only_one_try_on_a_lost_host_is_no_death_of_a_bystander(kind, tries, sta
             ev.Noticed(t=model.t, replica=1, incarnation=model.incarnation[1], report="timeout", acted=True)
         )
     assert model.start(1).train(20).end().check("blast-radius").verdict == verdict
+
+
+@pytest.mark.parametrize("returns", [0.1, 40])
+def test_a_victim_that_is_able_to_train_does_not_excuse_a_stall(returns):
+    model = Model(replicas=2, min_replicas=2, max_recovery=100).train(10)
+    model.kill(1).wait(returns).start(1).wait(28).train(5).end()
+    assert model.check("quorum-continuity").figures["longest_stall"] == pytest.approx(28, abs=0.2)
+    thawed = Model(replicas=2, min_replicas=2, max_recovery=100).train(10)
+    hit = thawed.hit(1, Freeze)
+    found = thawed.wait(returns).undo(hit).wait(28).train(5).end().check("quorum-continuity")
+    assert (found.verdict, found.figures["longest_stall"]) == ("fail", pytest.approx(28, abs=0.2))
+
+
+def test_no_garbled_or_lost_line_blames_the_job(tmp_path):
+    model = Model(skip=["loss-parity"]).train(3).kill(1).train(1).start(1).train(4)
+    model.add(ev.Ending, reason="completed")
+    for replica in range(3):
+        model.die(replica)
+    model.add(ev.RunEnded, events=len(model.events))
+    lines, plan = [msgspec.json.encode(each) + b"\n" for each in model.events], model.timeline().plan
+
+    def verdicts(kept):
+        (tmp_path / "history.jsonl").write_bytes(b"".join(kept))
+        result = judge(Timeline.read(tmp_path, plan))
+        return {result.verdict, *(check.verdict for check in result.checks)} - {"skipped"}
+
+    assert verdicts(lines) == {"pass"}
+    for number, line in enumerate(lines):
+        for damaged in (line[:20] + b"\xff#" + line[30:], line[:-1], b""):
+            if damaged != line[:-1] or line is not lines[-1]:
+                assert verdicts([*lines[:number], damaged, *lines[number + 1 :]]) == {"inconclusive"}, line
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.2, "fail")])
+def test_one_replica_s_held_out_loss_is_judged_though_the_mean_would_hide_it(factor, verdict):
+    model = Model(replicas=6)
+    for step in range(10, 60, 10):
+        model.train(10)
+        for replica in range(6):
+            model.add(ev.HeldOut, replica, loss=loss_at(step) * (factor if replica == 4 and step > 30 else 1))
+    reference = scaled(1)
+    reference.held_out_by_replica = {
+        step: dict.fromkeys(range(6), loss_at(step)) for step in range(10, 60, 10)
+    }
+    found = model.end().check("loss-parity", curves=[reference])
+    assert found.verdict == verdict
+    assert (
+        "held-out loss of replica 4" if verdict == "fail" else "held-out loss was within"
+    ) in found.summary
+
+
+def ids_by_step(model, position_of):
+    """Each replica reads its half of 200 samples in order, ten to a step, from where `position_of` says."""
+    step = {}
+    for event in model.events:
+        if isinstance(event, ev.Quorum):
+            step[event.replica] = event.max_step
+        elif isinstance(event, ev.Contribution):
+            start = 100 * event.replica + 10 * (position_of(step[event.replica], event.incarnation) % 10)
+            event.samples = tuple(range(start, start + 10))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("saved", "killed", "steps", "starts_over", "verdict"),
+    [
+        (10, 10, 15, False, "pass"),
+        (10, 13, 5, False, "pass"),
+        (20, 20, 5, False, "pass"),
+        (8, 9, 16, False, "pass"),
+        (10, 10, 5, False, "inconclusive"),
+        (6, 6, 15, True, "fail"),
+        (6, 8, 4, True, "fail"),
+        (16, 16, 4, True, "fail"),
+    ],
+)
+def test_an_epoch_s_end_is_told_from_data_that_starts_over(saved, killed, steps, starts_over, verdict):
+    model = Model(replicas=2, orchestrator="checkpoint-restart").train(killed).kill(0).kill(1)
+    model.start(0, saved).start(1, saved).train(steps).end()
+    ids_by_step(model, lambda step, life: step - saved * life * starts_over)
+    assert model.check("data-accounting").verdict == verdict
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(4, "inconclusive"), (5, "pass")])
+def test_a_resumed_job_that_ends_before_a_step_it_had_reached_does_not_pass(steps, verdict):
+    model = (
+        Model(replicas=2, orchestrator="checkpoint-restart", skip=["loss-parity"]).train(15).kill(0).kill(1)
+    )
+    model.start(0, 10).start(1, 10).train(steps).die(0, code=0).die(1, code=0).end("job-ended")
+    assert model.result().verdict == verdict
+
+
+@pytest.mark.parametrize(("refusals", "step", "verdict"), [(1, 10, "pass"), (0, 10, "fail"), (1, 40, "fail")])
+def test_a_refused_fragment_may_put_the_first_held_out_loss_behind(refusals, step, verdict):
+    model = Model(sync="diloco").train(refusals, refusing={0, 1, 2}).train(step)
+    model.add(ev.HeldOut, 0, loss=1.5 * loss_at(step))
+    for event in model.train(50 - step).end().events:
+        if isinstance(event, ev.Ready):
+            event.fragments = 2
+    reference = scaled(1)
+    reference.held_out_by_replica = {at: {0: loss_at(at)} for at in range(10, 60, 10)}
+    assert model.check("loss-parity", curves=[reference]).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("absent", "pace", "verdict"), [(1, 0.7, "pass"), (0, 0.7, "fail"), (1, 0.3, "fail")]
+)
+def test_a_job_may_be_behind_by_the_batches_of_an_absent_replica(absent, pace, verdict):
+    model = Model(orchestrator="none")
+    (model.kill(2) if absent else model).train(100).end()
+    for event in model.events:
+        if isinstance(event, ev.Vote):
+            event.loss = loss_at(pace * event.step / 4)
+    reference = Curve(0, {step: loss_at(step / 4) for step in range(1, 101)})
+    assert model.check("loss-parity", curves=[reference]).verdict == verdict

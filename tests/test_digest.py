@@ -1,12 +1,16 @@
 """Digests are over bits."""
 
+import json
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support import JOBS
 from trainquake.probe import disk
 from trainquake.probe.digest import digest, fold
 from trainquake.probe.losses import Losses
@@ -79,3 +83,16 @@ def test_a_tensor_with_no_memory_of_its_own_is_not_passed_over():
 
     with pytest.raises(TypeError, match="cannot read the bits of a Wrapper"):
         digest([torch.Tensor._make_wrapper_subclass(Wrapper, (4,))])
+
+
+@pytest.mark.slow
+def test_unusual_models_are_seen_and_left_as_they_are():
+    seen = json.loads(subprocess.check_output([sys.executable, JOBS / "odd_models.py"], text=True))
+    assert (seen["failures"], seen["untouched"], seen["freed"]) == ([], True, True)
+    for name in ("pickled", "recomputed", "compiled", "compiled in place"):
+        assert seen[name]["batches"] == 3 and seen[name]["parts"][0] == "net: parameters"
+    assert seen["compiled step"]["batches"] == 0
+    company = seen["with company"]
+    assert company["moved"] == [["net", "_u"], ["net", "_v"]]
+    owners = {part.partition(":")[0] for part in company["parts"]}
+    assert owners == {"net", "teacher", "helpers.average", "helpers.memory", "optimizer", "other", "plateau"}

@@ -1,5 +1,6 @@
 """A user's command, unchanged, gets the same faults and checks. These start cold."""
 
+import itertools
 import json
 import shutil
 import sys
@@ -40,7 +41,7 @@ def test_a_plain_script_that_ends_by_itself(tmp_path):
     assert (result["format"], result["verdict"], result["steps"]) == (1, "pass", 20)
     assert (fault["kind"], fault["target"], fault["landed"]) == ("kill", "replica:1", True)
     assert fault["recovery"]["restart"] == "cold"
-    assert len(ElementTree.parse(tmp_path / "out" / "junit.xml").findall(".//testcase")) == 9
+    assert len(ElementTree.parse(tmp_path / "out" / "junit.xml").findall(".//testcase")) == 10
     assert all(vote.inferred for vote in events(tmp_path / "out", ev.Vote))
 
 
@@ -136,3 +137,47 @@ def test_secrets_never_reach_a_stored_file(tmp_path, monkeypatch):
     assert [secret for secret in secrets if secret in stored] == []
     assert "ValueError: [redacted]" in run.summary
     assert "0.00125" in (run.folder / "plan.json").read_text()
+
+
+def test_secrets_in_a_command_and_in_what_it_prints_are_not_stored(tmp_path):
+    words = ["--hf-token", "hf_first1", "--api_key=second22", "https://hub/x?v=1&token=third333"]
+    words += ["AccountName=me;AccountKey=Zm91cnRo/4==;Suffix=x", "WANDB_API_KEY=fifth5555 ./train"]
+    words += [
+        "db://me:six@th6666@db/x",
+        "HF_TOKEN='seven 7777777'",
+        "Authorization: Basic ZWlnaHRo",
+        "--pwd",
+        "ninth999",
+    ]
+    words += ["--user", "me:tenth1010", "login", "ab12" * 10, "hf_" + "A" * 34]
+    kept = ["--text-key", "content", "--eos-token", "<|endoftext|>", "--max-tokens", "1000000"]
+    (tmp_path / "tell.py").write_text(
+        "import sys; print(*sys.argv, sys.argv[2], 'http://a/?token=' + 'x' * 9)"
+    )
+    run = run_command(tmp_path, ["python", "tell.py", *words, *kept])
+    stored = "".join(path.read_text() for path in run.folder.rglob("*") if path.is_file())
+    secrets = ["hf_first1", "second22", "third333", "Zm91cnRo", "fifth5555", "xxxxxxxxx"]
+    secrets += ["th6666", "7777777", "ZWlnaHRo", "ninth999", "tenth1010", "ab12ab12", "A" * 34]
+    assert [secret for secret in secrets if secret in stored] == []
+    assert json.loads((run.folder / "plan.json").read_text())["job"]["command"][-6:] == kept
+
+
+@pytest.mark.slow
+def test_a_wrapper_script_s_flags_and_variables_and_an_installed_file_key_the_cache(tmp_path):
+    (installed := tmp_path / "site-packages").mkdir()
+    (installed / "recipe.py").write_text("rate = 1")
+    script = "import recipe; from trainquake import probe; print(probe._observer._inputs.fingerprint())"
+    (tmp_path / "run.sh").write_text(f'. ./settings; exec python -c "{script}" $flags "$1"')
+    numbers = itertools.count()
+
+    def fingerprint(settings):
+        (tmp_path / "settings").write_text(settings)
+        job = Job(command=["sh", "run.sh", "{run_dir}"], replicas=1, env={"PYTHONPATH": installed})
+        run = trainquake.run(Scenario(job=job, source=tmp_path / "s.toml"), out=tmp_path / f"{next(numbers)}")
+        return (run.folder / "logs" / "replica-0.0.log").read_text()
+
+    first = fingerprint("flags=--lr=1")
+    assert len(first) == 65 and fingerprint("flags=--lr=1") == first
+    assert first not in (fingerprint("flags=--lr=2"), fingerprint("flags=--lr=1; export LR=2"))
+    (installed / "recipe.py").write_text("rate = 2")
+    assert fingerprint("flags=--lr=1") != first

@@ -23,7 +23,7 @@ def test_the_healthy_twin_passes_every_check_with_batch_norm(quake, sync):
     run = quake(KILL, sync=sync, options={"batch_norm": True}, parity=sync == "ddp", steps=25)
     run.assert_passed()
     skipped = {name for name, verdict in verdicts(run).items() if verdict == "skipped"}
-    assert skipped - {"exact-replay", "data-accounting"} == (set() if sync == "ddp" else {"loss-parity"})
+    assert skipped - {"exact-replay", "resume-parity"} == (set() if sync == "ddp" else {"loss-parity"})
     assert verdicts(open_run(run.folder)) == verdicts(run)
 
 
@@ -74,7 +74,8 @@ def test_a_slow_replica_that_goes_wrong_at_the_very_last_step_is_waited_for(quak
 def test_an_unsaved_scheduler_hides_from_agreement_under_diloco_but_not_from_peer_heal(quake):
     run = quake(KILL, bug="unsaved-scheduler", sync="diloco")
     run.assert_fails("peer-heal", match="learning rate left the donor's")
-    assert failed(run) == {"peer-heal"}
+    # This trainer also picks its batches by the scheduler's count.
+    assert failed(run) == {"peer-heal", "data-accounting"}
 
 
 @pytest.mark.slow

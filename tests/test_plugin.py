@@ -92,3 +92,23 @@ def test_other_projects_are_left_alone(pytester):
 def test_the_controller_never_imports_torch(pytester):
     pytester.makepyfile("import sys, trainquake.cli\ndef test_it(chaos): assert 'torch' not in sys.modules")
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
+def test_a_mistyped_key_shows_no_secret_of_the_job(pytester):
+    pytester.makepyfile(
+        """
+        from trainquake import Job, Kill
+
+        ENV = {"HF_TOKEN": "hf_" + "hidden"}
+
+        def test_key(chaos): chaos.run(Job(env=ENV, replicsa=2))
+        def test_type(chaos): chaos.run(Job(env=list(ENV.values())))
+        def test_plan(chaos): chaos.run(Job(env=ENV), Kill(target="replica:9", at_step=1))
+        """
+    )
+    result = pytester.runpytest_subprocess("--junitxml=own.xml")
+    result.assert_outcomes(failed=3)
+    files = [path for path in pytester.path.rglob("*") if path.suffix in (".xml", ".html", ".md")]
+    assert not any(
+        "hf_hidden" in text for text in (result.stdout.str(), *(each.read_text() for each in files))
+    )

@@ -16,6 +16,8 @@ from trainquake import BitFlip, Kill
 from trainquake.history import events as ev
 from trainquake.probe import digest
 from trainquake.probe.commits import Commits
+from trainquake.probe.parts import of_tensors
+from trainquake.probe.readings import Readings
 
 
 def test_sampled_digests_still_catch_a_divergence_and_follow_each_heal(quake):
@@ -32,14 +34,19 @@ def test_a_digest_on_a_device_is_read_off_the_trainer_s_thread(monkeypatch):
     monkeypatch.setattr(
         torch.Tensor, "tolist", lambda self: readers.append(threading.current_thread()) or tolist(self)
     )
-    link = SimpleNamespace(event=lambda kind, **fields: sent.append(fields), guard=contextlib.nullcontext())
+    link = SimpleNamespace(
+        event=lambda kind, **fields: kind == "digest" and sent.append(fields), guard=contextlib.nullcontext()
+    )
     weights = torch.arange(5000.0)
-    Commits(link, SimpleNamespace(outer=())).report(7, 1, lambda: ([weights], []))
+    optimizers = SimpleNamespace(outer=(), rates=list)
+    held = [of_tensors("model", [("weight", weights)])]
+    inventory = SimpleNamespace(optimizers=optimizers, parts=lambda _: held, changed_by_forward=())
+    Commits(link, Readings(link, inventory)).report(7, 1, None)
     before = digest.Digest([weights.clone()])
     weights += 1
     eventually(lambda: sent)
     assert threading.current_thread() not in readers
-    assert (sent[0]["step"], sent[0]["state"]["parameters"]) == (7, before.result())
+    assert (sent[0]["step"], sent[0]["parts"]) == (7, before.result())
 
 
 LONG = (
@@ -80,3 +87,15 @@ def test_a_full_disk_never_gives_a_pass(tmp_path):
         and "Traceback" not in done.stderr
     )
     assert cli("check", tmp_path / "disk.copy").returncode == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [{"steps": 23}, {"steps": None, "duration": "8s"}])
+def test_a_large_model_is_sampled_by_default_and_its_last_step_is_not_left_out(quake, length):
+    options = {"dim": 512, "layers": 5, "heads": 8, "batch": 1, "context": 8}
+    timeouts = {"heartbeat": "5s", "collective": "20s", "join": "30s"}
+    run = quake(workload="tiny-llama", replicas=2, options=options, env={}, timeouts=timeouts, **length)
+    run.assert_passed()
+    assert "that were sampled" in run.checks["replica-agreement"].summary
+    for rank in run._timeline.records.ranks:
+        assert [each.digest for each in rank.rounds if each.digest][-1].state is not None

@@ -193,3 +193,10 @@ def test_ready_scenarios_plan_without_warnings(name):
     assert plan.description
     # Some defects need no fault, or timeouts that are warned of.
     assert name.startswith("defect-") or (plan.occurrences and not plan.warnings)
+
+
+@pytest.mark.parametrize("part", ["a", '"a"', " 'a' "])
+def test_a_key_of_many_parts_is_refused_before_it_is_parsed(tmp_path, part):
+    (tmp_path / "s.toml").write_text("seed = 1\n" + ".".join([part] * 30_000) + " = 1\n")
+    with pytest.raises(BadInput, match="line 2 has a key of more than the limit of 32 parts"):
+        load_scenario(tmp_path / "s.toml")

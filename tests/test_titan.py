@@ -9,7 +9,7 @@ import pytest
 
 import trainquake
 from support import JOBS, ROOT, events, verdicts
-from trainquake import BadInput, Expect, Job, Kill, Profile, Scenario, load_profile
+from trainquake import BadInput, Expect, HostLoss, Job, Kill, Profile, Scenario, load_profile
 from trainquake.history import events as ev
 from trainquake.history.timeline import Timeline
 from trainquake.runner.titan_log import baseline_from
@@ -65,6 +65,18 @@ def test_without_its_workaround_a_heal_during_warm_up_uses_a_stale_rate(tmp_path
 
 
 @pytest.mark.soak
+@pytest.mark.parametrize("without", [[], ["titan-data-position"]])
+def test_a_replica_keeps_its_place_in_the_data_when_its_host_is_lost(tmp_path, without):
+    job = {"orchestrator": "restart", "ranks_per_replica": 1, "steps": 14, "options": {"without": without}}
+    run = on_the_stack(tmp_path, HostLoss(target="replica:1", at_step=10), expect=NO_BASELINE, **job)
+    if without:
+        run.assert_fails("data-accounting", match="batches were repeats, from step .* on replica 1")
+    else:
+        run.assert_passed()
+        run.assert_data_accounting()
+
+
+@pytest.mark.soak
 @pytest.mark.parametrize("sync", ["diloco", "local-sgd"])
 def test_the_other_sync_modes(tmp_path, sync):
     on_the_stack(tmp_path, KILL, sync=sync).assert_peer_heal()
@@ -78,6 +90,8 @@ def test_checkpoint_restart_resumes_from_titan_s_own_checkpoint(tmp_path):
     run.assert_passed()
     assert [each.step for each in events(run, ev.Ready) if each.incarnation] == [2] * 4
     assert any("layers" in read.parts for read in run.disk_reads)
+    run.assert_resume_parity()
+    assert "1 redone step gave the same bits" in run.checks["resume-parity"].summary
 
 
 @pytest.mark.soak

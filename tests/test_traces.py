@@ -190,6 +190,7 @@ def test_durations_as_clocks(read, header, cell, seconds):
         ("time,tz,node\n2026-03-01 08:30,Europe/Oslo,a\n", "line 2: .* time zone by name"),
         ("time,node,duration\n0,a,1:30\n", "line 2: 1:30 could be hours and minutes"),
         ("time,node\n2026-03-01 25:00,a\n", "line 2: .* is not a time"),
+        ("time,node\n0,gpu-[02-04]\n", "line 2: .* is several nodes"),
         ("time,node\n0,gpu-node-0+\n", "line 2: the name .* was cut short"),
     ],
 )

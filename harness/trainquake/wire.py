@@ -25,6 +25,11 @@ def encode(message: Message) -> bytes:
     return _to_json(message).encode() + b"\n"
 
 
+def combined(digests: str) -> str:
+    """One digest of eight hex digits for a run of them."""
+    return f"{zlib.crc32(digests.encode()):08x}"
+
+
 def variable_marks(env: Mapping[str, str]) -> dict[str, str]:
     """A checksum of each variable, by which a probe tells what was changed on the way from its agent."""
     return {name: f"{zlib.crc32(ascii((name, value)).encode()):x}" for name, value in env.items()}

@@ -29,7 +29,7 @@ def test_a_real_job_recovers_from_five_faults(site, tmp_path):
     run = trainquake.run(scenario, out=tmp_path / "run", profile=here)
 
     run.assert_passed()
-    assert set(verdicts(run).values()) == {"pass"}
+    assert {name for name, verdict in verdicts(run).items() if verdict != "pass"} == {"resume-parity"}
     assert sorted(fault.kind for fault in run.faults) == sorted(fault.kind for fault in faults)
     for fault in run.faults:
         assert fault.recovery.status == "recovered"

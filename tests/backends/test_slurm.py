@@ -162,7 +162,7 @@ def test_a_container_wrapper(site, tmp_path, odd_folder, wrapper):
     }
     # A sandboxed root lacks a capability that Apptainer would otherwise ask for.
     table["container_flags"] = ["--userns"] * (wrapper == "apptainer")
-    job = Job(replicas=1, command=["sh", "-c", "ls /busybox > seen"])
+    job = Job(replicas=1, command=["sh", "-c", 'test -d "${TMPDIR:-/}" && ls /busybox > seen'])
     run = trainquake.run(Scenario(job=job), out=tmp_path / "run", profile=profile(**table))
     assert "without using torchft" in run.summary
     assert (odd_folder / "a,b/seen").read_text() == "/busybox\n"

@@ -7,6 +7,8 @@ import torch
 
 from trainquake.probe import digest as module
 from trainquake.probe.digest import Digest, digest, fold
+from trainquake.probe.matching import contents_of, find
+from trainquake.probe.parts import of_tensors
 from trainquake.probe.training import State
 
 pytestmark = pytest.mark.gpu
@@ -36,6 +38,21 @@ def test_the_device_and_the_cpu_agree(device):
     assert digest(on_device) == digest(on_cpu)
     # A shard can begin anywhere in its storage.
     assert digest(each[1:] for each in on_device) == digest(each[1:] for each in on_cpu)
+
+
+def test_live_state_is_found_in_a_copy_on_the_cpu(device):
+    live = [
+        ("weight", torch.randn(5, 3).to(device)),
+        ("mask", torch.ones(1, 4, dtype=torch.bool).to(device)[:, 0]),
+    ]
+    live += [("bias", torch.randn(3).to(device)), ("unsent", torch.randn(7).to(device))]
+    sent = {name: each.to("cpu", copy=True) for name, each in live[:3]}
+    sent["bias"] += 1
+    contents, digests = (
+        contents_of({"net": sent, "other": torch.ones(2)}),
+        Digest(each for _, each in live).each(),
+    )
+    assert find([of_tensors("model", live)], [live], digests, contents) == ("==~-", ["other"])
 
 
 def test_one_flipped_bit_changes_it(device):

@@ -92,6 +92,12 @@ def test_a_kill_and_a_heal(train, sync, between):
     assert not run._result.warnings
 
 
+def test_a_resume_from_disk(train):
+    run = train(Kill(**AIM, phase="before-allreduce"), orchestrator="checkpoint-restart", checkpoint_every=2)
+    run.assert_passed()
+    run.assert_resume_parity()
+
+
 def test_a_flipped_bit_shows_in_the_digests(train):
     train(BitFlip(**AIM, phase="after-commit")).assert_fails("replica-agreement", match="parameters")
 

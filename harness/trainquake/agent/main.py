@@ -46,6 +46,7 @@ class Agent:
             "redirect": self.redirect,
             "tell": self.door.tell,
             **dict.fromkeys(("arm", "disarm", "release", "resume"), self.probes.broadcast),
+            **dict.fromkeys(("itemize", "stop-sampling", "report-waiting"), self.probes.broadcast),
         }
         # The agent itself ignores PYTHONPATH, and what it starts does not.
         search_path = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *sys.path]
@@ -140,6 +141,9 @@ def main(head: Message, server: socket.socket | None) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, signalled)
     linux.adopt_orphans()
+    # A container may lack its node's folder. Python then uses /tmp, and Monarch's native code fails.
+    if not os.path.isdir(os.environ.get("TMPDIR", "/")):
+        del os.environ["TMPDIR"]
     # A fault that is due must not wait long for another thread.
     sys.setswitchinterval(0.0005)
     uplink.serve_standard_streams(sys.stdin.buffer, server)

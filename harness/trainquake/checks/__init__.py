@@ -15,6 +15,7 @@ from trainquake.checks import (
     quorum_continuity,
     recovery_time,
     replica_agreement,
+    resume_parity,
 )
 from trainquake.checks.finding import Finding, finding
 from trainquake.history.timeline import Timeline
@@ -29,6 +30,12 @@ CHECKS: dict[str, Callable[[Timeline], Finding]] = {
     "peer-heal": peer_heal.check,
     "data-accounting": data_accounting.check,
     "exact-replay": exact_replay.check,
+    "resume-parity": resume_parity.check,
+}
+#: The part of a check that `expect.skip` cannot leave out. It gives a failure, or None.
+_NEVER_SKIPPED: dict[str, Callable[[Timeline], Finding | None]] = {
+    "loss-parity": loss_parity.weights_not_finite,
+    "quorum-continuity": quorum_continuity.replicas_left_out,
 }
 
 
@@ -39,12 +46,13 @@ def run_check(name: str, run: Timeline) -> Finding:
 
 
 def _guarded(name: str, run: Timeline) -> Finding:
-    if name in run.plan.expect.skip:
-        return finding("skipped", "left out by expect.skip")
-    if not run.lineage.commits and run.gaps:
+    skipped = name in run.plan.expect.skip
+    if not skipped and not run.lineage.commits and run.gaps:
         return finding("inconclusive", run.gaps[0], run.gaps[1:])
     try:
-        found = CHECKS[name](run)
+        found = finding("skipped", "left out by expect.skip") if skipped else CHECKS[name](run)
+        if found.verdict != "fail" and name in _NEVER_SKIPPED and run.lineage.commits:
+            found = _NEVER_SKIPPED[name](run) or found
     except Exception as error:
         return finding("inconclusive", f"the check crashed: {error!r}", traceback.format_exc().splitlines())
     if run.records.damage and found.verdict in ("fail", "inconclusive"):

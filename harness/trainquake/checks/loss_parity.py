@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Collection, Sequence
 
 from trainquake.checks.finding import Finding, finding
+from trainquake.checks.held_out import held_out_gaps
 from trainquake.history.store import Curve
 from trainquake.history.timeline import Timeline
 from trainquake.words import counted
@@ -40,11 +41,10 @@ def check(run: Timeline) -> Finding:
         return finding("inconclusive", f"the baseline did not learn ({change}), so it shows nothing")
 
     tolerance, origin = _tolerance(run, windows)
-    ahead = _head_starts(run)
-    streams = any(rank.ready and rank.ready.fragments > 1 for rank in run.records.ranks)
+    shifts = _shifts(run, windows)
     targets = [
-        _nearest(ahead, streams, curve, reference, window, mine)
-        for window, mine in zip(windows, own, strict=True)
+        _nearest(shift, curve, reference, window, mine)
+        for window, shift, mine in zip(windows, shifts, own, strict=True)
     ]
     gaps = list(map(_gap, own, targets))
     lines = [
@@ -52,9 +52,8 @@ def check(run: Timeline) -> Finding:
         for window, mine, target, gap in zip(windows, own, targets, gaps, strict=True)
     ]
     evidence = [f"baseline: {run.baseline.source}", f"tolerance: {tolerance:.1%}, {origin}", *lines]
-    for step in sorted(curve.held_out.keys() & reference.held_out.keys())[-1:]:
-        pair = f"{curve.held_out[step]:.4g} against {reference.held_out[step]:.4g}"
-        evidence.append(f"held-out loss at step {step}: {pair}")
+    held_out = held_out_gaps(run, windows, shifts, tolerance)
+    evidence += [line for line, _ in held_out]
     label = "the loss (inferred from backward calls)" if curve.inferred else "the loss"
     widest = max(map(abs, gaps))
     figures = {"widest_gap": widest, "tolerance": tolerance, "drop": _drop(own), "inferred": curve.inferred}
@@ -62,6 +61,8 @@ def check(run: Timeline) -> Finding:
         first = next(line for line, gap in zip(lines, gaps, strict=True) if abs(gap) > tolerance)
         summary = f"{label} left the baseline's {tolerance:.1%} band at {first}"
         return finding("fail", summary, evidence, **figures)
+    for line in (line for line, is_outside in held_out if is_outside):
+        return finding("fail", f"{line}, outside the baseline's band", evidence, **figures)
     if (least := run.plan.expect.min_loss_drop) is not None and _drop(own) < least:
         summary = f"{label} fell by {_drop(own):.1%}, and min_loss_drop is {least:.1%}"
         return finding("fail", summary, evidence, **figures)
@@ -72,7 +73,18 @@ def check(run: Timeline) -> Finding:
         )
         return finding("inconclusive", summary, evidence, **figures)
     summary = f"{label} stayed within {widest:.1%} of the baseline, of {tolerance:.1%} allowed"
+    summary += "; each replica's held-out loss was within its band too" * bool(held_out)
     return finding("pass", summary, evidence, **figures)
+
+
+def weights_not_finite(run: Timeline) -> Finding | None:
+    for commit in run.lineage.commits:
+        for attempt in commit.rounds:
+            if attempt.digest and attempt.digest.not_finite:
+                where = f"on {attempt.rank.label} at step {commit.step}{run.since_fault(commit.t)}"
+                summary = f"the weights are NaN or infinite: `{attempt.digest.not_finite}` {where}"
+                return finding("fail", summary, first_bad_step=commit.step)
+    return None
 
 
 def too_little_loss(run: Timeline, curve: Curve) -> str:
@@ -151,20 +163,30 @@ def _head_starts(run: Timeline) -> list[int]:
     return [key[2] for key in moved if key not in run.lineage.by_key]
 
 
-def _nearest(
-    head_starts: list[int], streams: bool, curve: Curve, reference: Curve, window: Window, own: float
-) -> float:
-    """The baseline's mean over the window.
+def _shifts(run: Timeline, windows: list[Window]) -> list[tuple[int, int]]:
+    """For each window, how many steps behind its baseline a correct job may be, and how many ahead.
 
-    A refused step can put the job one step ahead: DiLoCo and LocalSGD keep some of its local training, and
-    TorchTitan's schedule moves on. Then this is the nearest mean that the baseline has within that lead.
-    While fragments stream it can also put the job a step behind, since the refused fragment goes back
-    further than the one step that is redone.
+    A refused step can put it one step ahead: DiLoCo and LocalSGD keep some of its local training, and
+    TorchTitan's schedule moves on. While fragments stream it can also put it a step behind, since the refused
+    fragment goes back further than the one step that is redone. And it is behind by the batches of absent
+    replicas, which it has not learnt from.
     """
-    lead = sum(step <= window[-1] for step in head_starts)
+    head_starts, replicas = _head_starts(run), run.plan.job.replicas
+    streams = any(rank.ready and rank.ready.fragments > 1 for rank in run.records.ranks)
+    found = []
+    for window in windows:
+        lead = sum(step <= window[-1] for step in head_starts)
+        absences = sum(replicas - len(each.contributors) for each in run.surviving if each.step < window[0])
+        found.append((lead * streams + absences // replicas, lead))
+    return found
+
+
+def _nearest(shifts: tuple[int, int], curve: Curve, reference: Curve, window: Window, own: float) -> float:
+    """The nearest mean that the baseline has over the window, moved by up to that many steps either way."""
+    behind, ahead = shifts
     means = [
         statistics.fmean(_loss_of(curve.by_replica[step], reference, step + shift) for step in window)
-        for shift in {0, *range(-lead * streams, lead + 1, max(1, lead // 10))}
+        for shift in {0, -behind, *range(-behind, ahead + 1, max(1, (behind + ahead) // 10))}
         if all(step + shift in reference.loss for step in window)
     ]
     return min(max(own, min(means)), max(means))

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trainquake.checks.finding import Finding, finding, first_of
-from trainquake.checks.states import differences, rate_pair
+from trainquake.checks.states import differences, few, owners, rate_pair
+from trainquake.checks.transfers import transfer_of
 from trainquake.history.events import Rates, Vote
 from trainquake.history.subjects import Rank, Round
 from trainquake.history.timeline import Timeline
@@ -26,6 +27,10 @@ class _Notes:
     heals: list[str] = field(default_factory=list)
     #: Heals that were right as far as they could be followed.
     cut_short: list[str] = field(default_factory=list)
+    #: Labels of parts, in order.
+    compared: dict[str, None] = field(default_factory=dict)
+    not_sent: dict[str, None] = field(default_factory=dict)
+    unmatched: dict[str, None] = field(default_factory=dict)
 
 
 def check(run: Timeline) -> Finding:
@@ -55,11 +60,17 @@ def check(run: Timeline) -> Finding:
     if not notes.heals:
         return finding("skipped", "no replica fell behind and came back")
     summary = f"{counted(len(notes.heals), 'heal')} from a live peer, equal to what the donor sent"
+    coverage = {
+        "compared": notes.compared,
+        "not sent, or sent in a form that was not recognised": notes.not_sent,
+        "sent, but not found in the trainer, so not compared": [f"`{key}`" for key in notes.unmatched],
+    }
+    evidence[:0] = [f"{what}: {', '.join(labels)}" for what, labels in coverage.items() if labels]
+    if notes.compared:
+        summary += f" in {owners(notes.compared)}"
+    if notes.unmatched:
+        summary += f"; could not compare {few([f'`{key}`' for key in notes.unmatched])}"
     return finding("pass", summary, evidence, heals=len(notes.heals))
-
-
-def _who(rank: Rank) -> str:
-    return f"replica {rank.replica}" + (f" rank {rank.joined.rank}" if rank.joined.ranks > 1 else "")
 
 
 def _unhealed_commits(run: Timeline, rank: Rank, notes: _Notes) -> None:
@@ -73,25 +84,35 @@ def _unhealed_commits(run: Timeline, rank: Rank, notes: _Notes) -> None:
         held = max((each.step for each in earlier if len(each.committers) == len(each.members)), default=0)
         if held >= commit.step:
             notes.problems.append(
-                f"{_who(rank)} restarted from step {commit.step - 1}, and not from a peer's step {held}"
+                f"{rank.label} restarted from step {commit.step - 1}, and not from a peer's step {held}"
             )
     if unhealed:
         behind = f"step {unhealed.quorum.step} while a peer held step {unhealed.quorum.max_step}"
-        notes.problems.append(f"{_who(rank)} went on from {behind}, without healing")
+        notes.problems.append(f"{rank.label} went on from {behind}, without healing")
 
 
 def _inspect_heal(run: Timeline, attempt: Round, notes: _Notes) -> None:
     assert attempt.healed is not None
     donor = run.lineage.donor_round(attempt)
-    heal = f"{_who(attempt.rank)} healed to step {attempt.quorum.max_step}"
+    heal = f"{attempt.rank.label} healed to step {attempt.quorum.max_step}"
     if donor is None or donor.sent is None:
         notes.doubts.append(f"{heal}, but its donor did not report what it sent")
         return
     heal += f" from replica {donor.rank.replica}"
+    transfer = transfer_of(run, attempt)
+    wrong = transfer.describe() if transfer else ""
+    if transfer:
+        notes.compared |= transfer.compared
+        notes.not_sent |= transfer.not_sent
+        notes.unmatched |= dict.fromkeys(transfer.unmatched)
     if attempt.healed.state is None or donor.sent.state is None:
         notes.doubts.append(f"{heal}, but there is no torch.optim.Optimizer to read the state from")
     elif differing := differences(attempt.healed.state, donor.sent.state):
-        notes.problems.append(f"{heal}, but differs from what was sent in {differing}")
+        notes.problems.append(
+            f"{heal}, but differs from what was sent in {differing}" + (wrong and f": {wrong}")
+        )
+    elif transfer and transfer.not_loaded:
+        notes.problems.append(f"{heal}, but {wrong}")
     else:
         _follow_rate(run, attempt, donor, heal, notes)
 

@@ -6,11 +6,16 @@ from collections.abc import Iterator
 
 from trainquake import words
 from trainquake.checks.finding import Finding, finding
+from trainquake.history.checkpoints import last_complete
 from trainquake.history.lineage import Commit
 from trainquake.history.stalls import Stall, stalls
+from trainquake.history.subjects import Rank, Round
 from trainquake.history.timeline import Timeline
 from trainquake.scenario.faults.network import NetworkFault
 from trainquake.words import counted, seconds
+
+#: A fault may cost a replica a few rounds, but not this many in a row that its peers commit.
+_TRIES = 5
 
 
 def check(run: Timeline) -> Finding:
@@ -49,19 +54,55 @@ def check(run: Timeline) -> Finding:
         f" of {seconds(budget)} allowed"
     )
     if (excused := sum(stall.excused for stall in run.stalls)) > 0.05:
-        summary += f" (not counted: {seconds(excused)} with the lighthouse down or too few replicas able to train)"
+        summary += (
+            f" (not counted: {seconds(excused)} with the lighthouse down or too few replicas able to train)"
+        )
     notable = [_stall(run, stall) for stall in worst[:5] if stall.seconds > max(0.1, run.usual_interval)]
     return finding("pass", summary, notable, **figures)
+
+
+def replicas_left_out(run: Timeline) -> Finding | None:
+    """However short the run, a replica that never commits or never finishes did not train with the others."""
+    problems = []
+    for replica in range(run.plan.job.replicas):
+        lives = run.records.leaders[replica]
+        rounds = [each for life in lives for each in life.rounds if each.quorum.t <= run.end]
+        # For a victim, only the rounds since its last fault count.
+        free = max((hit.end for hit in run.records.hits.values() if hit.replica == replica), default=None)
+        tries = sum(each.quorum.t > (free or 0) for each in rounds)
+        had_its_chance = tries > _TRIES if free is not None else len(run.surviving) > _TRIES
+        if had_its_chance and not any(each.committed for each in rounds):
+            took_part = f"it was in {counted(len(rounds), 'quorum')}"
+            problems.append(f"replica {replica} never committed a step, of {run.last_step:,}: {took_part}")
+        elif len(last := rounds[-_TRIES:]) == _TRIES and all(_refused_alone(each, free) for each in last):
+            since = max((each.step for each in rounds if each.committed), default=0)
+            problems.append(f"replica {replica} committed nothing after step {since}, while the others did")
+        elif lives and lives[-1].is_left_waiting(run.plan) and _others_finished(run, lives[-1]):
+            problems.append(
+                f"replica {replica} was left waiting for a quorum for step {lives[-1].step},"
+                " when the others had finished"
+            )
+    return finding("fail", problems[0], problems) if problems else None
+
+
+def _others_finished(run: Timeline, rank: Rank) -> bool:
+    ending = run.records.ending
+    return ending is not None and ending.reason == "job-ended" and (not rank.ended or rank.ended.t > run.end)
+
+
+def _refused_alone(attempt: Round, free: float | None) -> bool:
+    return attempt.commit is not None and not attempt.committed and attempt.quorum.t > (free or 0)
 
 
 def _from_checkpoints(run: Timeline) -> Finding:
     """Such a job restarts whole by design, so it cannot pass. It can still lose more than it had to."""
     for commit in (each for each in run.lineage.commits if _begins_again(each, run.lineage.commits[0])):
-        saved = max((each.step for each in run.records.checkpoints if each.t < commit.t), default=0)
-        if commit.step - 1 < saved:
-            return finding(
-                "fail", f"the job began again at step {commit.step - 1}, though step {saved} had been saved"
-            )
+        if commit.step - 1 < (saved := last_complete(run.records, commit.t, commit.step - 1)):
+            summary = f"the job began again at step {commit.step - 1}, though step {saved} had been saved"
+            born = min(rank.joined.t for rank in commit.fresh)
+            if commit.step == 1 and any(born <= each.t <= commit.t for each in run.records.disk_reads):
+                summary += ": it loaded a file, but is the Manager's state in it?"
+            return finding("fail", summary)
     if run.records.ending is not None and run.records.ending.reason in ("job-died", "stalled"):
         return finding("fail", run.records.ending.detail)
     return finding("skipped", "under checkpoint-restart the whole job restarts by design")

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from trainquake import words
 from trainquake.checks.finding import Finding, finding, first_of
-from trainquake.checks.states import differences
+from trainquake.checks.shared_parts import compare_parts
+from trainquake.checks.states import differences, owners
 from trainquake.history.events import State
 from trainquake.history.lineage import Commit
 from trainquake.history.subjects import Round
@@ -56,13 +57,19 @@ def check(run: Timeline) -> Finding:
     strayed = [
         f"replica {who} stepped its optimizer after step {step} was refused" for _, step, who in strays
     ]
+    parts = compare_parts(run)
     if splits:
         lasting = _lasts(splits[-1], compared)
         evidence = strayed[:5] + [_describe(run, split, f"at step {split.commit.step}") for split in splits]
         step = splits[0].commit.step
         when = f"from step {step} on" if lasting else f"at step {step}"
-        summary = "; ".join([*strayed[:1], _describe(run, splits[0], when)])
-        return finding("fail", summary, evidence, first_bad_step=step)
+        causes = [parts.first.text] if parts.first and parts.first.step <= step else []
+        summary = "; ".join([*strayed[:1], *causes, _describe(run, splits[0], when)])
+        first = parts.first.step if parts.first and causes else step
+        return finding("fail", summary, [each.text for each in parts.splits] + evidence, first_bad_step=first)
+    if parts.first:
+        evidence = [each.text for each in parts.splits]
+        return finding("fail", parts.first.text, evidence, first_bad_step=parts.first.step)
     if strayed:
         return finding("fail", first_of(strayed), strayed, first_bad_step=strays[0][1])
     if run.plan.job.replicas == 1:
@@ -71,10 +78,18 @@ def check(run: Timeline) -> Finding:
         return finding("inconclusive", missing[0], dict.fromkeys(missing))
     if not compared:
         return finding("inconclusive", "no two replicas committed a step together")
-    sampled = " that were sampled" * (run.plan.job.digest_every > 1)
-    return finding(
-        "pass", f"equal {_COMPARED[run.sync]} at all {counted(len(compared), 'shared commit')}{sampled}"
+    sampled = any(
+        each.digest and each.digest.sampled_out for commit in run.surviving for each in commit.rounds
     )
+    summary = f"equal {_COMPARED[run.sync]} at all {counted(len(compared), 'shared commit')}"
+    summary += " that were sampled" * sampled
+    if parts.compared:
+        summary += f"; compared {owners(parts.compared)}"
+    evidence = [f"compared: {', '.join(parts.compared)}"] * bool(parts.compared)
+    evidence += [f"not compared, {why}: {', '.join(labels)}" for why, labels in parts.left_out.items()]
+    if run.records.layouts:
+        evidence.append("not seen: state in the trainer's own objects, such as counters and data positions")
+    return finding("pass", summary, evidence)
 
 
 def _cut_off(run: Timeline, attempt: Round) -> bool:

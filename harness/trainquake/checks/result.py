@@ -21,6 +21,7 @@ RunVerdict = Literal["pass", "fail", "inconclusive"]
 _TELLING_ORDER = (
     "blast-radius",
     "quorum-continuity",
+    "resume-parity",
     "peer-heal",
     "replica-agreement",
     "exact-replay",
@@ -99,6 +100,7 @@ def judge(run: Timeline) -> Result:
         for entry, reason in unproven(run)
         for fault in [run.plan.faults[entry]]
     ]
+    warned = [text for check in checks for text in check.figures.get("warnings", ())]
     return Result(
         name=run.plan.name,
         verdict=verdict,
@@ -109,7 +111,9 @@ def judge(run: Timeline) -> Result:
         seconds=run.end,
         seed=run.plan.seed,
         time_scale=run.plan.time_scale,
-        warnings=list(dict.fromkeys([*run.plan.warnings, *run.records.warnings, *cautions(run.records)])),
+        warnings=list(
+            dict.fromkeys([*run.plan.warnings, *run.records.warnings, *cautions(run.records), *warned])
+        ),
         log_tail=run.records.ending.tail if run.records.ending else [],
         repeat=run.plan.repeat,
         started=run.records.started.started if run.records.started else "",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from trainquake.history.events import State
 from trainquake.words import listed
@@ -30,3 +30,13 @@ def rate_pair(own: Sequence[float | None], other: Sequence[float | None]) -> str
             digits = next(digits for digits in range(4, 18) if f"{mine:.{digits}g}" != f"{theirs:.{digits}g}")
             return f"{mine:.{digits}g} against {theirs:.{digits}g}"
     return f"{len(own)} parameter groups against {len(other)}"
+
+
+def few(names: Iterable[str], most: int = 6) -> str:
+    shown = list(names)
+    return listed(shown if len(shown) <= most else [*shown[: most - 1], f"{len(shown) - most + 1} more"])
+
+
+def owners(labels: Iterable[str]) -> str:
+    """The objects that parts with these labels belong to."""
+    return few(dict.fromkeys(f"`{label.split('`')[1]}`" for label in labels), 12)

@@ -11,6 +11,10 @@ from trainquake.history.timeline import Timeline
 #: A check's summary has one of these phrases for each way in which it fails.
 _WAYS = {
     "livelock": "livelock",
+    "weights are NaN": "weights not finite",
+    "never committed": "never committed",
+    "committed nothing after": "left behind",
+    "left waiting": "left waiting",
     "forked": "forked lineage",
     "began again": "began again",
     "went back": "went back",

@@ -7,7 +7,10 @@ from typing import Literal
 
 import msgspec
 
+#: Of a run folder's files, but for the history.
 FORMAT = 1
+#: A history of format 1 has no layouts, saves, resumes or batches.
+HISTORY_FORMAT = 2
 
 
 def _tag(name: str) -> str:
@@ -29,6 +32,36 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     optimizer: str
     #: None for one that is NaN or infinite.
     rates: Rates = ()
+
+
+class Part(msgspec.Struct, frozen=True):
+    """Tensors or values of one object of the trainer's, which have one digest between them."""
+
+    #: The object's name in the trainer, such as `ema`.
+    owner: str
+    #: "parameters" that an optimizer holds, "other parameters", a norm layer's "statistics", "buffers",
+    #: "non-persistent buffers", a "copy" of the weights in a list or dict, "optimizer", "outer optimizer",
+    #: "learning rate", "scheduler", "gradient scaler" or "random state".
+    kind: str
+    #: For buffers, the name that they have in their modules.
+    group: str
+    #: The name of each, as in the owner's state dict.
+    items: tuple[str, ...]
+    changed_by_forward: bool = False
+    #: How many of them have bits that cannot be read.
+    unreadable: int = 0
+
+
+class Held(msgspec.Struct, omit_defaults=True):
+    """All that a rank holds, item by item."""
+
+    layout: int
+    #: Eight hex digits for each.
+    items: str
+    #: For each, whether the state dict in question has it (=), has another value for it (~) or lacks it (-).
+    found: str = ""
+    #: The keys of that dict under which there is more than the probe can see of the trainer.
+    unmatched: list[str] = []
 
 
 # From the controller
@@ -123,7 +156,7 @@ class Gap(Event):
     """Evidence is missing, so nothing in this run can pass."""
 
     reason: str
-    #: Lines of the history are garbled or gone. Nothing can fail either: the job may have done what they said.
+    #: Lines are garbled or gone. Nothing can fail either: the job may have done what they said.
     damage: bool = False
 
 
@@ -224,6 +257,20 @@ class Ready(RankEvent):
     versions: dict[str, str] = {}
 
 
+class Layout(RankEvent):
+    """The parts of a rank's state, which later events refer to by this id."""
+
+    id: int
+    parts: tuple[Part, ...]
+
+
+class AwaitingQuorum(RankEvent):
+    """Asked for once a replica has finished."""
+
+    step: int
+    seconds: float
+
+
 class Quorum(RankEvent):
     quorum_id: int
     #: The steps that this rank has committed, and the most that any member has.
@@ -240,12 +287,39 @@ class Sent(RankEvent):
     #: As its contribution will have them, if it lives to make one.
     samples: tuple[int, ...] = ()
     batch_ends: tuple[int, ...] = ()
+    held: Held | None = None
 
 
 class Healed(RankEvent):
     state: State | None
     #: The keys of the state dicts that it was given.
     parts: list[str] = []
+    held: Held | None = None
+    #: The random generators that loading left as they were.
+    kept: list[str] = []
+
+
+class Saved(RankEvent):
+    """The rank has written some of its state, with that many steps committed."""
+
+    step: int
+    #: Its name, with N for each number. Empty if it was written to memory.
+    file: str
+    seconds: float
+    held: Held
+    #: Whether torchft's step is in it.
+    has_step: bool = False
+    #: The writing goes on after this event.
+    in_background: bool = False
+
+
+class Resumed(RankEvent):
+    """The rank has started beyond step 0, and is about to train."""
+
+    step: int
+    held: Held
+    #: Digests of the states that torch's generator was set to since the load.
+    restored: list[str] = []
 
 
 class DiskRead(RankEvent):
@@ -282,6 +356,10 @@ class Vote(LossEvent):
     #: The inner optimizer's steps in this round, before the vote: 0 under DDP.
     updates: int = 0
     rates: Rates = ()
+    #: Where no sample ids are recorded, a digest of each batch that a model was called with.
+    batches: tuple[int, ...] = ()
+    #: Whether a random generator was drawn from on the way to one of those calls.
+    drawn: bool = False
 
 
 class Digest(RankEvent):
@@ -294,6 +372,12 @@ class Digest(RankEvent):
     sampled_out: bool = False
     #: For exact-replay: see `probe/sketch.py`.
     sketch: dict[str, list[float]] | None = None
+    layout: int | None = None
+    #: Eight hex digits for each part; and if the controller has asked, for each of their items.
+    parts: str = ""
+    items: str = ""
+    #: The first weight that is NaN or infinite.
+    not_finite: str = ""
 
 
 class HeldOut(LossEvent):
@@ -344,6 +428,10 @@ AnyEvent = (
     | FaultMissed
     | Joined
     | Ready
+    | Layout
+    | AwaitingQuorum
+    | Saved
+    | Resumed
     | Quorum
     | Sent
     | Healed

@@ -8,6 +8,7 @@ import statistics
 
 import msgspec
 
+from trainquake.history.events import CheckpointWritten, Saved
 from trainquake.history.stalls import Spans
 from trainquake.history.timeline import Timeline
 
@@ -98,8 +99,10 @@ def _account(run: Timeline) -> dict[str, float]:
     if not commits:
         return dict.fromkeys(CAUSES, 0.0) | {"start-up": run.end}
     troubled = Spans((recovery.hit.start, recovery.until) for recovery in run.recoveries)
+    saves = (each for rank in records.ranks for each in rank.saves if each.file)
+    writes: list[CheckpointWritten | Saved] = [*records.checkpoints, *saves]
     excuses = {
-        "checkpoint writes": Spans((each.t - each.seconds, each.t) for each in records.checkpoints),
+        "checkpoint writes": Spans((each.t - each.seconds, each.t) for each in writes),
         "healing": Spans((each.quorum.t, each.healed.t) for each in run.lineage.heals if each.healed),
         "waiting for hosts": Spans(wait for waits in records.host_waits.values() for wait in waits),
     }

@@ -37,6 +37,7 @@ class Commit:
     loss: float | None = None
     losses: dict[int, float] = field(default_factory=dict)
     held_out: float | None = None
+    held_outs: dict[int, float] = field(default_factory=dict)
 
     @property
     def step(self) -> int:
@@ -50,7 +51,8 @@ class Commit:
 def _commit_of(key: RoundKey, rounds: list[Round], known: _Known) -> Commit | None:
     """In one pass, since a large run's rounds are far more than the CPU's cache holds."""
     first, fewest = math.inf, sys.maxsize
-    committers, contributors, held_out = [], [], []
+    committers, contributors = [], []
+    held_out: dict[int, list[float]] = defaultdict(list)
     sums: dict[int, float] = {}
     counts: dict[int, int] = {}
     for attempt in rounds:
@@ -62,7 +64,7 @@ def _commit_of(key: RoundKey, rounds: list[Round], known: _Known) -> Commit | No
             if vote.participants < fewest:
                 fewest = vote.participants
         if held := attempt.held_out:
-            held_out.append((held.loss or 0.0) if held.finite else math.nan)
+            held_out[held.replica].append((held.loss or 0.0) if held.finite else math.nan)
         if sent and sent.counts and attempt.quorum.donor is None:
             contributors.append(replica := sent.replica)
             # A rank that died before its vote has still reported with its contribution.
@@ -81,8 +83,13 @@ def _commit_of(key: RoundKey, rounds: list[Round], known: _Known) -> Commit | No
         # Not `fsum`, which raises an error for a loss that has grown to overflow.
         loss=sum(sorted(sums.values())) / sum(counts.values()) if sums else None,
         losses={replica: total / counts[replica] for replica, total in sums.items()},
-        held_out=sum(sorted(held_out)) / len(held_out) if held_out else None,
+        held_out=_mean([loss for own in held_out.values() for loss in own]) if held_out else None,
+        held_outs={replica: _mean(own) for replica, own in held_out.items()},
     )
+
+
+def _mean(losses: list[float]) -> float:
+    return sum(sorted(losses)) / len(losses)
 
 
 class Lineage:

@@ -7,6 +7,7 @@ The runner steers by these records, and the checks judge by the same ones.
 from __future__ import annotations
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -14,8 +15,12 @@ from typing import Any
 import msgspec
 
 from trainquake.history import events as ev
+from trainquake.history.layouts import Layout
 from trainquake.history.subjects import Hit, Incarnation, Rank, Round
 from trainquake.scenario.plan import Plan
+
+#: All of a digest but who sent it, and when.
+_content = operator.attrgetter(*set(ev.Digest.__struct_fields__) - set(ev.RankEvent.__struct_fields__))
 
 
 def _committed(rounds: list[Round], step: int) -> Round:
@@ -34,8 +39,9 @@ class Records:
         #: One tuple for each list of members, so that its identity can stand for it.
         self._members: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._last_members: tuple[str, ...] = ()
-        #: The latest state of each rank number. Replicas that agree share one copy of it.
-        self._states: dict[int, ev.State | None] = {}
+        #: The latest digest of each rank number. Replicas that agree share that one event.
+        self._digests: dict[int, ev.Digest] = {}
+        self._numbers: dict[int, int] = {}
         self.started: ev.RunStarted | None = None
         self.hosts: list[ev.HostReady] = []
         #: For each replica, from when until when it was waiting for the backend to give it a host.
@@ -48,6 +54,7 @@ class Records:
         self.ranks: list[Rank] = []
         #: Rank 0 of each replica, through all its lives. It stands for the replica.
         self.leaders: dict[int, list[Rank]] = defaultdict(list)
+        self.layouts: dict[int, Layout] = {}
         self.hits: dict[int, Hit] = {}
         self.due: dict[int, float] = {}
         self.clock: float | None = None
@@ -85,7 +92,7 @@ class Records:
 
     def add_all(self, events: Iterable[Any]) -> None:
         """The four events of an ordinary round are handled in line: a large run has millions."""
-        live, states, rates = self._live, self._states, None
+        live, digests, shared, rates = self._live, self._digests, self._numbers.setdefault, None
         quorum, contribution, vote, digest = ev.Quorum, ev.Contribution, ev.Vote, ev.Digest
         for event in events:
             kind = type(event)
@@ -97,14 +104,17 @@ class Records:
                     attempt.vote, attempt.committed = event, event.committed
                     # Equal values share one copy, here and below, to save memory.
                     event.rates = rates = rates if event.rates == rates else event.rates
+                    event.step = shared(event.step, event.step)
                 elif kind is quorum:
+                    event.quorum_id = shared(event.quorum_id, event.quorum_id)
+                    event.step = shared(event.step, event.step)
+                    event.max_step = shared(event.max_step, event.max_step)
                     self._begin_round(live[event.replica][event.incarnation][event.rank], event)
                 elif kind is digest:
-                    if event.state == (known := states.get(event.rank)):
-                        event.state = known
-                    else:
-                        states[event.rank] = event.state
                     rounds = live[event.replica][event.incarnation][event.rank].rounds
+                    if (known := digests.get(event.rank)) and _content(known) == _content(event):
+                        event = known
+                    digests[event.rank] = event
                     (rounds[-1] if event.step is None else _committed(rounds, event.step)).digest = event
                 else:
                     self._add_other(event)
@@ -154,6 +164,15 @@ class Records:
             return
         rank = ranks[event.rank]
         match event:
+            case ev.Layout():
+                if event.id not in self.layouts:
+                    self.layouts[event.id] = Layout(event.parts)
+            case ev.Saved():
+                rank.saves.append(event)
+            case ev.Resumed():
+                rank.resumed = event
+            case ev.AwaitingQuorum():
+                rank.awaiting = event
             case ev.Sent():
                 rank.rounds[-1].sent = event
             case ev.Healed():

@@ -93,7 +93,7 @@ def _too_few_able(records: Records, recoveries: list[Recovery]) -> Spans:
 
 
 def _unable_to_train(records: Records, recovery: Recovery) -> Iterator[tuple[float, float]]:
-    """While the fault lasts, while its victim is down, and during its first heal. Waiting is not among them."""
+    """While the fault lasts, while its victim is down, and during its first heal. Not while it waits."""
     hit, lives = recovery.hit, records.leaders[recovery.hit.replica]
     until = recovery.until
     yield hit.start, min(hit.end, until)
@@ -101,6 +101,8 @@ def _unable_to_train(records: Records, recovery: Recovery) -> Iterator[tuple[flo
     ends = [life.ended.t for life in lives if life.ended and hit.start <= life.ended.t < until]
     for down in [hit.start] * hit.fault.fatal + ends:
         yield down, min([until, *(life.ready.t for life in lives if life.ready and life.joined.t > down)])
-    heals = (each for life in lives for each in life.behind if each.healed and hit.start < each.quorum.t < until)
+    heals = (
+        each for life in lives for each in life.behind if each.healed and hit.start < each.quorum.t < until
+    )
     if (first := next(heals, None)) and first.healed:
         yield first.quorum.t, min(first.healed.t, until)

@@ -12,12 +12,12 @@ import operator
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
 from trainquake.errors import BadInput
-from trainquake.history.events import FORMAT, AnyEvent, Event, Gap, RunEnded, RunStarted
+from trainquake.history.events import FORMAT, HISTORY_FORMAT, AnyEvent, Event, Gap, RunEnded, RunStarted
 from trainquake.scenario.plan import Plan
 
 PLAN = "plan.json"
@@ -25,6 +25,7 @@ HISTORY = "history.jsonl"
 BASELINE = "baseline.json"
 RESULT = "result.json"
 REPLAY = "replay.json"
+TWIN = "twin.json"
 LOGS = "logs"
 WEIGHTS = "weights"
 #: Of the history, in bytes. The events of a larger one leave the CPU's cache before they are used.
@@ -40,6 +41,7 @@ class Curve(msgspec.Struct):
     inferred: bool = False
     #: At each step, the loss of each contributor.
     by_replica: dict[int, dict[int, float]] = {}
+    held_out_by_replica: dict[int, dict[int, float]] = {}
 
 
 class Baseline(msgspec.Struct, kw_only=True):
@@ -61,6 +63,19 @@ class Replay(msgspec.Struct, kw_only=True):
     problem: str = ""
     #: Why there could be no replay.
     unfit: str = ""
+
+
+class Twin(msgspec.Struct, kw_only=True):
+    """The job's first steps, run again with the same seed, which show whether it is deterministic."""
+
+    format: int = FORMAT
+    #: At each step, the digest of the weights of rank 0.
+    weights: dict[int, str] = {}
+    #: Why there are none.
+    problem: str = ""
+
+
+_Stored = TypeVar("_Stored", Baseline, Replay, Twin)
 
 
 def weights_path(folder: Path, replica: int, quorum: int, step: int) -> Path:
@@ -149,7 +164,7 @@ def _line_by_line(
             yield Gap(t=0, reason=reason, damage=line.endswith(b"\n"))
             continue
         if isinstance(event, RunStarted):
-            _require_known_format(event.format, path)
+            _require_known_format(event.format, path, HISTORY_FORMAT)
         elif isinstance(event, RunEnded) and event.events != number:
             reason = f"{HISTORY} has {number:,} events, but {event.events:,} were written"
             yield Gap(t=0, reason=reason, damage=True)
@@ -184,21 +199,16 @@ def read_plan(folder: Path) -> Plan:
 
 
 def read_baseline(folder: Path) -> Baseline | None:
-    if not (folder / BASELINE).is_file():
-        return None
-    try:
-        return msgspec.convert(_read_json(folder / BASELINE), Baseline, str_keys=True)
-    except ValueError as error:
-        return Baseline(problem=f"{BASELINE} cannot be read: {error}")
+    return read_optional(folder / BASELINE, Baseline)
 
 
-def read_replay(folder: Path) -> Replay | None:
-    if not (folder / REPLAY).is_file():
+def read_optional(path: Path, kind: type[_Stored]) -> _Stored | None:
+    if not path.is_file():
         return None
     try:
-        return msgspec.convert(_read_json(folder / REPLAY), Replay, str_keys=True)
+        return msgspec.convert(_read_json(path), kind, str_keys=True)
     except ValueError as error:
-        return Replay(problem=f"{REPLAY} cannot be read: {error}")
+        return kind(problem=f"{path.name} cannot be read: {error}")
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -210,7 +220,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return dict(data)
 
 
-def _require_known_format(found: object, path: Path) -> None:
-    if found != FORMAT:
-        fix = "; upgrade trainquake" if isinstance(found, int) and found > FORMAT else ""
-        raise BadInput(f"has format {found}, and this release reads format {FORMAT}{fix}", str(path))
+def _require_known_format(found: object, path: Path, newest: int = FORMAT) -> None:
+    if found not in range(1, newest + 1):
+        fix = "; upgrade trainquake" if isinstance(found, int) and found > newest else ""
+        raise BadInput(f"has format {found}, and this release reads format {newest}{fix}", str(path))

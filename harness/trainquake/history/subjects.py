@@ -14,6 +14,7 @@ from trainquake.wire import LIGHTHOUSE
 
 if TYPE_CHECKING:
     from trainquake.history.lineage import Commit
+    from trainquake.scenario.plan import Plan
 
 #: Names a round across replicas. Steps and quorum ids repeat, but never with the same members and a commit.
 RoundKey = tuple[int, tuple[str, ...], int]
@@ -31,6 +32,7 @@ class Round(msgspec.Struct, eq=False):
     healed: ev.Healed | None = None
     contribution: ev.Contribution | None = None
     vote: ev.Vote | None = None
+    #: It may be that of another replica, if they are equal.
     digest: ev.Digest | None = None
     held_out: ev.HeldOut | None = None
     committed: bool = False
@@ -61,12 +63,26 @@ class Rank:
     #: The rounds that it entered with fewer steps than a peer.
     behind: list[Round] = field(default_factory=list)
     stray_updates: list[tuple[float, int]] = field(default_factory=list)
+    saves: list[ev.Saved] = field(default_factory=list)
+    resumed: ev.Resumed | None = None
+    awaiting: ev.AwaitingQuorum | None = None
     crashed: ev.Crashed | None = None
     ended: ev.RankEnded | None = None
 
     @property
     def replica(self) -> int:
         return self.joined.replica
+
+    @property
+    def label(self) -> str:
+        return f"replica {self.replica}" + (f" rank {self.joined.rank}" if self.joined.ranks > 1 else "")
+
+    def is_left_waiting(self, plan: Plan) -> bool:
+        """Whether it has waited for a quorum for longer than the lighthouse waits for the absent."""
+        waiting = self.awaiting
+        if waiting is None or (self.rounds and self.rounds[-1].quorum.t > waiting.t - waiting.seconds):
+            return False
+        return waiting.seconds > plan.timeout("heartbeat") + plan.timeout("join") + 1
 
     @property
     def running(self) -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import gc
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -14,14 +16,17 @@ from trainquake.history.events import Event
 from trainquake.history.lineage import Lineage
 from trainquake.history.records import Records
 from trainquake.history.recoveries import recoveries
+from trainquake.history.sharing import Sharing
 from trainquake.history.stalls import stalls, usual_interval
-from trainquake.history.store import Baseline, Curve, Replay
+from trainquake.history.store import Baseline, Curve, Replay, Twin
 from trainquake.history.subjects import Hit
 from trainquake.scenario.plan import Plan
 from trainquake.words import listed, seconds
 
 #: Endings after which the history tells the job's whole story.
 _WHOLE = ("completed", "job-ended")
+#: Of its length, for a job that ends by itself.
+_NEARLY_ALL = 0.9
 
 
 @contextlib.contextmanager
@@ -41,6 +46,7 @@ class Timeline:
         self.plan = plan
         self.baseline = baseline
         self.replay: Replay | None = None
+        self.twin: Twin | None = None
         self._curve: Curve | None = None
         self.records = records = Records(plan)
         records.add_all(events)
@@ -62,7 +68,8 @@ class Timeline:
             run = cls(
                 plan or store.read_plan(folder), store.read_history(folder), store.read_baseline(folder)
             )
-        run.replay = store.read_replay(folder)
+        run.replay = store.read_optional(folder / store.REPLAY, Replay)
+        run.twin = store.read_optional(folder / store.TWIN, Twin)
         return run
 
     @property
@@ -73,6 +80,14 @@ class Timeline:
     def process_group(self) -> str:
         """torchft's class of the group between the replicas."""
         return listed(sorted({rank.joined.group for rank in self.records.ranks}))
+
+    @functools.cached_property
+    def first_fault(self) -> float:
+        return min((hit.fired.t for hit in self.records.hits.values()), default=math.inf)
+
+    @functools.cached_property
+    def sharing(self) -> Sharing:
+        return Sharing(self.records, [each for each in self.lineage.commits if each.t < self.first_fault])
 
     def curve(self) -> Curve:
         """The loss along the surviving lineage."""
@@ -87,6 +102,7 @@ class Timeline:
                     curve.loss[commit.step] = commit.loss
                 if commit.held_out is not None:
                     curve.held_out[commit.step] = commit.held_out
+                    curve.held_out_by_replica[commit.step] = commit.held_outs
         return self._curve
 
     def hit_before(self, t: float) -> Hit | None:
@@ -113,6 +129,24 @@ class Timeline:
         hung = any(not stall.ended and stall.seconds > expect.max_stall for stall in self.stalls)
         return ending.reason == "job-died" or (ending.reason == "stalled" and hung)
 
+    def _ended_early(self) -> Iterator[str]:
+        """Status 0 is no proof that a job is done. The first of its `steps` and `duration` would end it."""
+        job, lasted = self.plan.job, self.end - (self.records.clock or self.surviving[0].t)
+        # A trainer that counts attempts loses a step to each refusal.
+        attempts = self.last_step + len(self.lineage.refused_steps) + 2
+        if (furthest := max(each.step for each in self.lineage.commits)) > self.last_step:
+            yield f"the job had once reached step {furthest:,}, and exited at step {self.last_step:,}"
+        short = {}
+        if job.steps:
+            short[f"at step {self.last_step:,} of {job.steps:,}"] = attempts < _NEARLY_ALL * job.steps
+        if job.duration:
+            short[f"after {seconds(lasted)} of {seconds(job.duration)}"] = lasted < _NEARLY_ALL * job.duration
+        if short and all(short.values()):
+            yield (
+                f"the job exited with status 0 {listed(short)}; if that is all its work,"
+                " shorten job.steps or job.duration"
+            )
+
     def _gaps(self) -> Iterable[str]:
         records = self.records
         yield from records.gaps
@@ -122,6 +156,8 @@ class Timeline:
             yield "the history stops short: the run is still going, or its controller was killed"
         elif not self.surviving:
             yield "no step was committed"
+        elif records.ending.reason == "job-ended":
+            yield from self._ended_early()
         wanted = self.plan.profile.device
         for rank in records.ranks if wanted != "cpu" else ():
             if rank.ready and rank.ready.device != wanted:

@@ -1,44 +1,115 @@
-"""Sees a trainer load a checkpoint from a file, by `torch.load` or by torch's distributed checkpoints."""
+"""Sees a trainer save and load checkpoints: torch's own, its distributed ones, and safetensors."""
 
 from __future__ import annotations
 
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from trainquake.probe import imports
 
+#: Gets the state, the file's name, and whether it is written after the call returns. What it returns,
+#: if anything, is called when the call has succeeded.
+Saving = Callable[[Any, str, bool], Callable[[], None] | None]
 #: A data loader may load a file for every sample.
 _MOST_REPORTS = 50
 
 
-def watch(seen: Callable[[object], None]) -> None:
-    torch: Any = sys.modules["torch"]
-    load, left = torch.load, iter(range(_MOST_REPORTS))
+def _replace(module: str, name: str, wrapper: Callable[..., Any]) -> None:
+    """Once that module is imported. `wrapper` gets the original as its first argument."""
 
-    @functools.wraps(load)
-    def watched(f: Any, *args: Any, **kwargs: Any) -> Any:
-        state = load(f, *args, **kwargs)
-        from_a_file = isinstance(f, str | os.PathLike) or isinstance(getattr(f, "name", None), str)
-        if from_a_file and isinstance(state, dict) and next(left, None) is not None:
+    def replace() -> None:
+        original = getattr(sys.modules[module], name)
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        # Under its defining module's name too, or it could not be pickled for a data loader's workers.
+        for place in (module, original.__module__):
+            setattr(sys.modules[place], name, wrapped)
+
+    imports.after(module, replace)
+
+
+def _file_name(file: Any) -> str:
+    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+    return os.fsdecode(name) if isinstance(name, str | os.PathLike) else ""
+
+
+def watch(seen: Callable[[object], None]) -> None:
+    left = iter(range(_MOST_REPORTS))
+
+    def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        state = original(*args, **kwargs)
+        file = args[0] if args else kwargs.get("f", kwargs.get("filename"))
+        if _file_name(file) and isinstance(state, dict) and next(left, None) is not None:
             seen(state)
         return state
 
+    def fill(original: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        seen(state_dict)
+        return original(state_dict, *args, **kwargs)
+
+    _replace("torch", "load", load)
+    _replace("safetensors.torch", "load_file", load)
+    _replace("torch.distributed.checkpoint", "load", fill)
+
+
+def watch_saves(saving: Saving) -> None:
+    distributed = threading.local()
+
+    def save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        state, file = (
+            *args,
+            *(kwargs[key] for key in ("obj", "tensors", "f", "filename") if key in kwargs),
+            None,
+            None,
+        )[:2]
+        # torch pickles tensors through this function, and so does a distributed save.
+        is_own = isinstance(state, dict | list | tuple) or _file_name(file)
+        done = saving(state, _file_name(file), False) if is_own and not vars(distributed) else None
+        result = original(*args, **kwargs)
+        if done:
+            done()
+        return result
+
+    def save_distributed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if vars(distributed):
+            return original(*args, **kwargs)
+        place = kwargs.get("checkpoint_id") or getattr(kwargs.get("storage_writer"), "path", None)
+        distributed.call, distributed.done = (
+            (_file_name(place) or "?", original.__name__ == "async_save"),
+            None,
+        )
+        try:
+            result = original(*args, **kwargs)
+            if distributed.done:
+                distributed.done()
+            return result
+        finally:
+            vars(distributed).clear()
+
+    def gather(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Here torch has called each object's `state_dict`, which the probe must not."""
+        state = original(*args, **kwargs)
+        if vars(distributed):
+            distributed.done = distributed.done or saving(state, *distributed.call)
+        return state
+
     def watch_distributed() -> None:
-        checkpoints: Any = sys.modules["torch.distributed.checkpoint"]
-        fill = checkpoints.load
+        if hasattr(
+            sys.modules[saver := "torch.distributed.checkpoint.state_dict_saver"], "_stateful_to_state_dict"
+        ):
+            _replace(saver, "_stateful_to_state_dict", gather)
+        for name in ("save", "async_save"):
+            _replace("torch.distributed.checkpoint", name, save_distributed)
 
-        @functools.wraps(fill)
-        def filled(state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-            seen(state_dict)
-            return fill(state_dict, *args, **kwargs)
-
-        checkpoints.load = vars(sys.modules[fill.__module__])[fill.__name__] = filled
-
-    # Under its defining module's name too, or it could not be pickled for a data loader's workers.
-    torch.load = torch.serialization.load = watched
+    _replace("torch", "save", save)
+    _replace("safetensors.torch", "save_file", save)
     imports.after("torch.distributed.checkpoint", watch_distributed)
 
 

@@ -78,7 +78,9 @@ def _invocation() -> str:
         return ""
     given, marks = set(os.environ["TRAINQUAKE_GIVEN"].split()), variable_marks(os.environ)
     changed = [f"{name}={os.environ[name]}" for name in sorted(marks) if marks[name] not in given]
-    text = repr([sys.orig_argv, [each for each in changed if not _VOLATILE.fullmatch(each.partition("=")[0])]])
+    text = repr(
+        [sys.orig_argv, [each for each in changed if not _VOLATILE.fullmatch(each.partition("=")[0])]]
+    )
     agent = os.path.dirname(os.environ["TRAINQUAKE_AGENT"])
     return text.replace(os.environ["TRAINQUAKE_RUN"], "").replace(agent, "")
 

@@ -14,6 +14,8 @@ class Losses:
         self._values: list[Any] = []
         self._updates = 0
         self._open_update = False
+        self._has_scaler = False
+        self._unscaled: Any = None
 
     def recorded(self, value: Any) -> None:
         if not self.recording:
@@ -21,9 +23,13 @@ class Losses:
             self.clear()
         self._values.append(_detached(value))
 
+    def scaled(self, value: Any) -> None:
+        self._has_scaler, self._unscaled = True, _detached(value)
+
     def backward(self, value: Any) -> None:
+        unscaled, self._unscaled = self._unscaled, None
         if not self.recording:
-            self._values.append(_detached(value))
+            self._values.append(_detached(value) if unscaled is None else unscaled)
             self._updates += not self._open_update
             self._open_update = True
 
@@ -35,7 +41,11 @@ class Losses:
         if not self._values:
             return {}
         count = len(self._values) if self.recording else self._updates
-        return loss_fields(sum(map(number, self._values)) / count) | {"inferred": not self.recording}
+        loss = sum(map(number, self._values)) / count
+        # A scaler skips a step that overflows. If it does not, the weights show that.
+        if self._has_scaler and not math.isfinite(loss):
+            return {}
+        return loss_fields(loss) | {"inferred": not self.recording}
 
     def if_at_hand(self) -> Message:
         """Reading a GPU's number would make the trainer wait. By the vote, torchft has waited anyway."""

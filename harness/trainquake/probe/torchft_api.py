@@ -178,6 +178,7 @@ class _Wrappers:
         self.replica_id, timeout = manager._store.get("replica_id").decode(), group._timeout
         self.observer.joined(
             manager._group_rank,
+            manager.current_step,
             replica_id=self.replica_id,
             ranks=manager._group_world_size,
             group=type(group.target).__name__,
@@ -266,23 +267,23 @@ class _Wrappers:
 
     def donate(self, proceed: Callable[[], Any]) -> Any:
         state = proceed()
-        self.observer.report_state("sent", **self.observer.batches())
+        with self.observer.guard:
+            self.observer.transfers.sent(_users_part(state), **self.observer.batches())
         return state
 
     def apply_heal(self, proceed: Callable[[], None]) -> None:
         self.manager.wait_quorum()
-        received, parts = self.manager._pending_state_dict, []
+        received, parts, healed = self.manager._pending_state_dict, [], None
         with self.observer.guard:
-            # Loading may empty them.
-            parts = [
-                str(key)[:60]
-                for state in (received or {}).get("user", {}).values()
-                if isinstance(state, dict)
-                for key in state
-            ]
+            if received is not None:
+                # Loading may empty them.
+                states = [each for each in received["user"].values() if isinstance(each, dict)]
+                parts = list(dict.fromkeys(str(key)[:60] for state in states for key in state))[:20]
+                healed = self.observer.transfers.before_heal(_users_part(received))
         proceed()
-        if received is not None:
-            self.observer.report_state("healed", parts=list(dict.fromkeys(parts))[:20])
+        with self.observer.guard:
+            if healed is not None:
+                healed(parts=parts)
 
     def construct_local_sgd(
         self, original: Callable[..., None], local: Any, *args: Any, **kwargs: Any
@@ -314,6 +315,15 @@ class _Wrappers:
             # The live weights differ by design while fragments stream.
             self.observer.updated(lambda: _last_synced(instance(fragment, "_StreamingDiLoCoFragment")))
         return committed
+
+
+def _users_part(state: dict[str, Any]) -> dict[Any, Any]:
+    """Without the two keys under which torchft keeps what the job's own `state_dict` function returns."""
+    found = dict(state["user"])
+    for key in ("default", "set_state_dict_fns"):
+        if isinstance(found.get(key), dict):
+            found = {**found.pop(key), **found}
+    return found
 
 
 def _last_synced(fragment: View) -> tuple[list[Any], list[Any]]:

@@ -6,10 +6,9 @@ It never calls a `state_dict`, because a user's may run collectives.
 from __future__ import annotations
 
 import functools
-import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from trainquake.agent import host
 from trainquake.probe.digest import Digest
+from trainquake.probe.parts import optimizer_items
 from trainquake.wire import Message
 
 
@@ -46,27 +46,16 @@ class Optimizers:
     def rates(self) -> list[float]:
         return _rates(self.inner())
 
-    def state(self) -> State | None:
-        """Of the parameters and the inner optimizers, or None if there is no optimizer."""
-        inner = self.inner()
-        return State(_parameters(inner), inner, _rates(inner)) if inner else None
-
 
 class State:
-    def __init__(
-        self, parameters: Iterable[Any], optimizers: Iterable[Any], rates: Iterable[float] = ()
-    ) -> None:
+    """Digests of some parameters and optimizers, such as those that a sync has made equal."""
+
+    def __init__(self, parameters: Iterable[Any], optimizers: Iterable[Any]) -> None:
         self._parameters = Digest(parameters)
-        self._optimizer = Digest(_state_values(optimizers))
-        self._rates = list(rates)
-        self.must_wait = self._parameters.must_wait or self._optimizer.must_wait
+        self._optimizer = Digest(value for each in optimizers for _, value in optimizer_items(each))
 
     def result(self) -> Message:
-        return {
-            "parameters": self._parameters.result(),
-            "optimizer": self._optimizer.result(),
-            "rates": self._rates,
-        }
+        return {"parameters": self._parameters.result(), "optimizer": self._optimizer.result()}
 
 
 def _parameters(optimizers: list[Any]) -> list[Any]:
@@ -82,37 +71,6 @@ def _rates(optimizers: list[Any]) -> list[float]:
     return [float(group["lr"]) for each in optimizers for group in each.param_groups if "lr" in group]
 
 
-def _state_values(optimizers: Iterable[Any]) -> list[Any]:
-    values = []
-    for optimizer in optimizers:
-        for state in _states(optimizer):
-            for key in sorted(state, key=str):
-                if type(value := state[key]) is torch.Tensor:
-                    values.append(value)
-                else:
-                    values.extend(_leaves(value))
-    return values
-
-
-def _states(optimizer: Any) -> Iterable[Any]:
-    """In the parameters' order. They usually are already, and hashing a tensor is slow."""
-    parameters, states = _parameters([optimizer]), optimizer.state
-    if len(states) == len(parameters) and all(map(operator.is_, states, parameters)):
-        return list(states.values())
-    return [states.get(each, {}) for each in parameters]
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict):
-        value = [value[key] for key in sorted(value, key=str)]
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    # The text of other objects has an address in it, which differs between processes.
-    elif isinstance(value, torch.Tensor | int | float | str):
-        yield value
-
-
 def watch_backward(seen: Callable[[Any], None]) -> None:
     """Call `seen` with each scalar that `backward()` starts from."""
     backward = torch.autograd.backward
@@ -125,6 +83,19 @@ def watch_backward(seen: Callable[[Any], None]) -> None:
         return backward(tensors, *args, **kwargs)
 
     torch.autograd.backward = watched
+
+
+def watch_scaling(seen: Callable[[Any], None]) -> None:
+    """Call `seen` with each loss that a gradient scaler scales."""
+    scale = torch.amp.GradScaler.scale
+
+    @functools.wraps(scale)
+    def watched(scaler: Any, outputs: Any) -> Any:
+        if scaler.is_enabled() and isinstance(outputs, torch.Tensor) and outputs.numel() == 1:
+            seen(outputs)
+        return scale(scaler, outputs)
+
+    torch.amp.GradScaler.scale = watched  # type: ignore[method-assign,assignment]
 
 
 def accelerator() -> Message:

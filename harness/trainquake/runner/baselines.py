@@ -17,11 +17,11 @@ from typing import Literal
 import msgspec
 
 from trainquake.backends.boot import host_side_files
-from trainquake.checks import run_check
+from trainquake.checks import resume_parity, run_check
 from trainquake.checks.loss_parity import too_little_loss
 from trainquake.errors import BadInput
 from trainquake.history import store
-from trainquake.history.store import Baseline, Curve
+from trainquake.history.store import Baseline, Curve, Twin
 from trainquake.history.timeline import Timeline
 from trainquake.runner import titan_log
 from trainquake.runner.conductor import Conductor, Progress
@@ -123,18 +123,35 @@ def _gather(
     return Baseline(curves=[curves[seed] for seed in seeds], source=source), cached
 
 
-def _measure(plan: Plan, seed: int, steps: int, parent: Path, progress: Progress | None) -> _Entry:
-    length = {"steps": min(math.ceil(steps * _MARGIN), steps + 100), "duration": None, "orchestrator": "none"}
+def twin_of(plan: Plan, run: Timeline, folder: Path, progress: Progress | None) -> Twin | None:
+    """Only if a step that was redone gave other bits, which is no mistake unless the job is deterministic."""
+    if not (steps := resume_parity.steps_to_repeat(run)):
+        return None
+    twin = _without_faults(plan, plan.seed, steps, folder / "baselines" / "twin", progress)
+    return Twin(
+        weights=resume_parity.weights_by_step(twin.lineage.commits), problem=next(iter(twin.gaps), "")
+    )
+
+
+def _without_faults(plan: Plan, seed: int, steps: int, folder: Path, progress: Progress | None) -> Timeline:
+    length = {"steps": steps, "duration": None, "orchestrator": "none"}
     quiet = {"faults": [], "occurrences": [], "warnings": [], "notes": [], "repeat": ""}
     expect = Expect(max_stall=max(60.0, plan.expect.max_stall), skip=["loss-parity", "exact-replay"])
     job = plan.job.model_copy(update=length)
     changes = {**quiet, "name": f"{plan.name} (baseline)", "seed": seed, "job": job, "expect": expect}
-    folder = parent / "baselines" / f"seed-{seed}"
     folder.mkdir(parents=True)
     if progress is not None:
         progress.begin(f"baseline with seed {seed}")
-    Conductor(plan.model_copy(update=changes), folder, progress).conduct()
-    run = Timeline.read(folder)
+    Conductor(fault_free := plan.model_copy(update=changes), folder, progress).conduct()
+    # The job may end by itself before those steps.
+    return Timeline.read(
+        folder, fault_free.model_copy(update={"job": job.model_copy(update={"steps": None})})
+    )
+
+
+def _measure(plan: Plan, seed: int, steps: int, parent: Path, progress: Progress | None) -> _Entry:
+    folder = parent / "baselines" / f"seed-{seed}"
+    run = _without_faults(plan, seed, min(math.ceil(steps * _MARGIN), steps + 100), folder, progress)
     try:
         return _Entry(
             _curve_of(run), whole=run.records.ending is not None and run.records.ending.reason == "job-ended"

@@ -22,6 +22,7 @@ from trainquake.orchestrators.monarch import Monarch
 from trainquake.orchestrators.restart import Restart
 from trainquake.runner.cluster import Cluster
 from trainquake.runner.delivery import Delivery
+from trainquake.runner.digests import DigestRequests
 from trainquake.runner.ending import End, Endings
 from trainquake.runner.firing import Firing
 from trainquake.runner.host_loss import HostLosses
@@ -66,8 +67,14 @@ class Conductor:
         self._host_losses = HostLosses(journal, cluster)
         self._firing = Firing(watch, cluster, self._delivery, self._host_losses)
         self._orchestrator = self._orchestrator_for(Spawner(plan, folder, cluster))
-        self._endings = Endings(watch, self._firing, self._orchestrator)
-        journal.listeners += [watch.observe, self._firing.observe, self._orchestrator.observe]
+        digests = DigestRequests(journal.records, cluster.send_to_replicas)
+        self._endings = Endings(watch, self._firing, self._orchestrator, digests, cluster.send_to_replicas)
+        journal.listeners += [
+            watch.observe,
+            self._firing.observe,
+            self._orchestrator.observe,
+            digests.observe,
+        ]
         if progress is not None:
             journal.listeners.append(lambda event: progress.observe(event, watch))
         self._waiting: set[int] = set()
@@ -79,7 +86,7 @@ class Conductor:
         """However this ends, the job has been stopped and the history closed."""
         journal = self._journal
         started = datetime.now(UTC).isoformat(timespec="seconds")
-        journal.note(ev.RunStarted, format=ev.FORMAT, version=trainquake.__version__, started=started)
+        journal.note(ev.RunStarted, format=ev.HISTORY_FORMAT, version=trainquake.__version__, started=started)
         journal.flush()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(journal.close)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from trainquake import words
 from trainquake.history.events import EndReason
 from trainquake.history.subjects import Incarnation
 from trainquake.orchestrators import Orchestrator
+from trainquake.runner.digests import DigestRequests
 from trainquake.runner.firing import Firing
 from trainquake.runner.watch import SETTLE_STEPS, Watch
-from trainquake.wire import LIGHTHOUSE
+from trainquake.wire import LIGHTHOUSE, Message
 from trainquake.words import exit_status, seconds
 
 
@@ -25,7 +27,17 @@ class End(NamedTuple):
 
 
 class Endings:
-    def __init__(self, watch: Watch, firing: Firing, orchestrator: Orchestrator) -> None:
+    def __init__(
+        self,
+        watch: Watch,
+        firing: Firing,
+        orchestrator: Orchestrator,
+        digests: DigestRequests,
+        tell_probes: Callable[[Message], None],
+    ) -> None:
+        self._digests = digests
+        self._tell_probes = tell_probes
+        self._next_question = 0.0
         self._watch = watch
         self._firing = firing
         self._orchestrator = orchestrator
@@ -43,7 +55,7 @@ class Endings:
             return None
         if self._watch.advanced is None:
             return self._failed_to_start(now)
-        return self._by_itself() or self._completed(now) or self._stalled(now)
+        return self._by_itself(now) or self._completed(now) or self._stalled(now)
 
     def _queued(self, now: float) -> float:
         """Time in the queue for a replacement host is bounded by the profile's `wait`."""
@@ -71,7 +83,7 @@ class Endings:
             return End("start-failed", f"{who} asked for no quorum {waited}", idle[0])
         return End("start-failed", f"no step was committed {waited}", current[1])
 
-    def _by_itself(self) -> End | None:
+    def _by_itself(self, now: float) -> End | None:
         current = [self._records.current(replica) for replica in self._replicas]
         left = [each for each in current if self._orchestrator.will_run(each.replica)]
         finished = [
@@ -83,9 +95,20 @@ class Endings:
             if left:
                 return None
             return End("job-died", f"no replica was left after step {self._watch.step}", current[0])
-        # One that was set back may have attempts left, and would go on alone or wait for ever. The others are
-        # waited for: they either finish too, or show that one left early.
-        return End("job-ended") if all(map(self._was_set_back, left)) else None
+        # The others are waited for: they finish too, wait for ever, or show that one left early.
+        if left and now >= self._next_question:
+            self._next_question = now + 0.5
+            self._tell_probes({"op": "report-waiting"})
+        last_step = max(rank.step - 1 for each in finished for rank in each.ranks.values())
+        return End("job-ended") if all(self._will_not_finish(each, last_step) for each in left) else None
+
+    def _will_not_finish(self, incarnation: Incarnation, last_step: int) -> bool:
+        rank = incarnation.ranks.get(0)
+        if rank and rank.is_left_waiting(self._plan) and not any(self._watch.awaited()):
+            return True
+        # One that was set back may have attempts left, and would go on alone.
+        is_away = not (rank and rank.rounds) or incarnation.replica in self._watch.troubled()
+        return self._was_set_back(incarnation) and (is_away or bool(rank and rank.step - 1 > last_step))
 
     def _was_set_back(self, incarnation: Incarnation) -> bool:
         return (
@@ -99,8 +122,12 @@ class Endings:
         by_time = job.duration is not None and elapsed >= job.duration
         if self._last_step is None and (by_time or (job.steps is not None and watch.step >= job.steps)):
             self._last_step = watch.step
+            if job.steps is None or watch.step < job.steps:
+                self._digests.stop_sampling()
             self._firing.wind_down(min(elapsed, job.duration or elapsed))
         if self._last_step is None or any(watch.awaited()) or not watch.settled:
+            return None
+        if self._digests.is_owed:
             return None
         in_line = (self._firing.sequence.held and clock is not None) or any(
             self._plan.fault_of(index).when for index in self._firing.armed

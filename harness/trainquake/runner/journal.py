@@ -19,8 +19,8 @@ from trainquake.scenario.plan import Plan
 from trainquake.wire import Message
 
 #: The fields of events that can hold text from a job.
-_FREE_TEXT = ("tail", "error", "traceback", "reason", "proof", "detail", "text")
-_HAS_FREE_TEXT = {"exited", "crashed", "gap", "fault-landed", "fault-missed", "warned"}
+_FREE_TEXT = ("tail", "error", "traceback", "reason", "proof", "detail", "text", "file")
+_HAS_FREE_TEXT = {"exited", "crashed", "gap", "fault-landed", "fault-missed", "warned", "saved"}
 _TAIL_LINES = 20
 #: Converting to the union would work out its tags anew for each event.
 _KINDS = {kind.__struct_config__.tag: kind for kind in get_args(AnyEvent)}

@@ -133,6 +133,10 @@ class Run:
         __tracebackhide__ = True
         self._assert("exact-replay", "pass")
 
+    def assert_resume_parity(self) -> None:
+        __tracebackhide__ = True
+        self._assert("resume-parity", "pass")
+
     def assert_fails(self, check: str, *, match: str = "") -> None:
         """Declare that `check` fails, with a summary in which the pattern `match` is found."""
         __tracebackhide__ = True

@@ -13,7 +13,7 @@ from trainquake.history import store
 from trainquake.history.timeline import Timeline
 from trainquake.orchestrators import monarch
 from trainquake.runner import folders, replaying
-from trainquake.runner.baselines import automatic_baseline, stored_baseline
+from trainquake.runner.baselines import automatic_baseline, stored_baseline, twin_of
 from trainquake.runner.conductor import Conductor, Progress
 from trainquake.runner.outcome import Run
 from trainquake.scenario.loading import load_scenario
@@ -88,6 +88,9 @@ def carry_out(plan: Plan, folder: Path, progress: Progress | None = None) -> Run
         timeline.baseline = baseline or automatic_baseline(plan, timeline, folder, progress)
         if timeline.baseline is not None:
             store.write_json(folder / store.BASELINE, timeline.baseline)
+        timeline.twin = twin_of(plan, timeline, folder, progress)
+        if timeline.twin is not None:
+            store.write_json(folder / store.TWIN, timeline.twin)
     except KeyboardInterrupt:
         with contextlib.suppress(BadInput):
             raise Interrupted(_reported(folder, timeline or Timeline.read(folder))) from None

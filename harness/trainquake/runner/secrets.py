@@ -20,15 +20,23 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _NOT_SECRET = re.compile(r"_(FILE|PATH|DIR|SOCK)$", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@|://([^/\s:@]{16,})@")
+_URL_PASSWORD = re.compile(r"://[^/\s:@]*+:([^/\s]+)@|://([^/\s:@]{16,})@")
+#: Secrets with no name: Hugging Face's tokens, `wandb login KEY` and `curl --user me:PASSWORD`.
+_UNNAMED = re.compile(
+    r"(?:\b(?=hf_[A-Za-z0-9]{30})|login (?=[0-9a-f]{40})|--user[ =]['\"]?[^\s:]{1,80}:)"
+    r"([^\s'\"]{6,})"
+)
 #: `--name value`, `name=value` as in a URL or a connection string, `'name': 'value'`, and `Bearer value`.
 _NAMED_VALUE = re.compile(
-    r"""(?<![\w-])(?:--(?P<flag>[\w.-]{1,80}+)(?:[ \t]++|['"], ['"])|(?P<scheme>Bearer)[ \t]++"""
-    r"""|(?P<name>[\w-]{1,80}+)(?:=|['"]: ?(?=['"])))['"]?+(?=(?P<value>[^\s'"&;,-][^\s'"&;]{0,4000}+))"""
+    r"""(?<![\w-])(?:--(?P<flag>[\w.-]{1,80}+)(?:[ \t]++|['"], ['"])"""
+    r"""|(?P<scheme>Bearer|Authorization: Basic)[ \t]++"""
+    r"""|(?P<name>[\w-]{1,80}+)(?:=|['"]: ?(?=['"])))['"]?+"""
+    r"""(?=(?P<value>(?<=['"])[^\n'"]{1,200}+(?=['"])|[^\s'"&;,-][^\s'"&;]{0,4000}+))"""
 )
 #: How the name of a flag or a parameter ends if it is a secret's, and if it only may be.
 _SECRET_ENDING = re.compile(
-    r"(SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIALS?|TOKEN|(API|ACCESS|ACCOUNT|AUTH|PRIVATE|SECRET)[_-]?KEY|BEARER)$",
+    r"(SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIALS?|TOKEN|(API|ACCESS|ACCOUNT|AUTH|PRIVATE|SECRET)[_-]?KEY"
+    r"|BEARER|^Authorization: Basic|^-*pwd)$",
     re.IGNORECASE,
 )
 _DOUBTFUL_ENDING = re.compile(r"(KEY|AUTH|PASS|PWD|SIG|SIGNATURE)$", re.IGNORECASE)
@@ -52,6 +60,7 @@ def _secrets_in(text: str) -> Iterator[str]:
     for match in _NAMED_VALUE.finditer(text):
         if _is_named_secret(match["flag"] or match["scheme"] or match["name"], match["value"]):
             yield match["value"]
+    yield from _UNNAMED.findall(text)
     if "://" in text:
         yield from (part for match in _URL_PASSWORD.findall(text) for part in match if len(part) >= _SHORTEST)
 
@@ -62,6 +71,7 @@ def _secrets_among(settings: Any, name: str = "") -> Iterator[str]:
         for key, value in settings.items():
             yield from _secrets_among(value, str(key))
     elif isinstance(settings, list):
+        yield from _UNNAMED.findall(" ".join(each for each in settings if isinstance(each, str)))
         for before, word in zip(["", *map(str, settings)], settings, strict=False):
             yield from _secrets_among(word, before if before.startswith("-") else "")
     elif isinstance(settings, str):

@@ -13,6 +13,7 @@ from trainquake.backends import Host
 from trainquake.backends.warm import IMPORT_ENV
 from trainquake.checks.exact_replay import why_not_replayed
 from trainquake.runner.cluster import Cluster
+from trainquake.runner.digests import sample_until
 from trainquake.scenario.plan import Plan
 from trainquake.wire import LIGHTHOUSE, Message
 from trainquake.workloads import workload_named
@@ -173,6 +174,7 @@ class Spawner:
             "TRAINQUAKE_DIGEST_EVERY": str(self._plan.job.digest_every),
             # The agent fills it in.
             **({"TRAINQUAKE_GIVEN": ""} if self._plan.job.command else {}),
+            "TRAINQUAKE_SAMPLE_UNTIL": str(sample_until(self._plan.job)),
             "TRAINQUAKE_RUN": str(self._folder),
             "TRAINQUAKE_SEED": str(self._plan.seed),
         }

@@ -40,6 +40,7 @@ CHECKS = (
     "peer-heal",
     "data-accounting",
     "exact-replay",
+    "resume-parity",
 )
 
 

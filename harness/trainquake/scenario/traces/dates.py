@@ -45,7 +45,7 @@ class Dates:
             raise ValueError(f"{brief(cell)} has its day and month in another order than the other dates")
         if len(days) > 1:
             raise ValueError(
-                f'{brief(cell)} could be read {"two" if len(days) == 2 else "three"} ways; set trace_dates ='
+                f"{brief(cell)} could be read {'two' if len(days) == 2 else 'three'} ways; set trace_dates ="
                 ' "day-first" or "month-first", or write dates as 2026-03-01'
             )
         return (days.pop() - date(1970, 1, 1)).days * 86400 + clock

@@ -60,7 +60,9 @@ def table_in(text: str) -> Table:
     if len(lines) > MAX_LINES:
         raise BadInput(f"has more than the limit of {MAX_LINES:,} lines; keep only the part to replay")
     if len(longest := max(lines, key=len)) > MAX_LINE:
-        raise BadInput(f"is longer than the limit of {MAX_LINE:,} characters", f"line {lines.index(longest) + 1}")
+        raise BadInput(
+            f"is longer than the limit of {MAX_LINE:,} characters", f"line {lines.index(longest) + 1}"
+        )
     ways = [(separator, _separated(lines, separator)) for separator in _SEPARATORS]
     if rule := next(filter(_RULE.fullmatch, lines[:_HEADER_WITHIN]), None):
         ways.insert(0, (" ", _of_fixed_width(lines, rule)))

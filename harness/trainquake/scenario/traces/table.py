@@ -90,6 +90,8 @@ def _entry(table: Table, row: Row) -> _Entry:
         problem = f"has no {'node' if start else 'time'}"
     elif node.endswith("+"):
         problem = f"the name {brief(node)} was cut short; run sacctmgr with --parsable2"
+    elif re.search(r"\[\d+[-,]", node):
+        problem = f"{brief(node)} is several nodes; give each a row of its own"
     if problem:
         raise BadInput(problem, f"line {row.line}")
     if (date := given.get("date")) and _TIME_OF_DAY.match(start):
@@ -115,8 +117,11 @@ def _refuse_an_unread_half(table: Table, first: _Entry, start: float) -> None:
     read = {column.place for name, column in table.columns.items() if name != "date"}
     counts_from_the_start = table.columns["start"].unit or first.start == "0"
     for place, (title, cell) in enumerate(zip(table.header, cells, strict=False)):
+        unread: object
         if start < EPOCH:
-            unread = not counts_from_the_start and (is_date(cell) or (cell and title.lower() in ("date", "day")))
+            unread = not counts_from_the_start and (
+                is_date(cell) or (cell and title.lower() in ("date", "day"))
+            )
         else:
             is_a_time = re.search("time|hour|clock", title.lower()) and _TIME_OF_DAY.match(cell)
             unread = is_a_time and is_date(first.start) and ":" not in first.start

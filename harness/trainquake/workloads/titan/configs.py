@@ -89,7 +89,7 @@ def _fit_to_the_job(config: Any, settings: SimpleNamespace, scratch: Path) -> No
     config.debug.seed = settings.seed
     # A rank may wait for a sibling that is itself waiting for a quorum.
     config.comm.init_timeout_seconds = config.comm.train_timeout_seconds = math.ceil(2 * settings.quorum)
-    # It lasts as long as the host, so a restart in place finds its position in the data.
+    # It lasts as long as the host, so a restart in place need not read its data from the start.
     config.dump_folder = str(scratch / f"replica-{replica}")
     if "checkpoints" in vars(settings):
         saving = config.checkpoint

@@ -23,6 +23,7 @@ WORKAROUNDS = (
     "titan-init-sync",
     "titan-heal-locks",
     "titan-late-compile",
+    "titan-data-position",
     "lighthouse-restart",
     "rccl-watchdog",
 )

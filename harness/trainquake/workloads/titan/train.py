@@ -44,7 +44,7 @@ def _build(settings: SimpleNamespace, scratch: Path) -> Any:
         trainer = config.build()
     if settings.device == "cpu":
         cpu.adapt_trainer(trainer)
-    workarounds.for_trainer(trainer, settings.without)
+    workarounds.for_trainer(trainer, settings.without, goes_back="checkpoints" in vars(settings))
     _record_losses(trainer)
     if "checkpoints" in vars(settings):
         _resume_torchft_too(trainer)

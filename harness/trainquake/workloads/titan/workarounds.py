@@ -76,11 +76,15 @@ def _unfuse(model: Any) -> None:
             )
 
 
-def for_trainer(trainer: Any, without: Collection[str]) -> None:
+def for_trainer(trainer: Any, without: Collection[str], goes_back: bool = False) -> None:
     if "titan-stale-lr" not in without:
         _send_the_live_rate(trainer.optimizers)
     if "titan-donor-race" not in without:
         _after(trainer.ft_manager.manager, "start_quorum", trainer.ft_manager.manager.wait_quorum)
+    if "titan-data-position" not in without:
+        from trainquake.workloads.titan import data_position
+
+        data_position.follow_the_step(trainer, goes_back)
     # The other sync modes train for a while before their first quorum anyway.
     if "titan-late-compile" not in without and trainer.ft_manager.use_async_quorum:
         from trainquake.workloads.titan import warm_up

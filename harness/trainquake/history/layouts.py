@@ -1,0 +1,74 @@
+"""Reads digests by the parts that they are of, and pairs the parts of two ranks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from trainquake.history.events import Part
+
+#: The length of a digest.
+WIDTH = 8
+_SAYS_WHAT_IT_IS = ("optimizer", "outer optimizer", "scheduler", "gradient scaler", "learning rate")
+
+
+class Layout:
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        self._starts = list(itertools.accumulate((len(part.items) for part in parts), initial=0))
+        self._pairs: dict[Layout, dict[int, int]] = {}
+
+    def items(self, text: str, part: int, width: int = WIDTH) -> str:
+        """A part's stretch of a text that has `width` characters for each item."""
+        return text[width * self._starts[part] : width * self._starts[part + 1]]
+
+    def places_in(self, other: Layout) -> dict[int, int]:
+        """For each of these parts that the other layout has too, its place there."""
+        if other not in self._pairs:
+            places = {key_of(part): place for place, part in enumerate(other.parts)}
+            found = {
+                mine: places.pop(key_of(part))
+                for mine, part in enumerate(self.parts)
+                if key_of(part) in places
+            }
+            # After a load, another variable may be the first to reach the same object.
+            for mine, part in enumerate(self.parts):
+                alike = [key for key, place in places.items() if _is_renamed(part, other.parts[place])]
+                if mine not in found and len(alike) == 1:
+                    found[mine] = places.pop(alike[0])
+            self._pairs[other] = found
+        return self._pairs[other]
+
+    def first_difference(self, part: int, mine: str, theirs: str) -> str:
+        """What to call the first item whose digests differ, or the whole part if that cannot be told."""
+        described = self.parts[part]
+        if len(mine) == len(theirs) and described.kind != "random state":
+            for place, item in enumerate(described.items):
+                if digest_at(mine, place) != digest_at(theirs, place):
+                    return item_label(described, item)
+        return label(described)
+
+
+def digest_at(digests: str, place: int) -> str:
+    return digests[WIDTH * place : WIDTH * (place + 1)]
+
+
+def key_of(part: Part) -> tuple[str, str, str]:
+    return part.owner, part.kind, part.group
+
+
+def _is_renamed(one: Part, other: Part) -> bool:
+    # An optimizer's items come with its first step.
+    same_items = one.items == other.items or "optimizer" in one.kind
+    return key_of(one)[1:] == key_of(other)[1:] and same_items and one.kind not in ("copy", "random state")
+
+
+def label(part: Part) -> str:
+    what = {"other parameters": "parameters", "statistics": "running statistics", "copy": "tensors"}
+    kind = f"{part.group} buffers" if part.group else what.get(part.kind, part.kind)
+    return f"`{part.owner}`" + ("" if kind == part.owner else f" ({kind})")
+
+
+def item_label(part: Part, item: str) -> str:
+    says_more = part.kind in _SAYS_WHAT_IT_IS and part.kind != part.owner
+    return f"`{part.owner}.{item}`" + f" ({part.kind})" * says_more
