@@ -58,7 +58,7 @@ test-soak: $(VENV)/installed
 $(LABS): test-%: $(VENV)/installed
 	$(IN_LAB) $* env PYTEST_DEBUG_TEMPROOT=/tmp pytest tests/backends -p no:cacheprovider -m "not soak" $(ARGS)
 
-## The nightly's own steps and profiles on a CPU, in the Docker and SLURM labs. It needs root, and about an hour.
+## The nightly's own steps and profiles on a CPU, in the Docker and SLURM labs. It needs root, and over an hour.
 rehearsal: $(VENV)/installed
 	$(BIN)/python containers/rehearsal/night.py
 	$(IN_LAB) docker python containers/rehearsal/rehearse.py
