@@ -77,7 +77,8 @@ def scripted():
 
 def recomputed():
     net = Net()
-    train("recomputed", net, lambda x: checkpoint(net, x, use_reentrant=False))
+    listed = nn.ModuleList([net])
+    train("recomputed", listed, lambda x: checkpoint(net, x, use_reentrant=False))
 
 
 def with_company():

@@ -95,7 +95,9 @@ def tree(module: Any) -> dict[str, Any]:
 
 def unwrapped(module: Any) -> list[Any]:
     """A module, and inwards from it what DDP, FSDP and `torch.compile` have wrapped."""
-    inner = [each for name, each in children(module).items() if name in ("module", "_orig_mod")]
+    # A list of one model may come and go, and must not change that model's names.
+    is_list = type(module) is torch.nn.ModuleList
+    inner = [each for name, each in children(module).items() if name in ("module", "_orig_mod") or is_list]
     return [module] + (
         unwrapped(inner[0]) if inner and len(children(module)) == 1 and not holds_tensors(module) else []
     )
