@@ -125,3 +125,7 @@ class Model:
 
     def check(self, name, **changes):
         return next(check for check in self.result(**changes).checks if check.name == name)
+
+
+def scaled(factor, steps=100):
+    return Curve(0, {step: factor * loss_at(step) for step in range(1, steps + 1)})

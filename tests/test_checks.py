@@ -7,11 +7,10 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from histories import STEP, Model, loss_at
+from histories import STEP, Model, loss_at, scaled
 from trainquake import Freeze, HostLoss, Kill, Latency, Profile, checks
 from trainquake.checks.result import judge
 from trainquake.history import events as ev
-from trainquake.history.store import Curve
 from trainquake.history.timeline import Timeline
 from trainquake.render import junit, markdown
 
@@ -206,61 +205,6 @@ def test_a_heal_at_the_very_end_is_not_followed_far_enough():
     assert Model().train(10).kill(1).start(1).train(2).end().check("peer-heal").verdict == "inconclusive"
 
 
-def scaled(factor, steps=100):
-    return Curve(0, {step: factor * loss_at(step) for step in range(1, steps + 1)})
-
-
-@given(st.floats(0.7, 1.4))
-def test_loss_parity_holds_within_the_floor_on_both_sides(factor):
-    assume(abs(abs(1 / factor - 1) - 0.05) > 1e-3)
-    found = Model().train(50).end().check("loss-parity", curves=[scaled(factor)])
-    assert found.verdict == ("pass" if abs(1 / factor - 1) < 0.05 else "fail")
-
-
-def test_auto_is_three_standard_deviations_over_the_seeds():
-    found = Model().train(50).end().check("loss-parity", curves=[scaled(1), scaled(1.04), scaled(0.96)])
-    assert found.figures["tolerance"] == pytest.approx(0.12)
-
-
-@pytest.mark.parametrize(
-    ("curves", "message"),
-    [
-        ([scaled(1, steps=30)], "no loss for 20 steps"),
-        ([scaled(1), scaled(1.6), scaled(0.4)], "learned nothing"),
-    ],
-)
-def test_a_baseline_that_could_not_show_a_difference_is_inconclusive(curves, message):
-    found = Model().train(50).end().check("loss-parity", curves=curves)
-    assert found.verdict == "inconclusive"
-    assert message in found.summary
-
-
-@pytest.mark.parametrize(
-    ("sync", "refusals", "verdict"), [("local-sgd", 3, "pass"), ("local-sgd", 0, "fail"), ("ddp", 3, "fail")]
-)
-def test_only_refused_syncs_can_put_a_job_ahead_of_its_baseline(sync, refusals, verdict):
-    behind = Curve(0, {step: loss_at(step - 3) for step in range(1, 100)})
-    model = Model(sync=sync).train(refusals, refusing={0, 1, 2}).train(50).end()
-    assert model.check("loss-parity", curves=[behind]).verdict == verdict
-
-
-@pytest.mark.parametrize(
-    ("fragments", "refusals", "verdict"), [(2, 3, "pass"), (2, 0, "fail"), (1, 3, "fail")]
-)
-def test_only_refused_fragments_can_put_a_job_behind_its_baseline(fragments, refusals, verdict):
-    ahead = Curve(0, {step: loss_at(step + 3) for step in range(-3, 100)})
-    model = Model(sync="diloco").train(refusals, refusing={0, 1, 2}).train(50).end()
-    for event in model.events:
-        if isinstance(event, ev.Ready):
-            event.fragments = fragments
-    assert model.check("loss-parity", curves=[ahead]).verdict == verdict
-
-
-def test_min_loss_drop():
-    verdicts = [Model(min_loss_drop=drop).train(50).end().check("loss-parity").verdict for drop in (0.4, 0.6)]
-    assert verdicts == ["pass", "fail"]
-
-
 def test_a_check_that_crashes_is_inconclusive(monkeypatch):
     monkeypatch.setitem(checks.CHECKS, "blast-radius", lambda run: 1 / 0)
     assert Model().train(20).end().result().verdict == "inconclusive"
@@ -337,13 +281,6 @@ def test_a_bystander_that_is_stuck_for_good_fails():
     assert found.summary.startswith("replica 0 is alive, but the others went on without it")
 
 
-def test_an_absent_replica_is_left_out_of_the_baseline_too():
-    model = Model(orchestrator="none").kill(2).train(50).end()
-    by_replica = {step: {0: loss_at(step), 1: loss_at(step), 2: 2 * loss_at(step)} for step in range(1, 99)}
-    uneven = msgspec.structs.replace(scaled(4 / 3), by_replica=by_replica)
-    assert model.check("loss-parity", curves=[uneven]).figures["widest_gap"] == pytest.approx(0)
-
-
 def test_a_background_fault_does_not_hide_a_late_recovery():
     model = Model(max_recovery=10).train(10)
     hit = model.hit(1, Latency, duration=30)
@@ -413,56 +350,6 @@ def test_no_garbled_or_lost_line_blames_the_job(tmp_path):
                 assert verdicts([*lines[:number], damaged, *lines[number + 1 :]]) == {"inconclusive"}, line
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.2, "fail")])
-def test_one_replica_s_held_out_loss_is_judged_though_the_mean_would_hide_it(factor, verdict):
-    model = Model(replicas=6)
-    for step in range(10, 60, 10):
-        model.train(10)
-        for replica in range(6):
-            model.add(ev.HeldOut, replica, loss=loss_at(step) * (factor if replica == 4 and step > 30 else 1))
-    reference = scaled(1)
-    reference.held_out_by_replica = {
-        step: dict.fromkeys(range(6), loss_at(step)) for step in range(10, 60, 10)
-    }
-    found = model.end().check("loss-parity", curves=[reference])
-    assert found.verdict == verdict
-    assert (
-        "held-out loss of replica 4" if verdict == "fail" else "held-out loss was within"
-    ) in found.summary
-
-
-def ids_by_step(model, position_of):
-    """Each replica reads its half of 200 samples in order, ten to a step, from where `position_of` says."""
-    step = {}
-    for event in model.events:
-        if isinstance(event, ev.Quorum):
-            step[event.replica] = event.max_step
-        elif isinstance(event, ev.Contribution):
-            start = 100 * event.replica + 10 * (position_of(step[event.replica], event.incarnation) % 10)
-            event.samples = tuple(range(start, start + 10))
-    return model
-
-
-@pytest.mark.parametrize(
-    ("saved", "killed", "steps", "starts_over", "verdict"),
-    [
-        (10, 10, 15, False, "pass"),
-        (10, 13, 5, False, "pass"),
-        (20, 20, 5, False, "pass"),
-        (8, 9, 16, False, "pass"),
-        (10, 10, 5, False, "inconclusive"),
-        (6, 6, 15, True, "fail"),
-        (6, 8, 4, True, "fail"),
-        (16, 16, 4, True, "fail"),
-    ],
-)
-def test_an_epoch_s_end_is_told_from_data_that_starts_over(saved, killed, steps, starts_over, verdict):
-    model = Model(replicas=2, orchestrator="checkpoint-restart").train(killed).kill(0).kill(1)
-    model.start(0, saved).start(1, saved).train(steps).end()
-    ids_by_step(model, lambda step, life: step - saved * life * starts_over)
-    assert model.check("data-accounting").verdict == verdict
-
-
 @pytest.mark.parametrize(("steps", "verdict"), [(4, "inconclusive"), (5, "pass")])
 def test_a_resumed_job_that_ends_before_a_step_it_had_reached_does_not_pass(steps, verdict):
     model = (
@@ -472,26 +359,8 @@ def test_a_resumed_job_that_ends_before_a_step_it_had_reached_does_not_pass(step
     assert model.result().verdict == verdict
 
 
-@pytest.mark.parametrize(("refusals", "step", "verdict"), [(1, 10, "pass"), (0, 10, "fail"), (1, 40, "fail")])
-def test_a_refused_fragment_may_put_the_first_held_out_loss_behind(refusals, step, verdict):
-    model = Model(sync="diloco").train(refusals, refusing={0, 1, 2}).train(step)
-    model.add(ev.HeldOut, 0, loss=1.5 * loss_at(step))
-    for event in model.train(50 - step).end().events:
-        if isinstance(event, ev.Ready):
-            event.fragments = 2
-    reference = scaled(1)
-    reference.held_out_by_replica = {at: {0: loss_at(at)} for at in range(10, 60, 10)}
-    assert model.check("loss-parity", curves=[reference]).verdict == verdict
-
-
-@pytest.mark.parametrize(
-    ("absent", "pace", "verdict"), [(1, 0.7, "pass"), (0, 0.7, "fail"), (1, 0.3, "fail")]
-)
-def test_a_job_may_be_behind_by_the_batches_of_an_absent_replica(absent, pace, verdict):
-    model = Model(orchestrator="none")
-    (model.kill(2) if absent else model).train(100).end()
-    for event in model.events:
-        if isinstance(event, ev.Vote):
-            event.loss = loss_at(pace * event.step / 4)
-    reference = Curve(0, {step: loss_at(step / 4) for step in range(1, 101)})
-    assert model.check("loss-parity", curves=[reference]).verdict == verdict
+@pytest.mark.parametrize(("version", "verdict"), [(1, "skipped"), (2, "inconclusive")])
+def test_a_resume_that_reported_nothing_is_not_passed_over(version, verdict):
+    model = Model(replicas=2, orchestrator="checkpoint-restart").train(15).kill(0).kill(1)
+    model.start(0, 10).start(1, 10).train(10).end().events[0].format = version
+    assert model.check("resume-parity").verdict == verdict

@@ -29,8 +29,12 @@ class _Redone:
 
 
 def check(run: Timeline) -> Finding:
+    old = run.records.started and run.records.started.format < 2
+    for rank in () if old else run.records.ranks:
+        from_disk = rank.ready and rank.ready.step and rank.rounds and not rank.rounds[0].quorum.donor
+        if from_disk and not rank.resumed:
+            return finding("inconclusive", f"{rank.label} resumed, and did not report what it held")
     if not (judged := _judged(run)):
-        old = run.records.started and run.records.started.format < 2
         return finding(
             "skipped", "this run did not record saves" if old else "no rank resumed from a checkpoint"
         )
