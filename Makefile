@@ -6,14 +6,15 @@ ARGS ?=
 
 LABS := test-docker test-slurm test-kubernetes test-ssh
 NIGHTLY := $(abspath $(VENV))/torchft-nightly
+FRAMEWORKS := $(abspath $(VENV))/framework-packages
 GPU_PYTHON ?= 3.12
 FOR_THE_GPU_MACHINE := $(BIN)/pip install --quiet -c constraints.txt --target build/gpu-packages --no-compile \
 	--only-binary :all: --python-version $(GPU_PYTHON)
 IN_LAB := LAB_VENV=$(abspath $(VENV)) containers/lab/lab run
 
 .PHONY: chaos suites test test-slow test-soak $(LABS) rehearsal rehearsal-short
-.PHONY: chaos-nightly suites-nightly test-gpu test-gpu-on-cpu gpu-packages
-.PHONY: lint repeat repeat-stack bench bench-checks
+.PHONY: chaos-nightly suites-nightly suites-released test-gpu test-gpu-on-cpu gpu-packages
+.PHONY: test-frameworks test-rdma lint docs repeat repeat-stack bench bench-checks bench-resume
 
 ## Break a real torchft job, and judge its recovery.
 chaos: $(VENV)/installed
@@ -23,7 +24,11 @@ chaos: $(VENV)/installed
 suites: $(VENV)/installed
 	$(BIN)/pytest suites/ $(ARGS)
 
-## Those two on the pinned torchft-nightly, which is laid over the environment's torchft.
+## The first release's suites, unchanged.
+suites-released: $(VENV)/installed
+	$(BIN)/pytest tests/stored/c0c1b19/suites $(ARGS)
+
+## `chaos` and `suites` on the pinned torchft-nightly, which is laid over the environment's torchft.
 chaos-nightly suites-nightly: %-nightly: $(NIGHTLY)/installed
 	PYTHONPATH=$(NIGHTLY) $(MAKE) $*
 
@@ -32,7 +37,7 @@ test: $(VENV)/installed
 	$(BIN)/pytest tests/ -m "not slow and not soak and not gpu" -n 2 --dist worksteal $(ARGS)
 
 test-slow: $(VENV)/installed
-	$(BIN)/pytest tests/ -m slow $(ARGS)
+	$(BIN)/pytest tests/ -m "slow and not soak" $(ARGS)
 
 ## Every GPU path that one GPU can exercise. With no GPU it skips, and says so.
 test-gpu: $(VENV)/installed
@@ -53,12 +58,20 @@ gpu-packages: $(VENV)/installed
 test-soak: $(VENV)/installed
 	$(BIN)/pytest tests/ -m soak $(ARGS)
 
+## `trainquake resume` on the examples for other frameworks. It takes about half an hour.
+test-frameworks: $(FRAMEWORKS)/installed
+	TRAINQUAKE_TEST_FRAMEWORKS=$(FRAMEWORKS) $(BIN)/pytest tests/test_frameworks.py $(ARGS)
+
 ## Start that backend's lab, which needs root, and run the contract and the backend's own tests in it.
 ## A lab's TMPDIR goes with it, so the tests' folders are kept outside.
 $(LABS): test-%: $(VENV)/installed
 	$(IN_LAB) $* env PYTEST_DEBUG_TEMPROOT=/tmp pytest tests/backends -p no:cacheprovider -m "not soak" $(ARGS)
 
-## The nightly's own steps and profiles on a CPU, in the Docker and SLURM labs. It needs root, and over an hour.
+## Boot a virtual machine that has Soft-RoCE, and break real queue pairs in it. It takes up to half an hour.
+test-rdma: $(VENV)/installed
+	LAB_VENV=$(abspath $(VENV)) containers/lab/rdma pytest tests/rdma -p no:cacheprovider $(ARGS)
+
+## The nightly's own steps and profiles on a CPU, in the Docker and SLURM labs. It needs root, and half an hour.
 rehearsal: $(VENV)/installed
 	$(BIN)/python containers/rehearsal/night.py
 	$(IN_LAB) docker python containers/rehearsal/rehearse.py
@@ -70,8 +83,14 @@ rehearsal-short: $(VENV)/installed
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/mypy containers/rehearsal
+
+## Write what the manual takes from the code.
+docs: $(VENV)/installed
+	$(BIN)/python docs/defect_tables.py
+	$(BIN)/trainquake schema > docs/scenario.schema.json
 
 ## Look for flakes: the recovery suite ten times, stopping at the first red.
 repeat: $(VENV)/installed
@@ -84,13 +103,17 @@ repeat-stack: $(VENV)/installed
 
 ## Speed. Exits 1 on a missed target, after running them all.
 bench: $(VENV)/installed
-	status=0; for name in fault_timing probe_overhead cycles intake large_history; do \
+	status=0; for name in fault_timing probe_overhead allreduce_overhead cycles intake large_history time_to_verdict; do \
 		$(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 ## How well the checks and the search find what is wrong. It takes hours.
 bench-checks: $(VENV)/installed
 	status=0; for name in planted_bugs false_alarms search_speed defect_rates; do \
 		$(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+
+## `trainquake resume` against ckpt-chaos.
+bench-resume: $(FRAMEWORKS)/installed
+	PYTHONPATH=$(FRAMEWORKS) $(BIN)/python benchmarks/crash_points.py
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trainquake needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -101,4 +124,12 @@ $(VENV)/installed: pyproject.toml constraints.txt
 $(NIGHTLY)/installed: $(VENV)/installed
 	rm -rf $(NIGHTLY)
 	$(BIN)/pip install --quiet -c constraints.txt --no-deps --target $(NIGHTLY) torchft-nightly
+	touch $@
+
+# Apart from the environment, since transformers and TorchTitan need different versions of huggingface-hub.
+$(FRAMEWORKS)/installed: $(VENV)/installed
+	rm -rf $(FRAMEWORKS)
+	$(BIN)/pip install --quiet --no-deps --target $(FRAMEWORKS) \
+		accelerate==1.16.0 ckpt-chaos==0.1.8 lightning==2.6.6 torchmetrics transformers==5.27.1
+	$(BIN)/pip install --quiet --target $(FRAMEWORKS) 'huggingface-hub>=2.4,<3' 'kernels>=0.19.1,<0.20' lightning-utilities regex
 	touch $@

@@ -28,7 +28,7 @@ def timed(scenario: Scenario, folder: Path) -> tuple[trainquake.Run, float]:
 
 def per_minute(job: Job, cycles: int, folder: Path) -> float:
     """From the first kill to the verdict."""
-    kills = [Kill(at_step=3, when="calm") for _ in range(cycles)]
+    kills = [Kill(at_step=3, when="after-recovery") for _ in range(cycles)]
     run, seconds = timed(Scenario(job=job, faults=kills, expect=SAME), folder)
     return 60 * cycles / (seconds - run.faults[0].at)
 
@@ -46,7 +46,7 @@ def main(parent: Path) -> None:
         "-m",
         "torch.distributed.run",
         "-m",
-        "trainquake.workloads.tiny_llama.train",
+        "trainquake.host.workloads.tiny_llama.train",
         settings,
     ]
     cold = Job(command=torchrun, replicas=3, min_replicas=2, steps=5, timeouts=TIMEOUTS, env=IMPORT_ENV)

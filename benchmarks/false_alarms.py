@@ -10,8 +10,8 @@ from targets import leave, report
 
 import trainquake
 from trainquake import Expect, Job, Kill, Scenario
+from trainquake.explore.search.space import Space
 from trainquake.scenario.faults import Fault
-from trainquake.search.space import Space
 
 MODES = (
     ("ddp", 1, {}),

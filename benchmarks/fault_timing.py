@@ -36,10 +36,10 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         records = Timeline.read(trainquake.run(scenario, out=folder).folder).records
     lateness = defaultdict(list)
-    for hit in records.hits.values():
-        if hit.landed is not None:
-            for name in (hit.fault.kind, "all"):
-                lateness[name].append(hit.landed.t - records.due[hit.fired.occurrence])
+    for injection in records.injections.values():
+        if injection.landed is not None:
+            for name in (injection.fault.kind, "all"):
+                lateness[name].append(injection.landed.t - records.due[injection.fired.occurrence])
     print(f"{'kind':<12}{'faults':>7}{'median':>10}{'99th':>10}{'worst':>10}")
     for name, values in sorted(lateness.items()):
         figures = "".join(f"{value * 1000:>7.1f} ms" for value in (*percentiles(values), max(values)))

@@ -35,53 +35,61 @@ def loss_at(step: int, steps: int) -> float:
     return 4 + 8 * math.exp(-6 * step / steps)
 
 
+def as_process(who: dict[str, int]) -> dict[str, int]:
+    return {"component": who["replica"], "attempt": who["attempt"], "rank": who["rank"]}
+
+
 class Generator:
     def __init__(self, folder: Path, replicas: int, ranks: int) -> None:
         self.writer = store.HistoryWriter(folder)
         self.replicas, self.ranks = replicas, range(ranks)
-        self.incarnation = dict.fromkeys(range(replicas), -1)
+        self.attempt = dict.fromkeys(range(replicas), -1)
         self.holds: dict[int, int] = {}
         self.told: dict[int, list[str]] = {}
         self.members: list[str] = []
-        self.quorum, self.t = 0, 0.0
+        self.group_id, self.t = 0, 0.0
         self.dice = random.Random(0)
 
     def add(self, kind: type[ev.Event], after: float = 0.0, **fields: object) -> None:
         self.writer.append(kind(t=round(self.t + after, 6), **fields))
 
     def each_rank(self, replica: int) -> list[dict[str, int]]:
-        return [
-            {"replica": replica, "incarnation": self.incarnation[replica], "rank": rank}
-            for rank in self.ranks
-        ]
+        return [{"replica": replica, "attempt": self.attempt[replica], "rank": rank} for rank in self.ranks]
 
     def name(self, replica: int) -> str:
-        return f"torchtitan_ft_{replica}:{self.incarnation[replica]:08x}-5c6d-40e0-9add-846d6f3dd5b6"
+        return f"torchtitan_ft_{replica}:{self.attempt[replica]:08x}-5c6d-40e0-9add-846d6f3dd5b6"
 
     def start(self, replica: int) -> None:
-        self.incarnation[replica] += 1
+        self.attempt[replica] += 1
         self.holds[replica], self.told[replica] = 0, []
         for who in self.each_rank(replica):
-            self.add(ev.Spawned, -min(self.t, 25), **who, pid=1, warm=False, log="log")
+            self.add(ev.Spawned, -min(self.t, 25), **as_process(who), pid=1, warm=False, log="log")
             self.add(ev.Joined, **who, replica_id=self.name(replica), ranks=len(self.ranks), group="Gloo")
             self.add(ev.Layout, **who, id=1, parts=PARTS)
             self.add(ev.Ready, **who, sync="ddp", device="cpu", step=0)
 
-    def kill(self, hit: int, replica: int, step: int) -> None:
-        victim = {"replica": replica, "incarnation": self.incarnation[replica], "rank": None}
-        self.add(ev.FaultFired, hit=hit, occurrence=hit, step=step, **victim)
-        self.add(ev.FaultLanded, hit=hit, proof="pids gone 12 ms after SIGKILL")
-        self.add(ev.FaultEnded, hit=hit, proof="")
+    def kill(self, injection: int, replica: int, step: int) -> None:
+        victim = {"component": replica, "attempt": self.attempt[replica], "rank": None}
+        self.add(ev.FaultFired, injection=injection, occurrence=injection, step=step, **victim)
+        self.add(ev.FaultLanded, injection=injection, proof="pids gone 12 ms after SIGKILL")
+        self.add(ev.FaultEnded, injection=injection, proof="")
         for who in self.each_rank(replica):
             self.add(ev.RankEnded, 0.1, **who, clean=False)
-            self.add(ev.Exited, 0.1, **who, code=-9, requested=False, tail=[f"step: {step}  loss: 4.2"] * 30)
+            self.add(
+                ev.Exited,
+                0.1,
+                **as_process(who),
+                code=-9,
+                requested=False,
+                tail=[f"step: {step}  loss: 4.2"] * 30,
+            )
         del self.holds[replica]
         self.t += self.dice.uniform(4, 7)
 
     def step(self, step: int, loss: float) -> None:
         live = sorted(self.holds)
         members = [self.name(replica) for replica in live]
-        self.quorum += members != self.members
+        self.group_id += members != self.members
         self.members = members
         current = [replica for replica in live if self.holds[replica] == step - 1]
         old, new = (
@@ -97,14 +105,14 @@ class Generator:
             for who in self.each_rank(replica):
                 at = round(t + jitter() / 10, 6)
                 write(
-                    ev.Quorum(
+                    ev.StepStarted(
                         t=at,
                         **who,
-                        quorum_id=self.quorum,
+                        group_id=self.group_id,
                         step=self.holds[replica],
                         max_step=step - 1,
                         members=told,
-                        donor=donor,
+                        peer=donor,
                     )
                 )
                 if replica == current[0] and len(current) < len(live):
@@ -116,13 +124,13 @@ class Generator:
                     write(ev.Healed(t=at + 8, **who, state=old[who["rank"]], parts=["model"], held=held))
                 own = loss * (0.9 + jitter() / 5)
                 write(
-                    ev.Vote(
+                    ev.StepEnded(
                         t=at + 9,
                         **who,
                         committed=True,
                         step=step,
                         participants=len(current),
-                        rates=(3e-4,),
+                        learning_rates=(3e-4,),
                         loss=own,
                     )
                 )
@@ -153,25 +161,25 @@ def generate(folder: Path, replicas: int = 32, ranks: int = 8, steps: int = 8640
 
     made, back = Generator(folder, replicas, ranks), {}
     made.add(ev.RunStarted, format=ev.HISTORY_FORMAT, version="0", started="2026-01-01T00:00:00+00:00")
-    made.add(ev.Spawned, replica=-1, incarnation=0, rank=None, pid=1, warm=False, log="log")
+    made.add(ev.Spawned, component="lighthouse", attempt=0, rank=None, pid=1, warm=False, log="log")
     for replica in range(replicas):
         made.add(
             ev.HostReady,
             name=f"host-{replica}",
-            replica=replica,
+            component=replica,
             address="",
             isolated=True,
             clock_offset=0,
             versions={"torch": "2.13.0"},
         )
         made.start(replica)
-    hits = {step: hit for hit, step in enumerate(at_steps)}
+    injections = {step: injection for injection, step in enumerate(at_steps)}
     for step in range(1, steps + 1):
         if step in back:
             made.start(back[step])
-        if step in hits:
+        if step in injections:
             back[step + AWAY] = made.dice.choice(sorted(made.holds))
-            made.kill(hits[step], back[step + AWAY], step)
+            made.kill(injections[step], back[step + AWAY], step)
         made.step(step, loss_at(step, steps))
     made.add(ev.Ending, reason="completed")
     made.add(ev.RunEnded, events=made.writer.count)

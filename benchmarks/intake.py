@@ -8,9 +8,9 @@ from pathlib import Path
 from targets import leave, report
 
 from trainquake import Expect, Job, Scenario
+from trainquake.controller.loop import Controller
 from trainquake.history import events as ev
 from trainquake.history.store import read_history
-from trainquake.runner.conductor import Conductor
 from trainquake.scenario.plan import make_plan
 
 REPLICAS, RANKS, STEPS = 16, 64, 30
@@ -29,10 +29,10 @@ if __name__ == "__main__":
             )
         )
         used = time.process_time()
-        Conductor(plan, folder).conduct()
+        Controller(plan, folder).run()
         used = time.process_time() - used
         steps = sum(
-            isinstance(event, ev.Quorum | ev.Contribution | ev.Vote | ev.Digest)
+            isinstance(event, ev.StepStarted | ev.Contribution | ev.StepEnded | ev.Digest)
             for event in read_history(folder)
         )
         late = [float(path.read_text()) for path in answers.iterdir()]

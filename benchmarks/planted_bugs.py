@@ -12,7 +12,7 @@ from targets import leave, report
 
 import trainquake
 from trainquake import CollectiveError, Expect, Job, Kill, Scenario
-from trainquake.workloads import WORKLOADS
+from trainquake.scenario.workloads import WORKLOADS
 
 BUGS = {
     "ddp": [
@@ -27,10 +27,10 @@ BUGS = {
         "summed and not averaged",
         "one replica's update lost",
         "sent in half precision",
-        "optimizer stepped after a refusal",
-        "scheduler stepped after a refusal",
-        "gradient kept after a refusal",
-        "crashes on a refusal",
+        "optimizer stepped after an aborted step",
+        "scheduler stepped after an aborted step",
+        "gradient kept after an aborted step",
+        "crashes on an aborted step",
         "seed differs by replica",
         "one shard for all",
     ],
@@ -57,7 +57,7 @@ def run(folder: Path, sync: str, bug: str) -> trainquake.Run:
     )
     faults = [
         CollectiveError(target="replica:0", at_step=5),
-        Kill(target="replica:2", at_step=15, when="calm"),
+        Kill(target="replica:2", at_step=15, when="after-recovery"),
     ]
     # A mistake that shows with no fault is in the job's own baseline too, as it would be for a user.
     expect = Expect(max_recovery="4s" if bug == "heal takes too long" else "30s")

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from trainquake.workloads import run_as_a_process
-from trainquake.workloads.tiny_llama.train import Trainer
+from trainquake.host.workloads.process import run_as_a_process
+from trainquake.host.workloads.tiny_llama.train import Trainer
 
 
 class Planted(Trainer):
@@ -51,17 +51,17 @@ class Planted(Trainer):
     def should_commit(self) -> bool:
         if committed := self._vote():
             return committed
-        if self.bug == "optimizer stepped after a refusal":
+        if self.bug == "optimizer stepped after an aborted step":
             self.optimizer.step()
-        if self.bug == "scheduler stepped after a refusal":
+        if self.bug == "scheduler stepped after an aborted step":
             self.scheduler.step()
-        if self.bug == "crashes on a refusal":
+        if self.bug == "crashes on an aborted step":
             raise RuntimeError("the step was refused")
         self.leftovers = [copy.deepcopy(each.grad) for each in self.model.parameters()]
         return False
 
     def update(self) -> None:
-        if self.bug == "gradient kept after a refusal":
+        if self.bug == "gradient kept after an aborted step":
             for parameter, old in zip(self.model.parameters(), vars(self).pop("leftovers", ()), strict=False):
                 parameter.grad += old
         if self.bug == "outer momentum lost in healing" and vars(self).pop("healed", False):

@@ -7,7 +7,7 @@ from pathlib import Path
 from targets import leave, report
 
 from trainquake import Expect, Job, Profile, Scenario
-from trainquake.search.searcher import Searcher
+from trainquake.explore.search.searcher import Searcher
 
 TIMEOUTS = {"heartbeat": "700ms", "collective": "1s", "join": "1500ms", "quorum": "15s"}
 #: A job with no faults, and what is in the name of the defect's symptom. The crash would hide the livelock.

@@ -7,7 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from trainquake.wire import Connection, in_background
+from trainquake.host.protocol.connection import Connection, in_background
+from trainquake.host.protocol.messages import RegisterRank
 
 
 def main(ranks: int, began: float, steps: int, answers: str) -> None:
@@ -15,7 +16,7 @@ def main(ranks: int, began: float, steps: int, answers: str) -> None:
     members, links, slowest = [f"replica_{each}" for each in range(replicas)], [], 0.0
     for rank in range(ranks):
         links.append(link := Connection.to(os.environ["TRAINQUAKE_AGENT"]))
-        link.send({"replica": replica, "incarnation": 0, "rank": rank})
+        link.send(RegisterRank(replica, 0, rank))
         in_background(list, link.receive())
         link.send(
             {
@@ -30,22 +31,22 @@ def main(ranks: int, began: float, steps: int, answers: str) -> None:
     for step in range(1, steps + 1):
         time.sleep(max(0.0, began + step - time.monotonic()))
         for rank, link in enumerate(links):
-            state = {"parameters": f"{step}/{rank}", "optimizer": f"{step}", "rates": [0.1]}
+            state = {"parameters": f"{step}/{rank}", "optimizer": f"{step}", "learning_rates": [0.1]}
             for event in (
                 {
-                    "type": "quorum",
-                    "quorum_id": 1,
+                    "type": "step-started",
+                    "group_id": 1,
                     "step": step - 1,
                     "max_step": step - 1,
                     "members": members if step == 1 else None,
                 },
                 {"type": "contribution", "counts": True, "loss": 1 / step},
                 {
-                    "type": "vote",
+                    "type": "step-ended",
                     "committed": True,
                     "step": step,
                     "participants": replicas,
-                    "rates": [0.1],
+                    "learning_rates": [0.1],
                     "loss": 1 / step,
                 },
                 {"type": "digest", "state": state},

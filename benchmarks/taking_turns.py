@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from trainquake.probe.torchft_api import lighthouse_server
+from trainquake.host.adapters.torchft.hooks import lighthouse_server
 
 WARM_UP = 10
 #: After each step, so that the agent and the controller do not slow the plain twin with the other's events.
@@ -17,7 +17,7 @@ REST = 0.01
 
 def train(settings: str) -> None:
     """Takes a step for each line that it reads, and prints its seconds."""
-    from trainquake.workloads.tiny_llama.train import Trainer
+    from trainquake.host.workloads.tiny_llama.train import Trainer
 
     trainer = Trainer(SimpleNamespace(**json.loads(settings)))
     model = trainer.replicated()

@@ -1,8 +1,8 @@
-"""Faults inside RCCL and in the GPU itself. They skip on a CPU, and have never run on AMD hardware."""
+"""Faults in RCCL, the GPU and the NIC. They skip where there is none, and have never run on AMD hardware."""
 
 import pytest
 
-from trainquake import GpuError, GpuHang, Job, RcclAsyncError, RcclDelay, RcclError, RcclHang
+from trainquake import GpuError, GpuHang, Job, RcclAsyncError, RcclDelay, RcclError, RcclHang, RdmaError
 
 JOB = Job(replicas=3, min_replicas=2, sync="ddp")
 VICTIM = {"target": "replica:2", "at_step": 6}
@@ -45,3 +45,9 @@ def test_a_gpu_error_leads_to_a_restart_and_a_heal(chaos):
 
 def test_a_hung_gpu_is_left_behind_and_comes_back(chaos, past_join):
     assert_back_in_step(chaos.run(JOB, GpuHang(**VICTIM, duration=past_join)))
+
+
+def test_a_nic_fails_for_a_moment(chaos):
+    if chaos.profile.device == "cpu":
+        pytest.skip("Gloo uses no RDMA")
+    assert_back_in_step(chaos.run(JOB, RdmaError(**VICTIM, phase="before-allreduce")))

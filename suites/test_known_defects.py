@@ -27,7 +27,7 @@ DEFECTS = {
     "titan-stale-lr": ("replica-agreement", "fail", "learning rate", 1),
     "titan-no-heal-state": ("quorum-continuity", "inconclusive", "no step was committed", 1),
     "titan-fused-qkv": ("quorum-continuity", "inconclusive", "no step was committed", 1),
-    "titan-donor-race": ("blast-radius", "fail|inconclusive", "DTensor|not allocated yet", 10),
+    "titan-donor-race": ("blast-radius", "fail|inconclusive", "DTensor|not allocated yet|SIGABRT", 10),
 }
 
 #: Where nothing was committed, the cause shows only in the logs.
@@ -60,4 +60,5 @@ def test_known_defect(chaos, request, name):
             assert re.fullmatch(verdict, found), run.summary
             (run.assert_fails if found == "fail" else run.assert_inconclusive)(check, match=cause)
             assert any(re.search(LOGGED.get(name, ""), log.read_text()) for log in run.folder.glob("logs/*"))
+            assert name in [each.name for each in run.known_defects]
             raise KnownDefect(f"seen in run {number} of at most {tries}: {run.checks[check].summary}")

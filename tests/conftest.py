@@ -7,8 +7,10 @@ from hypothesis import settings
 import trainquake
 from support import JOBS, TIMEOUTS
 from trainquake import Expect, Job, Scenario
-from trainquake.workloads import WORKLOADS, Workload
+from trainquake.scenario.workloads import WORKLOADS, Workload
 
+#: What earlier releases shipped is run by test_released.py.
+collect_ignore = ["stored"]
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -37,12 +39,14 @@ def quake(tmp_path):
         profile=None,
         max_down=None,
         time_scale=1,
+        plugins=(),
         **job,
     ):
         defaults = {"workload": "planted", "steps": 12, "timeouts": TIMEOUTS, "env": {"PYTHONPATH": path}}
         scenario = Scenario(
             job=Job(**{**defaults, "options": {**({"bug": bug} if bug else {}), **(options or {})}, **job}),
             faults=faults,
+            plugins=list(plugins),
             schedule={"max_down": max_down},
             expect=Expect(**{"skip": [] if parity else ["loss-parity"], **(expect or {})}),
         )

@@ -3,7 +3,7 @@
 import math
 
 from trainquake import Expect, Job, Kill, Scenario
-from trainquake.checks.result import judge
+from trainquake.controller.judging import judge
 from trainquake.history import events as ev
 from trainquake.history.store import Baseline, Curve
 from trainquake.history.timeline import Timeline
@@ -27,12 +27,12 @@ class Model:
         )
         self.expect = Expect(**expect)
         self.t = 0.0
-        self.events = [ev.RunStarted(t=0, format=1, version="0", started="")]
+        self.events = [ev.RunStarted(t=0, format=ev.HISTORY_FORMAT, version="0", started="")]
         self.faults = []
-        self.incarnation = dict.fromkeys(range(replicas), -1)
+        self.attempt = dict.fromkeys(range(replicas), -1)
         #: The step that each live replica holds.
         self.holds = {}
-        self.quorum_id = 0
+        self.group_id = 0
         self.members = None
         for replica in range(replicas):
             self.start(replica)
@@ -40,39 +40,45 @@ class Model:
     def add(self, kind, replica=None, **fields):
         self.t += 1e-4
         if replica is not None:
-            fields = {"replica": replica, "incarnation": self.incarnation[replica], "rank": 0, **fields}
+            who = "component" if "component" in kind.__struct_fields__ else "replica"
+            fields = {who: replica, "attempt": self.attempt[replica], "rank": 0, **fields}
         self.events.append(kind(t=self.t, **fields))
 
     def name(self, replica):
-        return f"r{replica}:{self.incarnation[replica]}"
+        return f"r{replica}:{self.attempt[replica]}"
 
     def wait(self, seconds):
         self.t += seconds
         return self
 
     def start(self, replica, from_step=0):
-        self.incarnation[replica] += 1
+        self.attempt[replica] += 1
         self.holds[replica] = from_step
         self.add(ev.Spawned, replica, pid=1, warm=False, log="log")
         self.add(ev.Joined, replica, replica_id=self.name(replica), ranks=1, group="ProcessGroupGloo")
         self.add(ev.Ready, replica, sync=self.job.sync, device="cpu", step=from_step)
         return self
 
-    def hit(self, replica, kind=Kill, **settings):
+    def injection(self, replica, kind=Kill, **settings):
         number = len(self.faults)
         self.faults.append(kind(target=f"replica:{replica}", at_step=number + 1, **settings))
         self.add(
-            ev.FaultFired, replica, hit=number, occurrence=number, rank=None, step=self.holds[replica] + 1
+            ev.FaultFired,
+            replica,
+            injection=number,
+            occurrence=number,
+            rank=None,
+            step=self.holds[replica] + 1,
         )
-        self.add(ev.FaultLanded, hit=number, proof="seen")
+        self.add(ev.FaultLanded, injection=number, proof="seen")
         return number
 
-    def undo(self, hit):
-        self.add(ev.FaultEnded, hit=hit, proof="")
+    def undo(self, injection):
+        self.add(ev.FaultEnded, injection=injection, proof="")
         return self
 
     def kill(self, replica):
-        return self.undo(self.hit(replica)).die(replica)
+        return self.undo(self.injection(replica)).die(replica)
 
     def die(self, replica, code=-9):
         self.add(ev.RankEnded, replica, clean=code == 0)
@@ -88,14 +94,14 @@ class Model:
     def _round(self, replicas, refusing):
         self.t += STEP
         members = [self.name(replica) for replica in replicas]
-        self.quorum_id += members != self.members
+        self.group_id += members != self.members
         self.members = None if refusing else members
         top = max(self.holds[replica] for replica in replicas)
         current = [replica for replica in replicas if self.holds[replica] == top]
         for replica in replicas:
             donor = None if replica in current else self.name(current[0])
-            fields = {"quorum_id": self.quorum_id, "step": self.holds[replica], "max_step": top}
-            self.add(ev.Quorum, replica, members=members, donor=donor, **fields)
+            fields = {"group_id": self.group_id, "step": self.holds[replica], "max_step": top}
+            self.add(ev.StepStarted, replica, members=members, peer=donor, **fields)
         if len(current) < len(replicas):
             self.add(ev.Sent, current[0], state=state_at(top))
         for replica in replicas:
@@ -104,8 +110,12 @@ class Model:
             if replica not in current:
                 self.add(ev.Healed, replica, state=state_at(top))
             committed = replica not in refusing
-            fields = {"step": top + 1, "participants": len(current), "rates": state_at(top).rates}
-            self.add(ev.Vote, replica, committed=committed, loss=loss, **fields)
+            fields = {
+                "step": top + 1,
+                "participants": len(current),
+                "learning_rates": state_at(top).learning_rates,
+            }
+            self.add(ev.StepEnded, replica, committed=committed, loss=loss, **fields)
             self.holds[replica] = top + committed
             if committed:
                 self.add(ev.Digest, replica, state=state_at(top + 1))

@@ -9,6 +9,7 @@ from support import eventually
 from trainquake.backends import Host, fabric
 from trainquake.backends.channel import Channel
 from trainquake.backends.streams import ProcessStream
+from trainquake.host.protocol.messages import Applied, FarSide, Inject, LogText, Spawn
 
 #: Echoes UDP on port 7, and keeps TCP connections on port 7 open.
 SERVER = """
@@ -67,52 +68,45 @@ class Lab:
         host = Host("victim", dialler(self.python[0]), True, address=self.addresses[0], interface="eth0")
         self.agent = Channel(host, self.heard.append)
         eventually(lambda: self.heard)
-        self._hits = itertools.count()
+        self._injections = itertools.count()
         self.spawn(SERVER)
         eventually(lambda: self.ping(1, count=1, wait=0.1))
 
     def spawn(self, script, *arguments):
-        flags = dict.fromkeys(("module", "warm", "listens", "new_port", "rank"))
-        request = {
-            "op": "spawn",
-            "replica": 0,
-            "incarnation": 0,
-            "cwd": "/",
-            "log": "log",
-            "port_variables": [],
-        }
-        self.agent.send(
-            {**request, **flags, "env": {}, "argv": [sys.executable, "-uS", "-c", script, *arguments]}
-        )
+        argv = [sys.executable, "-uS", "-c", script, *arguments]
+        self.agent.send(Spawn(component=0, argv=argv, is_module=False, env={}, cwd="/", log="log"))
 
     def inject(self, fault, peers=(1,)):
-        hit = next(self._hits)
-        request = {
-            "op": "inject",
-            "hit": hit,
-            "incarnation": 0,
-            "rank": None,
-            "seed": 0,
-            "due": 0,
-            "isolated": True,
-        }
-        place = {
-            "far_replicas": [self.addresses[peer] for peer in peers],
-            "lighthouse": ["", 0],
-            "cuts_lighthouse": False,
-        }
-        self.agent.send({**request, **place, "kind": fault.kind, "settings": fault.settings()})
-        eventually(lambda: {"op": "applied", "hit": hit} in self.heard)
-        return hit
+        injection, far_side = next(self._injections), FarSide([self.addresses[peer] for peer in peers], [])
+        settings = fault.settings()
+        self.agent.send(
+            Inject(
+                injection=injection,
+                kind=fault.kind,
+                settings=settings,
+                component=0,
+                attempt=0,
+                far_side=far_side,
+            )
+        )
+        eventually(lambda: Applied(injection) in self.heard)
+        return injection
 
-    def event(self, kind, hit):
+    @property
+    def events(self):
+        return [each for each in self.heard if isinstance(each, dict)]
+
+    def event(self, kind, injection):
         found = eventually(
-            lambda: [each for each in self.heard if (each.get("type"), each.get("hit")) == (kind, hit)], 30
+            lambda: [
+                each for each in self.events if (each.get("type"), each.get("injection")) == (kind, injection)
+            ],
+            30,
         )
         return found[0]
 
     def output(self):
-        return "".join(message["text"] for message in self.heard if message.get("op") == "log")
+        return "".join(message.text for message in self.heard if isinstance(message, LogText))
 
     def run(self, host, script, *arguments):
         return subprocess.check_output(

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -59,3 +60,15 @@ def marked_processes(mark):
             if mark.encode() in (entry / "environ").read_bytes():
                 found[int(entry.name)] = os.readlink(entry / "ns" / "net")
     return found
+
+
+def install(tmp_path, requirement):
+    """Into a new environment, which borrows this one's dependencies but not its editable trainquake."""
+    venv = tmp_path / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    (packages,) = venv.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    flags = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"]
+    subprocess.run([venv / "bin" / "python", "-m", "pip", "install", *flags, requirement], check=True)
+    (tmp_path / "empty").mkdir()
+    return venv / "bin" / "trainquake"

@@ -207,6 +207,7 @@ def test_a_replica_that_does_not_commit_fails_however_short_the_run(full, bug, m
 
 
 @pytest.mark.parametrize("bug", ["", "counts-attempts"])
+@pytest.mark.slow
 def test_a_replica_left_waiting_when_the_others_finish_fails(full, bug):
     run = full(
         Kill(target="replica:2", at_step=3), bug=bug, options={"own_steps": 60, "pause": 0.03}, steps=66

@@ -77,11 +77,11 @@ def test_a_stored_run_can_be_the_baseline_unless_it_had_faults(quake):
 def test_what_inductor_writes_and_reads_is_no_input_and_the_job_s_own_files_are(tmp_path):
     script = """
 import os, random
-from trainquake.probe.inputs import Inputs
+from trainquake.host.probe.inputs import InputFingerprint
 from torch._inductor.codecache import PyCodeCache
 
 def fingerprint(read):
-    inputs = Inputs()
+    inputs = InputFingerprint()
     # As autotuning does, it picks another kernel each time.
     PyCodeCache.load(f"block_size = {random.random()}")
     open("data", "w").write(read)
@@ -117,3 +117,16 @@ def test_a_stale_curve_in_the_cache_is_measured_again_and_fails_no_run(quake, tm
     }
     path.write_text(json.dumps(entry))
     assert [source(quake(**job))[-16:] for _ in range(2)] == ["0 from the cache", "1 from the cache"]
+
+
+@pytest.mark.slow
+def test_other_seeds_are_run_only_if_the_loss_leaves_the_narrowest_band(quake):
+    def seeds(run):
+        return sorted(path.name for path in run.folder.glob("baselines/*"))
+
+    abort = {"kind": "collective-abort", "target": "replica:1", "at_step": 8}
+    healthy = quake(abort, parity=True, replicas=2, steps=30)
+    assert healthy.verdict == "pass" and seeds(healthy) == ["seed-0"]
+    planted = quake(abort, parity=True, replicas=2, steps=30, bug="shuffled-labels")
+    planted.assert_fails("loss-parity")
+    assert seeds(planted) == ["seed-0", "seed-1", "seed-2"]

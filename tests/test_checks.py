@@ -1,5 +1,6 @@
 """The timelines and the checks, on modelled histories. Above all: damage and missing evidence never pass."""
 
+import dataclasses
 import random
 
 import msgspec
@@ -8,11 +9,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from histories import STEP, Model, loss_at, scaled
-from trainquake import Freeze, HostLoss, Kill, Latency, Profile, checks
-from trainquake.checks.result import judge
+from trainquake import Freeze, HostLoss, Kill, Latency, Profile
+from trainquake.controller.judging import judge
 from trainquake.history import events as ev
 from trainquake.history.timeline import Timeline
-from trainquake.render import junit, markdown
+from trainquake.host.plugins.registry import IMPORTED
+from trainquake.report import junit, markdown
 
 
 @st.composite
@@ -25,8 +27,8 @@ def healthy_runs(draw):
         if draw(st.booleans()):
             model.kill(victim).wait(draw(st.floats(0, 5))).train(away).start(victim)
         else:
-            hit = model.hit(victim, Freeze)
-            model.wait(draw(st.floats(0, 5))).train(away, only=everyone - {victim}).undo(hit)
+            injection = model.injection(victim, Freeze)
+            model.wait(draw(st.floats(0, 5))).train(away, only=everyone - {victim}).undo(injection)
         model.train(draw(st.integers(0, 2)), refusing=everyone).train(draw(st.integers(4, 7)))
     return model.end()
 
@@ -45,15 +47,15 @@ def test_the_lineage_has_each_step_once_and_recovery_phases_add_up(model):
     for recovery in run.recoveries:
         assert min(recovery.phases.values()) >= 0
         assert sum(recovery.phases.values()) == pytest.approx(recovery.seconds)
-        assert recovery.hit.replica in run.surviving[recovery.step - 1].contributors
+        assert recovery.injection.component in run.surviving[recovery.step - 1].contributors
 
 
 @given(healthy_runs(), st.integers())
 def test_the_order_in_which_hosts_report_does_not_matter(model, seed):
     streams = {}
     for event in model.events[:-2]:
-        own_host = isinstance(event, ev.RankEvent | ev.ProcessEvent)
-        streams.setdefault(event.replica if own_host else None, []).append(event)
+        host = event.component if isinstance(event, ev.ProcessEvent) else getattr(event, "replica", None)
+        streams.setdefault(host, []).append(event)
     turns = [host for host, stream in streams.items() for _ in stream]
     random.Random(seed).shuffle(turns)
     assert model.result(events=[streams[host].pop(0) for host in turns] + model.events[-2:]) == model.result()
@@ -73,9 +75,9 @@ def test_a_history_cut_short_never_passes_any_check(model, data):
         ev.FaultLanded,
         ev.FaultEnded,
         ev.Joined,
-        ev.Quorum,
+        ev.StepStarted,
         ev.Contribution,
-        ev.Vote,
+        ev.StepEnded,
         ev.Digest,
         ev.Sent,
         ev.Healed,
@@ -91,12 +93,14 @@ def test_a_run_with_no_evidence_of_one_kind_never_passes(kind):
 
 
 @given(
-    healthy_runs(), st.data(), st.sampled_from([{"parameters": "x"}, {"optimizer": "x"}, {"rates": (7.0,)}])
+    healthy_runs(),
+    st.data(),
+    st.sampled_from([{"parameters": "x"}, {"optimizer": "x"}, {"learning_rates": (7.0,)}]),
 )
 def test_one_wrong_digest_fails_agreement_at_its_step(model, data, change):
     shared = [commit for commit in model.timeline().surviving if len(commit.committers) > 1]
     commit = data.draw(st.sampled_from(shared))
-    vote = data.draw(st.sampled_from(commit.rounds)).vote
+    vote = data.draw(st.sampled_from(commit.rounds)).ended
     digest = model.events[model.events.index(vote) + 1]
     digest.state = msgspec.structs.replace(digest.state, **change)
     found = model.check("replica-agreement")
@@ -105,7 +109,7 @@ def test_one_wrong_digest_fails_agreement_at_its_step(model, data, change):
 
 @pytest.mark.parametrize(
     ("cut_off", "when"),
-    [((), "at step 4"), ((ev.Digest,), "from step 4 on"), ((ev.Vote, ev.Digest), "from step 4 on")],
+    [((), "at step 4"), ((ev.Digest,), "from step 4 on"), ((ev.StepEnded, ev.Digest), "from step 4 on")],
 )
 def test_a_difference_lasts_until_that_replica_is_seen_to_agree_again(cut_off, when):
     model = Model().train(4)
@@ -141,7 +145,7 @@ def test_a_stall_up_to_the_end_counts():
 def test_a_dead_bystander_does_not_excuse_a_stall():
     model = Model(min_replicas=3).train(10).die(0, code=1).wait(11).start(0).train(5).end()
     assert model.check("quorum-continuity").verdict == "fail"
-    assert model.check("blast-radius").summary == "replica 0 died at step 11: exit status 1"
+    assert model.check("blast-radius").summary == "replica 0 crashed at step 11: exit status 1"
 
 
 @pytest.mark.parametrize(("steps", "verdict"), [(10, "inconclusive"), (310, "fail")])
@@ -161,11 +165,11 @@ def test_a_second_hit_restarts_the_clock_only_while_it_runs():
 
 def test_a_victim_is_a_bystander_again_once_it_has_recovered():
     model = Model().train(10)
-    model.undo(model.hit(1, Freeze)).train(5).die(1, code=1).start(1).train(5).end()
+    model.undo(model.injection(1, Freeze)).train(5).die(1, code=1).start(1).train(5).end()
     assert model.check("blast-radius").verdict == "fail"
 
 
-def test_a_new_incarnation_that_dies_by_itself_is_no_victim():
+def test_a_new_attempt_that_dies_by_itself_is_no_victim():
     model = Model().train(10).kill(1).start(1).die(1, code=1).start(1).train(5).end()
     assert model.check("blast-radius").figures == {"bystanders": 1}
 
@@ -206,7 +210,8 @@ def test_a_heal_at_the_very_end_is_not_followed_far_enough():
 
 
 def test_a_check_that_crashes_is_inconclusive(monkeypatch):
-    monkeypatch.setitem(checks.CHECKS, "blast-radius", lambda run: 1 / 0)
+    broken = dataclasses.replace(IMPORTED.checks["blast-radius"], function=lambda run: 1 / 0)
+    monkeypatch.setitem(IMPORTED.checks, "blast-radius", broken)
     assert Model().train(20).end().result().verdict == "inconclusive"
 
 
@@ -242,7 +247,7 @@ def test_a_job_that_rolls_itself_back_fails(checkpoint, refusal):
 def test_leaving_with_status_0_in_the_middle_of_a_step_is_a_death():
     model = Model(replicas=2).train(20)
     for replica in (0, 1):
-        model.add(ev.Quorum, replica, quorum_id=1, step=20, max_step=20)
+        model.add(ev.StepStarted, replica, group_id=1, step=20, max_step=20)
         model.add(ev.Contribution, replica, counts=True)
     found = model.die(0, code=0).die(1, code=0).end("job-ended").check("blast-radius")
     assert found.summary.endswith("exit status 0 in the middle of a step")
@@ -271,8 +276,8 @@ def test_losing_the_donor_does_not_hide_a_wrong_rate(replicas, verdict):
         .train(5)
     )
     for vote in model.events:
-        if isinstance(vote, ev.Vote) and vote.replica == 1 and vote.step > 11:
-            vote.rates = (0.5,)
+        if isinstance(vote, ev.StepEnded) and vote.replica == 1 and vote.step > 11:
+            vote.learning_rates = (0.5,)
     assert model.end().check("peer-heal").verdict == verdict
 
 
@@ -283,17 +288,17 @@ def test_a_bystander_that_is_stuck_for_good_fails():
 
 def test_a_background_fault_does_not_hide_a_late_recovery():
     model = Model(max_recovery=10).train(10)
-    hit = model.hit(1, Latency, duration=30)
-    model.kill(1).train(150).start(1).train(5).undo(hit).train(5).end()
+    injection = model.injection(1, Latency, duration=30)
+    model.kill(1).train(150).start(1).train(5).undo(injection).train(5).end()
     assert model.check("recovery-time").verdict == "fail"
 
 
 def test_faults_that_only_slow_replicas_do_not_excuse_a_stall():
     model = Model(min_replicas=2).train(10)
-    hits = [model.hit(replica, Latency, duration=60) for replica in range(3)]
+    injections = [model.injection(replica, Latency, duration=60) for replica in range(3)]
     model.wait(59)
-    for hit in hits:
-        model.undo(hit)
+    for injection in injections:
+        model.undo(injection)
     assert model.train(5).end().check("quorum-continuity").verdict == "inconclusive"
 
 
@@ -308,13 +313,13 @@ def test_faults_that_only_slow_replicas_do_not_excuse_a_stall():
 )
 def test_only_one_try_on_a_lost_host_is_no_death_of_a_bystander(kind, tries, started, verdict):
     model = Model(orchestrator="monarch").train(10)
-    model.undo(model.hit(1, kind)).die(1)
+    model.undo(model.injection(1, kind)).die(1)
     for _ in range(tries):
-        model.incarnation[1] += 1
+        model.attempt[1] += 1
         if started:
             model.add(ev.Spawned, 1, pid=1, warm=False, log="log")
         model.wait(0.01).events.append(
-            ev.Noticed(t=model.t, replica=1, incarnation=model.incarnation[1], report="timeout", acted=True)
+            ev.Noticed(t=model.t, component=1, attempt=model.attempt[1], report="timeout", acted=True)
         )
     assert model.start(1).train(20).end().check("blast-radius").verdict == verdict
 
@@ -325,8 +330,8 @@ def test_a_victim_that_is_able_to_train_does_not_excuse_a_stall(returns):
     model.kill(1).wait(returns).start(1).wait(28).train(5).end()
     assert model.check("quorum-continuity").figures["longest_stall"] == pytest.approx(28, abs=0.2)
     thawed = Model(replicas=2, min_replicas=2, max_recovery=100).train(10)
-    hit = thawed.hit(1, Freeze)
-    found = thawed.wait(returns).undo(hit).wait(28).train(5).end().check("quorum-continuity")
+    injection = thawed.injection(1, Freeze)
+    found = thawed.wait(returns).undo(injection).wait(28).train(5).end().check("quorum-continuity")
     assert (found.verdict, found.figures["longest_stall"]) == ("fail", pytest.approx(28, abs=0.2))
 
 
@@ -353,7 +358,10 @@ def test_no_garbled_or_lost_line_blames_the_job(tmp_path):
 @pytest.mark.parametrize(("steps", "verdict"), [(4, "inconclusive"), (5, "pass")])
 def test_a_resumed_job_that_ends_before_a_step_it_had_reached_does_not_pass(steps, verdict):
     model = (
-        Model(replicas=2, orchestrator="checkpoint-restart", skip=["loss-parity"]).train(15).kill(0).kill(1)
+        Model(replicas=2, orchestrator="checkpoint-restart", skip=["loss-parity", "resume-parity"])
+        .train(15)
+        .kill(0)
+        .kill(1)
     )
     model.start(0, 10).start(1, 10).train(steps).die(0, code=0).die(1, code=0).end("job-ended")
     assert model.result().verdict == verdict

@@ -13,9 +13,10 @@ import pytest
 
 from hosts import dialler
 from support import CLI, cli, events, eventually, marked_processes
-from trainquake import scratch
 from trainquake.backends import Host, channel
 from trainquake.history import events as ev
+from trainquake.host.protocol.messages import Spawn
+from trainquake.host.system import scratch
 
 DAEMONISING = (
     "import os, time; os.fork() or (os.setsid(), os.fork() and os._exit(0)); print('up'); time.sleep(999)"
@@ -95,7 +96,7 @@ def test_a_signal_to_the_controller_leaves_nothing(controller, tmp_path, number,
 def test_a_killed_agent_takes_its_processes_with_it_and_the_run_is_inconclusive(controller, tmp_path):
     process, mark = controller(f'[job]\nreplicas = 1\ncommand = ["python", "-c", "{DAEMONISING}"]')
     (spawned,) = eventually(
-        lambda: [each for each in events(tmp_path / "out", ev.Spawned) if each.replica == 0]
+        lambda: [each for each in events(tmp_path / "out", ev.Spawned) if each.component == 0]
     )
     os.kill(parent_of(parent_of(spawned.pid)), signal.SIGKILL)
     assert process.wait(60) == 3
@@ -116,19 +117,10 @@ def test_an_agent_whose_lease_runs_out_ends_what_it_started(monkeypatch):
         Host("host", dialler([sys.executable]), False, "", "127.0.0.1", "lo"), heard.append
     )
     eventually(lambda: heard)
-    request = {
-        "op": "spawn",
-        "replica": 0,
-        "incarnation": 0,
-        "rank": None,
-        "argv": ["sleep", "999"],
-        "env": {},
-    }
-    flags = dict.fromkeys(("module", "warm", "listens", "new_port"))
-    link.send({**request, **flags, "cwd": "/", "log": "log", "port_variables": []})
-    eventually(lambda: heard[-1].get("op") == "closed")
+    link.send(Spawn(component=0, argv=["sleep", "999"], is_module=False, env={}, log="log"))
+    eventually(lambda: isinstance(heard[-1], channel.ChannelClosed))
     link.close()
-    assert [message["type"] for message in heard if "type" in message] == ["spawned", "gap", "exited"]
+    assert [each["type"] for each in heard if isinstance(each, dict)] == ["spawned", "gap", "exited"]
     assert not os.path.exists(f"/proc/{heard[1]['pid']}")
 
 
@@ -161,6 +153,7 @@ def test_twenty_sigkills_at_random_moments_leave_no_process_rule_or_namespace(tm
     assert in_force >= 15
 
 
+@pytest.mark.slow
 def test_cleanup_removes_what_a_dead_run_left_and_only_that(controller, tmp_path, temporary, monkeypatch):
     monkeypatch.setattr(scratch, "parent", lambda: temporary)
     process, mark = controller(f'[job]\nreplicas = 1\ncommand = ["python", "-c", "{DAEMONISING}"]')
@@ -168,13 +161,13 @@ def test_cleanup_removes_what_a_dead_run_left_and_only_that(controller, tmp_path
     os.mkdir(f"{temporary}/trainquake-notes")
     assert list(scratch.abandoned()) == []
 
-    # Only the death of the controller, the agent and the shepherd together leaves a process.
+    # Only the death of the controller, the agent and the subreaper together leaves a process.
     (spawned,) = eventually(
-        lambda: [each for each in events(tmp_path / "out", ev.Spawned) if each.replica == 0]
+        lambda: [each for each in events(tmp_path / "out", ev.Spawned) if each.component == 0]
     )
-    doomed = [parent_of(spawned.pid), parent_of(parent_of(spawned.pid)), process.pid]
+    is_removed = [parent_of(spawned.pid), parent_of(parent_of(spawned.pid)), process.pid]
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in doomed:
+        for pid in is_removed:
             os.kill(pid, number)
     eventually(lambda: len(marked_processes(mark)) == 2)
     env = {**os.environ, "TMPDIR": temporary}

@@ -10,10 +10,10 @@ def ids_by_step(model, position_of):
     """Each replica reads its half of 200 samples in order, ten to a step, from where `position_of` says."""
     step = {}
     for event in model.events:
-        if isinstance(event, ev.Quorum):
+        if isinstance(event, ev.StepStarted):
             step[event.replica] = event.max_step
         elif isinstance(event, ev.Contribution):
-            start = 100 * event.replica + 10 * (position_of(step[event.replica], event.incarnation) % 10)
+            start = 100 * event.replica + 10 * (position_of(step[event.replica], event.attempt) % 10)
             event.samples = tuple(range(start, start + 10))
     return model
 

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import JOBS
-from trainquake.probe import disk
-from trainquake.probe.digest import digest, fold
-from trainquake.probe.losses import Losses
-from trainquake.probe.training import State
+from trainquake.host.probe import disk
+from trainquake.host.probe.digest import digest, fold
+from trainquake.host.probe.losses import Losses
+from trainquake.host.probe.training import SyncedState
 
 DIGESTS = [lambda tensor: digest([tensor]), lambda tensor: fold(tensor).item()]
 
@@ -46,7 +46,7 @@ def test_optimizer_state_counts_by_its_parameter_whatever_order_it_was_made_in()
         optimizer = torch.optim.SGD(parameters, lr=0.1)
         for parameter, momentum in momenta:
             optimizer.state[parameter]["momentum_buffer"] = torch.full((2,), momentum)
-        return State(parameters, [optimizer]).result()["optimizer"]
+        return SyncedState(parameters, [optimizer]).result()["optimizer"]
 
     in_order = state((first, 1.0), (second, 2.0))
     assert state((second, 2.0), (first, 1.0)) == in_order

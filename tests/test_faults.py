@@ -28,10 +28,11 @@ def deaths(run):
     return [event for event in events(run, ev.Exited) if not event.requested]
 
 
-def between(run, kind, hit, replica):
+def between(run, kind, injection, replica):
     """A replica's events while a hit was in force."""
     start, end = (
-        next(e.t for e in events(run, mark) if e.hit == hit) for mark in (ev.FaultLanded, ev.FaultEnded)
+        next(e.t for e in events(run, mark) if e.injection == injection)
+        for mark in (ev.FaultLanded, ev.FaultEnded)
     )
     return [event for event in events(run, kind) if event.replica == replica and start < event.t < end]
 
@@ -42,7 +43,7 @@ def test_each_deadly_fault_ends_its_victim_in_its_own_way(quake):
     faults = [kind(target="replica:1", at_step=2 + 3 * index) for index, kind in enumerate(kinds)]
     run = quake(*faults, replicas=2, steps=18)
     run.assert_passed()
-    assert [(end.replica, end.code) for end in deaths(run)] == [
+    assert [(end.component, end.code) for end in deaths(run)] == [
         (1, code) for code in (-9, -15, -11, 42, 1, 1)
     ]
     raised, exhausted = (crash.error for crash in events(run, ev.Crashed))
@@ -64,9 +65,11 @@ def test_a_lasting_fault_holds_its_victim_and_then_lets_go(quake, kind, evicted)
     fault = kind(target="replica:1", at_step=3, phase=phase, duration="2s")
     run = quake(fault, steps=6, timeouts={"heartbeat": "500ms", "join": "8s"})
     run.assert_recovery_time()
-    assert not between(run, ev.Vote, 0, replica=1)
+    assert not between(run, ev.StepEnded, 0, replica=1)
     # A peer may finish step 2 a moment after the victim has.
-    assert any(vote.committed and vote.step > 2 for vote in between(run, ev.Vote, 0, replica=0)) == evicted
+    assert (
+        any(vote.committed and vote.step > 2 for vote in between(run, ev.StepEnded, 0, replica=0)) == evicted
+    )
     assert not deaths(run)
 
 
@@ -77,15 +80,15 @@ def test_stragglers_keep_committing_but_slowly(quake):
     run.assert_passed()
     assert "stopped for" in run.faults[0].proof
     # An unhindered step takes 10 ms and a little.
-    assert len(between(run, ev.Vote, 0, replica=1)) <= 21
-    assert len(between(run, ev.Vote, 1, replica=1)) <= 5
+    assert len(between(run, ev.StepEnded, 0, replica=1)) <= 21
+    assert len(between(run, ev.StepEnded, 1, replica=1)) <= 5
 
 
 @pytest.mark.parametrize("kind", [CollectiveAbort, CollectiveError])
 def test_a_failed_collective_between_replicas_costs_a_step_and_kills_nobody(quake, kind):
     run = quake(kind(target="replica:1", at_step=3, phase="before-allreduce"), steps=6)
     run.assert_passed()
-    assert {(vote.replica, vote.step) for vote in events(run, ev.Vote) if not vote.committed} >= {
+    assert {(vote.replica, vote.step) for vote in events(run, ev.StepEnded) if not vote.committed} >= {
         (0, 3),
         (1, 3),
     }
@@ -117,7 +120,7 @@ def test_aborting_groups_that_a_job_does_not_have_does_not_land(quake):
 def test_a_kill_at_each_phase_of_a_step_lands_on_its_line(quake):
     last_seen = {
         "before-quorum": (ev.Digest, -1),
-        "before-allreduce": (ev.Quorum, -1),
+        "before-allreduce": (ev.StepStarted, -1),
         "before-commit": (ev.Contribution, -1),
         "after-commit": (ev.Digest, 0),
     }
@@ -127,11 +130,11 @@ def test_a_kill_at_each_phase_of_a_step_lands_on_its_line(quake):
     run = quake(*kills, replicas=2, steps=15)
     run.assert_passed()
     assert [fault.step for fault in run.faults] == [3, 7, 11, 15]
-    for incarnation, (fault, (kind, behind)) in enumerate(zip(run.faults, last_seen.values(), strict=True)):
-        own = [e for e in events(run, ev.RankEvent) if (e.replica, e.incarnation) == (1, incarnation)]
+    for attempt, (fault, (kind, behind)) in enumerate(zip(run.faults, last_seen.values(), strict=True)):
+        own = [e for e in events(run, ev.RankEvent) if (e.replica, e.attempt) == (1, attempt)]
         assert [type(event) for event in own[-2:]] == [kind, ev.RankEnded]
         assert (
-            max(event.step for event in own if isinstance(event, ev.Vote) and event.committed)
+            max(event.step for event in own if isinstance(event, ev.StepEnded) and event.committed)
             == fault.step + behind
         )
 
@@ -161,7 +164,7 @@ def test_the_lighthouse_can_be_killed_and_frozen(quake):
         Kill(target="lighthouse", at_step=3), Freeze(target="lighthouse", at_step=8, duration="300ms")
     )
     run.assert_passed()
-    assert [(end.replica, end.code) for end in deaths(run)] == [(-1, -9)]
+    assert [(end.component, end.code) for end in deaths(run)] == [("lighthouse", -9)]
     assert [fault.recovery.status for fault in run.faults] == ["recovered", "recovered"]
 
 
@@ -181,7 +184,7 @@ def test_timed_faults_follow_the_fault_clock_and_pick_healthy_victims(quake):
 def test_with_no_orchestrator_the_victim_stays_down_and_no_recovery_is_owed(quake):
     run = quake(Kill(target="replica:2", at_step=3), orchestrator="none", steps=8)
     run.assert_passed()
-    assert {spawn.incarnation for spawn in events(run, ev.Spawned)} == {0}
+    assert {spawn.attempt for spawn in events(run, ev.Spawned)} == {0}
     with pytest.raises(AssertionError, match="recovery-time was skipped"):
         run.assert_recovery_time()
 

@@ -82,17 +82,19 @@ def test_checkpoint_restart_redoes_the_steps_since_its_checkpoint_bit_for_bit(tm
     )
     run.assert_passed()
     assert [verdicts(run)[name] for name in ("quorum-continuity", "peer-heal")] == ["skipped"] * 2
-    assert [each.step for each in events(run, ev.Ready) if each.incarnation] == [5] * 3
+    assert [each.step for each in events(run, ev.Ready) if each.attempt] == [5] * 3
     # Any sooner, and the lighthouse could put the dead in the first quorum.
-    died = max(each.t for each in events(run, ev.Exited) if each.replica >= 0 and not each.incarnation)
-    born = min(each.t for each in events(run, ev.Spawned) if each.incarnation)
+    died = max(
+        each.t for each in events(run, ev.Exited) if each.component != "lighthouse" and not each.attempt
+    )
+    born = min(each.t for each in events(run, ev.Spawned) if each.attempt)
     assert born - died >= 0.6, TIMEOUTS["heartbeat"]
     assert run.goodput.attempts - run.goodput.commits >= 3
     assert min(run.goodput.lost[cause] for cause in ("checkpoint writes", "redone steps", "idling")) > 0
     assert all("model" in read.parts for read in run.disk_reads) and len(run.disk_reads) == 3
     if sync == "ddp":
         first, again = (
-            [each.state for each in events(run, ev.Digest) if (each.replica, each.incarnation) == (0, n)]
+            [each.state for each in events(run, ev.Digest) if (each.replica, each.attempt) == (0, n)]
             for n in (0, 1)
         )
         assert first[5:8] == again[:3]

@@ -5,6 +5,9 @@ The backends themselves are tested in their labs.
 
 import contextlib
 import itertools
+import os
+import signal
+import sys
 import threading
 
 import pytest
@@ -14,29 +17,21 @@ from hypothesis import strategies as st
 import trainquake
 from histories import Model
 from support import ROOT, eventually
-from trainquake import (
-    BadInput,
-    HostLoss,
-    Job,
-    Partition,
-    Profile,
-    Scenario,
-    Unsupported,
-    load_profile,
-    scratch,
-)
-from trainquake.agent import host
-from trainquake.backends import Waiting, backend_named, ledger, slurm_commands
+from trainquake import BadInput, HostLoss, Job, Partition, Profile, Scenario, Unsupported, load_profile
+from trainquake.backends import Host, Waiting, backend_named, ledger, slurm_commands
 from trainquake.backends.channel import Channel
 from trainquake.backends.placement import Placement
 from trainquake.backends.slurm import SlurmBackend
-from trainquake.checks.result import judge
+from trainquake.backends.streams import ProcessStream
+from trainquake.controller.judging import judge
+from trainquake.controller.secrets import Redactor
 from trainquake.errors import BackendError
 from trainquake.history import events as ev
 from trainquake.history.timeline import Timeline
-from trainquake.runner.secrets import Redactor
+from trainquake.host.protocol.messages import Hello
+from trainquake.host.protocol.spool import Spool
+from trainquake.host.system import machine, scratch
 from trainquake.scenario.plan import make_plan
-from trainquake.spool import Spool
 
 
 @pytest.mark.parametrize(
@@ -45,7 +40,7 @@ from trainquake.spool import Spool
 def test_each_example_profile_takes_a_scenario(path, monkeypatch):
     monkeypatch.setenv("SKYPILOT_NODE_IPS", "10.0.0.1\n10.0.0.2")
     plan = make_plan(trainquake.load_scenario("kill-one-replica"), load_profile(path))
-    backend_named(plan.profile.backend).vet(plan)
+    backend_named(plan.profile.backend).validate(plan)
     assert plan.warnings == []
 
 
@@ -70,10 +65,10 @@ def test_a_bad_profile_is_refused_with_its_fix(profile, said, tmp_path):
 
 def test_a_fault_that_the_backend_cannot_apply_is_refused_beforehand(tmp_path):
     for backend, fault in (
-        ("slurm", Partition(at_step=1)),
+        ("slurm", {"kind": "link-down", "at_step": 1}),
         ("kubernetes", HostLoss(target="lighthouse", at_step=1)),
     ):
-        with pytest.raises(Unsupported, match=fault.kind):
+        with pytest.raises(Unsupported, match=r"link-down|host-loss"):
             trainquake.run(Scenario(faults=[fault]), out=tmp_path / "run", profile=Profile(backend=backend))
 
 
@@ -113,7 +108,7 @@ def test_docker_under_slurm_needs_whole_nodes_for_gpus(monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     profile = Profile(backend="slurm", device="rocm", slurm={"container": "docker", "image": "x"})
     with pytest.raises(BadInput, match="needs --exclusive"):
-        SlurmBackend.vet(make_plan(Scenario(), profile))
+        SlurmBackend.validate(make_plan(Scenario(), profile))
 
 
 def waiting(seconds=60):
@@ -152,7 +147,7 @@ def test_hosts_of_one_run_may_share_a_gpu_which_other_runs_still_cannot(own_clai
         with pytest.raises(BackendError, match="other runs hold the GPUs"):
             other.take(0, waiting(0.1))
     with pytest.raises(trainquake.BadInput, match="room for only"):
-        backend_named("local").vet(make_plan(Scenario(job=Job(replicas=5)), profile))
+        backend_named("local").validate(make_plan(Scenario(job=Job(replicas=5)), profile))
 
 
 def test_a_lost_host_moves_to_a_spare_machine(own_claims):
@@ -189,13 +184,13 @@ def test_gpus_and_rocm_are_read_from_the_driver_s_files(tmp_path):
         "opt/rocm/.info/version": "7.2.4\n",
         "dev/infiniband/uverbs0": "",
     }
-    assert (host.gpus(tmp_path), host.has_rdma(tmp_path)) == ([], False)
+    assert (machine.gpus(tmp_path), machine.has_rdma(tmp_path)) == ([], False)
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert host.gpus(tmp_path) == ["AMD Instinct MI300X (gfx942)", "AMD GPU (gfx90a)"]
-    assert host.versions([], tmp_path)["rocm"] == "7.2.4"
-    assert host.has_rdma(tmp_path)
+    assert machine.gpus(tmp_path) == ["AMD Instinct MI300X (gfx942)", "AMD GPU (gfx90a)"]
+    assert machine.versions([], tmp_path)["rocm"] == "7.2.4"
+    assert machine.has_rdma(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -222,8 +217,8 @@ def test_an_old_rccl_and_rdma_are_warned_of(group, rccl, env, warned):
 def test_a_wait_for_a_host_is_not_counted_but_a_slow_restart_after_it_is():
     for restart, verdict in ((1, "pass"), (40, "fail")):
         model = Model().train(10).kill(2)
-        model.events.append(ev.HostWanted(t=model.t, replica=2))
-        model.train(600).events.append(ev.HostGranted(t=model.t, replica=2))
+        model.events.append(ev.HostWanted(t=model.t, component=2))
+        model.train(600).events.append(ev.HostGranted(t=model.t, component=2))
         result = model.train(10 * restart).start(2).train(5).end().result()
         assert {check.name: check.verdict for check in result.checks}["recovery-time"] == verdict
         assert result.faults[0].recovery.queued == pytest.approx(60, abs=2)
@@ -232,7 +227,7 @@ def test_a_wait_for_a_host_is_not_counted_but_a_slow_restart_after_it_is():
 def test_a_recovery_that_a_dropped_channel_held_up_is_not_the_job_s_failure():
     model = Model().train(10).kill(2)
     since = model.t
-    model.train(400).events.append(ev.Reattached(t=model.t, replica=2, host="host-2", since=since))
+    model.train(400).events.append(ev.Reattached(t=model.t, component=2, host="host-2", since=since))
     found = model.start(2).train(5).end().check("recovery-time")
     assert found.verdict == "inconclusive"
     assert "the channel to host-2 was down" in found.summary
@@ -261,7 +256,7 @@ def test_a_silent_host_is_neither_blamed_nor_lost_unnoticed(quake, monkeypatch):
     take, votes = Channel._take, itertools.count()
 
     def fall_silent(channel, line):
-        if b'"vote"' in line and b'"replica":1' in line.replace(b" ", b"") and next(votes) == 5:
+        if b'"step-ended"' in line and b'"replica":1' in line.replace(b" ", b"") and next(votes) == 5:
             channel._take = lambda line: None
         take(channel, line)
 
@@ -277,12 +272,30 @@ def test_the_reaper_takes_over_an_interrupted_sweep_and_holds_no_secret(tmp_path
     def interrupt(folder):
         raise KeyboardInterrupt
 
-    books = ledger.Ledger(
+    held = ledger.Ledger(
         Profile(backend="ssh", ssh={"env": {"HF_TOKEN": "hush"}, "workdir": "/hush"}), tmp_path
     )
-    books.open()
-    assert "hush" not in (books._folder / ledger.HOLDINGS).read_text()
-    monkeypatch.setattr(ledger, "sweep", interrupt)
+    held.open()
+    assert "hush" not in (held._folder / ledger.HOLDINGS).read_text()
     with pytest.raises(KeyboardInterrupt):
-        books.close()
-    eventually(lambda: not books._folder.exists())
+        held.close(interrupt)
+    eventually(lambda: not held._folder.exists())
+
+
+def test_an_agent_cleans_up_whichever_of_its_threads_gets_the_signal():
+    heard, streams = [], []
+
+    def dial(arguments):
+        streams.append(ProcessStream([sys.executable, *arguments]))
+        return streams[-1]
+
+    channel = Channel(Host("here", dial, False, address="127.0.0.1", interface="lo"), heard.append)
+    try:
+        (hello,) = eventually(lambda: [each for each in heard if isinstance(each, Hello)])
+        pid = streams[0].process.pid
+        # The kernel gives a signal to the thread whose id it was sent to.
+        os.kill(min({*map(int, os.listdir(f"/proc/{pid}/task"))} - {pid}), signal.SIGTERM)
+        eventually(lambda: not os.path.exists(hello.folder), 20)
+    finally:
+        channel.close()
+        channel.wait(30)

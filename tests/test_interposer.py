@@ -27,7 +27,7 @@ from trainquake import (
 )
 from trainquake.backends.interposer import FLAGS, SOURCE, interposer
 from trainquake.history import events as ev
-from trainquake.injectors.rccl import MODES, OPERATIONS
+from trainquake.host.injectors.rccl import MODES, OPERATIONS
 
 VENDOR = Path(sys.prefix, "vendor")
 INJECTED, REAL = 2, 4
@@ -52,7 +52,7 @@ def client(tmp_path_factory):
 
 
 @pytest.fixture
-def preloaded(client):
+def preloaded(client, tmp_path):
     def run(script):
         prelude = (
             "import ctypes, json, threading, time\n"
@@ -62,6 +62,7 @@ def preloaded(client):
             "seen = []\n"
         )
         env = {**os.environ, "LD_PRELOAD": str(client.with_name("interposer.so"))}
+        env |= {"TRAINQUAKE_AGENT": str(tmp_path / "agent"), "PRELUDE": prelude}
         command = [sys.executable, "-c", f"{prelude}{script}\nprint(json.dumps(seen))"]
         return json.loads(subprocess.check_output(command, env=env, timeout=60))
 
@@ -87,12 +88,12 @@ def test_its_signatures_are_the_vendors(tmp_path, header, stream):
     assert not compiles(SOURCE.read_text().replace("size_t count", "int count"))
 
 
-def test_it_needs_no_library_and_when_idle_is_one_jump(client):
+def test_it_needs_no_library_and_when_idle_calls_nothing(client):
     library = client.with_name("interposer.so")
     assert "NEEDED" not in subprocess.check_output(["objdump", "-p", library], text=True)
     if os.uname().machine == "x86_64":
         listing = subprocess.check_output(["objdump", "--disassemble=ncclAllGather", library], text=True)
-        assert listing.count("(%r") == 1
+        assert "jmp" in listing and "call" not in listing.partition("<ncclAllGather>:")[2]
 
 
 def test_each_operation_can_fail_once_and_the_rest_reach_the_library(preloaded):
@@ -146,6 +147,46 @@ def test_a_delay_holds_each_call_until_it_is_disarmed(preloaded):
     assert took >= 7 * 0.02
 
 
+#: `start` gives a process that makes a call for each line that it is sent, and says what that returned.
+CHILDREN = """
+import os, subprocess, sys
+def start(first="pass"):
+    script = f"{os.environ['PRELUDE']}{first}\\nfor _ in open(0): print(nccl.call(0), flush=True)"
+    return subprocess.Popen([sys.executable, "-c", script], stdin=-1, stdout=-1, bufsize=0)
+def ask(child):
+    child.stdin.write(b"\\n")
+    return int(child.stdout.readline())
+"""
+
+
+def test_a_fault_reaches_a_child_that_is_running_already(preloaded):
+    script = f"child = start(); seen.append(ask(child)); slot = arm({MODES['rccl-error']})\n"
+    script += "seen += ask(child), ask(child), nccl.call(0), ours.trainquake_hits(slot)"
+    assert preloaded(CHILDREN + script) == [REAL, INJECTED, REAL, REAL, 1]
+
+
+def test_it_spares_the_other_ranks_of_the_host(preloaded):
+    script = f"victim, other = start('arm({MODES['rccl-error']}); print(flush=True)'), start()\n"
+    script += "victim.stdout.readline(); seen += ask(other), nccl.call(0), ask(victim)"
+    assert preloaded(CHILDREN + script) == [REAL, REAL, INJECTED]
+
+
+def test_killing_a_child_that_hangs_counts_as_the_abort(preloaded):
+    script = (
+        f"child, slot = start(), arm({MODES['rccl-hang']}); child.stdin.write(b'\\n')\n"
+        "while not ours.trainquake_hits(slot): time.sleep(0.01)\n"
+        "seen.append(ours.trainquake_aborted(slot)); child.kill(); child.wait()\n"
+        "seen += ours.trainquake_aborted(slot), ask(start())"
+    )
+    assert preloaded(CHILDREN + script) == [0, 1, REAL]
+
+
+def test_the_faults_of_dead_ranks_hit_nobody_and_leave_room(preloaded):
+    arm_all = f"[arm({MODES['rccl-error']}) for _ in range(64)]; exit()"
+    script = f"start({arm_all!r}).wait(); seen += nccl.call(0), arm({MODES['rccl-error']}), nccl.call(0)"
+    assert preloaded(CHILDREN + script) == [REAL, 0, INJECTED]
+
+
 @pytest.mark.slow
 def test_a_run_sends_it_to_the_hosts_and_takes_its_hits_as_proof(client, tmp_path):
     aim = {"target": "replica:0", "phase": "before-quorum"}
@@ -161,7 +202,7 @@ def test_a_run_sends_it_to_the_hosts_and_takes_its_hits_as_proof(client, tmp_pat
     run = trainquake.run(scenario, out=tmp_path / "out", profile=Profile(device="cuda"))
     assert [fault.landed for fault in run.faults] == [True] * 4
     assert run.faults[2].proof == "calls that hung: 1; its communicator was aborted"
-    assert [vote.step for vote in events(run, ev.Vote) if not vote.committed] == [2, 8, 14]
+    assert [vote.step for vote in events(run, ev.StepEnded) if not vote.committed] == [2, 8, 14]
     assert run.summary == "the profile asks for cuda, but replica 0 ran on cpu"
 
 

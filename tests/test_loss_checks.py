@@ -105,7 +105,7 @@ def test_a_job_may_be_behind_by_the_batches_of_an_absent_replica(absent, pace, v
     model = Model(orchestrator="none")
     (model.kill(2) if absent else model).train(100).end()
     for event in model.events:
-        if isinstance(event, ev.Vote):
+        if isinstance(event, ev.StepEnded):
             event.loss = loss_at(pace * event.step / 4)
     reference = Curve(0, {step: loss_at(step / 4) for step in range(1, 101)})
     assert model.check("loss-parity", curves=[reference]).verdict == verdict

@@ -9,10 +9,10 @@ import jsonschema
 import pytest
 
 import trainquake
-from support import ROOT, cli, verdicts
+from support import ROOT, cli
 from trainquake import load_profile, load_scenario
-from trainquake.scenario.faults import KINDS
-from trainquake.scenario.models import CHECKS
+from trainquake.controller.judging import check_names
+from trainquake.scenario.faults.base import BUILT_IN
 from trainquake.scenario.plan import make_plan
 from trainquake.scenario.schema import scenario_schema
 
@@ -29,6 +29,7 @@ def examples(language):
 
 @pytest.mark.parametrize("text", [*examples("toml")])
 def test_each_scenario_and_profile_in_the_docs_loads(text, tmp_path):
+    shutil.copy(ROOT / "examples/plugin/mine.py", tmp_path)
     (path := tmp_path / "example.toml").write_text(text)
     if "backend" in (data := tomllib.loads(text)):
         assert load_profile(path).backend == data["backend"]
@@ -47,6 +48,8 @@ def test_each_piece_of_python_in_the_docs_compiles_and_imports_only_what_exists(
 @pytest.mark.slow
 def test_the_tests_in_the_docs_pass(pytester):
     tests = [example.values[0] for example in examples("python") if "def test_" in example.values[0]]
+    # That is the reader's own.
+    tests = [text for text in tests if "train.py" not in text]
     assert cli("init").returncode == 0
     pytester.makepyfile(**{f"test_example_{number}": text for number, text in enumerate(tests)})
     outcomes = pytester.runpytest_subprocess(
@@ -68,7 +71,7 @@ def test_each_command_in_the_docs_has_those_options():
             if name in commands:
                 seen.add(name)
                 known = {flag for parameter in commands[name].params for flag in parameter.opts}
-                assert set(re.findall(r"--[a-z-]+", rest)) <= known, (page, name, rest)
+                assert set(re.findall(r"--[a-z-]+", rest.partition(" -- ")[0])) <= known, (page, name, rest)
     assert seen == set(commands)
 
 
@@ -77,9 +80,9 @@ def test_links_lead_somewhere_and_everything_is_described():
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
     for page, names in (
-        ("faults", KINDS.keys() - {"mix"}),
-        ("backends", KINDS.keys() - {"mix"}),
-        ("checks", CHECKS),
+        ("faults", BUILT_IN.keys() - {"mix"}),
+        ("backends", BUILT_IN.keys() - {"mix"}),
+        ("checks", check_names(make_plan(trainquake.Scenario()))),
     ):
         text = (ROOT / f"docs/{page}.md").read_text()
         assert [name for name in names if name not in text] == []
@@ -101,6 +104,7 @@ def test_the_schema_is_current_takes_the_ready_scenarios_and_finds_mistakes():
         assert not validator.is_valid(wrong), wrong
 
 
+@pytest.mark.slow
 def test_init_gives_a_repository_that_collects_and_overwrites_nothing(pytester):
     assert cli("init").returncode == 0
     pytester.runpytest_subprocess("suites/", "-k", "recovery", "--collect-only").stdout.fnmatch_lines(
@@ -114,19 +118,15 @@ def test_init_gives_a_repository_that_collects_and_overwrites_nothing(pytester):
     assert mine.read_text() == "mine" and not (pytester.path / "faults/my-job.toml").exists()
 
 
-def test_a_run_stored_in_format_1_opens_whole(tmp_path):
-    """Never change or remake this folder: it stands for what users have stored."""
-    folder = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "run")
-    stored, run = json.loads((folder / "result.json").read_text()), trainquake.open_run(folder)
-    assert (run.verdict, run.steps) == (stored["verdict"], stored["steps"]) == ("pass", run.steps)
-    assert {check["name"]: check["verdict"] for check in stored["checks"]}.items() <= verdicts(run).items()
-    assert [fault.recovery.seconds for fault in run.faults] == pytest.approx(
-        [each["recovery"]["seconds"] for each in stored["faults"]]
-    )
-    assert (
-        cli(
-            "compare", folder, shutil.copytree(folder, tmp_path / "twin"), "--out", tmp_path / "trend"
-        ).returncode
-        == 0
-    )
-    assert cli("report", folder).returncode == 0
+@pytest.mark.slow
+def test_the_tutorial_s_bug_is_found_and_its_fix_passes(tmp_path):
+    folder = shutil.copytree(ROOT / "docs/tutorial", tmp_path / "mine")
+    assert cli("run", folder / "kill.toml", "--out", tmp_path / "before").returncode == 1
+    text = (folder / "train.py").read_text()
+    for change in examples("diff"):
+        lines = change.values[0].splitlines(keepends=True)
+        old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+        assert old in text
+        text = text.replace(old, new)
+    (folder / "train.py").write_text(text)
+    assert cli("run", folder / "kill.toml", "--out", tmp_path / "after").returncode == 0

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from support import ROOT
-from trainquake.checks.result import judge
+from trainquake.controller.judging import judge
 from trainquake.history import events as ev
 from trainquake.history import store
 from trainquake.history.timeline import Timeline
@@ -43,7 +43,7 @@ def at_step(wanted, kind, replica, change):
     def changed(event):
         if (getattr(event, "replica", None), getattr(event, "rank", None)) != (replica, 2):
             return [event]
-        step[0] = event.max_step + 1 if isinstance(event, ev.Quorum) else step[0]
+        step[0] = event.max_step + 1 if isinstance(event, ev.StepStarted) else step[0]
         return change(event) if isinstance(event, kind) and step[0] == wanted else [event]
 
     return changed
@@ -54,7 +54,7 @@ def with_(**fields):
 
 
 def then(kind, **fields):
-    return lambda e: [e, kind(t=e.t, replica=e.replica, incarnation=e.incarnation, rank=e.rank, **fields)]
+    return lambda e: [e, kind(t=e.t, replica=e.replica, attempt=e.attempt, rank=e.rank, **fields)]
 
 
 def dropped(event):
@@ -66,13 +66,13 @@ def on_a_gpu():
     steps, waiting = {}, {}
 
     def changed(event):
-        who = tuple(getattr(event, field, None) for field in ("replica", "incarnation", "rank"))
+        who = tuple(getattr(event, field, None) for field in ("replica", "attempt", "rank"))
         match event:
             case ev.Joined():
                 return with_(group="NCCL")(event)
             case ev.Ready():
                 return with_(device="cuda")(event)
-            case ev.Vote():
+            case ev.StepEnded():
                 steps[who] = event.step
             case ev.Digest():
                 waiting[who] = with_(step=steps[who])(event)
@@ -100,11 +100,23 @@ BAD_ROUNDS = {
         "inconclusive",
         "replica {} gave no digest for step 25",
     ),
-    "nan": (ev.Vote, with_(loss=None, finite=False), "loss-parity", "fail", "NaN or infinite at step 25"),
-    "not-finite": (ev.Vote, with_(finite=False), "loss-parity", "fail", "NaN or infinite at step 25"),
-    "alone": (ev.Vote, with_(participants=1), "quorum-continuity", "fail", "step 25 was committed with 1"),
-    "behind": (ev.Quorum, with_(step=23), "peer-heal", "fail", "replica {} rank 2 went on from step 23"),
-    "rolled-back": (ev.Quorum, with_(step=21, max_step=21), "quorum-continuity", "fail", "went back"),
+    "nan": (
+        ev.StepEnded,
+        with_(loss=None, finite=False),
+        "loss-parity",
+        "fail",
+        "NaN or infinite at step 25",
+    ),
+    "not-finite": (ev.StepEnded, with_(finite=False), "loss-parity", "fail", "NaN or infinite at step 25"),
+    "alone": (
+        ev.StepEnded,
+        with_(participants=1),
+        "quorum-continuity",
+        "fail",
+        "step 25 was committed with 1",
+    ),
+    "behind": (ev.StepStarted, with_(step=23), "peer-heal", "fail", "replica {} rank 2 went on from step 23"),
+    "rolled-back": (ev.StepStarted, with_(step=21, max_step=21), "quorum-continuity", "fail", "went back"),
     "no-donor": (
         ev.Contribution,
         then(ev.Healed, state=OTHER),
@@ -127,10 +139,10 @@ def going_back(steps, first=0):
     """After step 25 the job redoes that many in the same quorum. Rank `first` hears of it first."""
 
     def changed(event):
-        if isinstance(event, ev.Quorum) and event.max_step >= 25:
+        if isinstance(event, ev.StepStarted) and event.max_step >= 25:
             t, max_step = event.t - 0.2 * (event.rank == first), event.max_step - steps
             return with_(t=t, step=max(0, event.step - steps), max_step=max_step)(event)
-        if isinstance(event, ev.Vote) and event.step > 25:
+        if isinstance(event, ev.StepEnded) and event.step > 25:
             return with_(step=event.step - steps)(event)
         return [event]
 
@@ -171,8 +183,8 @@ def test_a_healer_whose_donor_is_lost_is_followed_by_another_replica(tmp_path, r
             return [event]
         if event.replica == donor.replica:
             return []
-        if isinstance(event, ev.Vote) and (event.replica, event.rank) == (healed.replica, 2):
-            return with_(rates=(rate,))(event)
+        if isinstance(event, ev.StepEnded) and (event.replica, event.rank) == (healed.replica, 2):
+            return with_(learning_rates=(rate,))(event)
         # One host's events come late.
         if event.replica == bystander and healed.t + 11.9 < event.t < healed.t + 51.9:
             late.append(event)
@@ -184,7 +196,7 @@ def test_a_healer_whose_donor_is_lost_is_followed_by_another_replica(tmp_path, r
 
 
 def test_losses_whose_sum_overflows_fail_parity(generated):
-    huge = [at_step(25, ev.Vote, replica, with_(loss=1.7e308)) for replica in (0, 3)]
+    huge = [at_step(25, ev.StepEnded, replica, with_(loss=1.7e308)) for replica in (0, 3)]
     found = judged(generated, *huge)[1]["loss-parity"]
     assert found.verdict == "fail" and "NaN or infinite at step 25" in found.summary
 
@@ -202,12 +214,12 @@ def test_a_gpu_may_owe_only_its_last_two_digests(generated, step, verdict):
 
 def test_a_history_that_stops_short_is_judged_up_to_its_last_vote(generated):
     run, found = judged(generated, lambda e: [] if isinstance(e, ev.Ending | ev.RunEnded) else [e])
-    votes = [each for each in store.read_history(generated) if isinstance(each, ev.Vote)]
+    votes = [each for each in store.read_history(generated) if isinstance(each, ev.StepEnded)]
     assert run.end == max(vote.t for vote in votes) and run.last_step == 80
     assert found["replica-agreement"].verdict == "inconclusive"
 
 
 def test_an_event_of_a_rank_that_never_joined_spoils_the_pass(generated):
-    stranger = at_step(25, ev.Contribution, 1, with_(incarnation=9))
+    stranger = at_step(25, ev.Contribution, 1, with_(attempt=9))
     found = judged(generated, stranger)[1]["replica-agreement"]
     assert found.verdict == "inconclusive" and "lacks the events before it" in found.summary

@@ -7,25 +7,25 @@ import pytest
 import trainquake
 from support import JOBS, events
 from trainquake import Expect, Freeze, HostLoss, Job, Kill, RaiseException, Scenario
-from trainquake.actors.attempts import Attempts, incarnation_in
 from trainquake.history import events as ev
+from trainquake.host.monarch.attempts import Attempts, attempt_in
 
 PATIENT = {"heartbeat": "2s", "collective": "3s", "join": "4s", "quorum": "4m", "start": "3m"}
 EXPECT = Expect(skip=["loss-parity"], max_recovery="2m", max_stall="30s")
 
 
-def test_only_the_first_report_of_the_present_incarnation_leads_to_a_restart():
-    attempts = Attempts(replica=1, in_place=1)
+def test_only_the_first_report_of_the_present_attempt_leads_to_a_restart():
+    attempts = Attempts(component=1, in_place=1)
     first = attempts.begin()
-    assert [attempts.is_news(incarnation_in(f"<Trainer {first}{{'gpus': 0/2}}>")) for _ in range(3)] == [
+    assert [attempts.is_news(attempt_in(f"<Trainer {first}{{'gpus': 0/2}}>")) for _ in range(3)] == [
         True,
         False,
         False,
     ]
     second = attempts.begin()
-    assert not attempts.is_news(incarnation_in(f"{first}-late")) and not attempts.used_up
-    assert attempts.is_news(incarnation_in(f"{second}-x")) and attempts.used_up
-    assert incarnation_in("logger-abc failed") is None
+    assert not attempts.is_news(attempt_in(f"{first}-late")) and not attempts.used_up
+    assert attempts.is_news(attempt_in(f"{second}-x")) and attempts.used_up
+    assert attempt_in("logger-abc failed") is None
 
 
 @pytest.mark.slow
@@ -52,10 +52,10 @@ def test_a_kill_an_exception_a_freeze_a_lost_host_and_a_dead_lighthouse(tmp_path
     # One restart for each fault, however many reports Monarch made of it.
     reports = events(run, ev.Noticed)
     assert sum(report.acted for report in reports) == 5 < len(reports)
-    assert sum(each.incarnation > 0 for each in events(run, ev.Spawned)) == 5
+    assert sum(each.attempt > 0 for each in events(run, ev.Spawned)) == 5
     (escalated,) = events(run, ev.Escalated)
     by_kind = {fault.kind: fault for fault in run.faults if fault.target != "lighthouse"}
-    assert f"replica:{escalated.replica}" == by_kind["host-loss"].victim
+    assert f"replica:{escalated.component}" == by_kind["host-loss"].victim
     for kind in ("freeze", "host-loss"):
         assert 4 < by_kind[kind].recovery.noticed_after < 40
     assert by_kind["kill"].recovery.phases["detect"] == pytest.approx(by_kind["kill"].recovery.noticed_after)

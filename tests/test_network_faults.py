@@ -26,14 +26,14 @@ def lab():
     made = Lab()
     yield made
     made.close()
-    assert not [message for message in made.heard if message.get("type") == "gap"]
+    assert not [message for message in made.events if message.get("type") == "gap"]
 
 
 def test_a_partition_cuts_only_whom_it_names(lab):
-    hit = lab.inject(Partition(duration=LASTS, **AIM))
+    injection = lab.inject(Partition(duration=LASTS, **AIM))
     assert lab.ping(1, wait=SILENCE) == []
     assert len(lab.ping(2)) == 5
-    assert lab.event("fault-ended", hit)["proof"] == "in all: 5"
+    assert lab.event("fault-ended", injection)["proof"] == "in all: 5"
     assert len(lab.ping(1)) == 5
 
 
@@ -47,9 +47,9 @@ def test_a_one_way_partition(lab, direction, arrives):
 
 
 def test_a_flapping_partition_comes_and_goes(lab):
-    hit = lab.inject(Partition(flap="100ms", duration="forever", **AIM))
+    injection = lab.inject(Partition(flap="100ms", duration="forever", **AIM))
     assert 50 < len(lab.ping(1, count=300, wait=SILENCE)) < 250
-    lab.event("fault-landed", hit)
+    lab.event("fault-landed", injection)
 
 
 def test_a_fault_that_meets_no_packet_has_not_landed(lab):
@@ -60,37 +60,37 @@ def test_a_fault_that_meets_no_packet_has_not_landed(lab):
 
 
 def test_packet_loss_drops_its_share(lab):
-    hit = lab.inject(PacketLoss(loss="30%", direction="inbound", duration=LASTS, **AIM))
+    injection = lab.inject(PacketLoss(loss="30%", direction="inbound", duration=LASTS, **AIM))
     returned = len(lab.ping(1, count=300, wait=0.5))
     # Six standard deviations either way.
     assert 162 < returned < 258
-    assert lab.event("fault-ended", hit)["proof"] == f"in all: {300 - returned}"
+    assert lab.event("fault-ended", injection)["proof"] == f"in all: {300 - returned}"
     assert len(lab.ping(1, count=50)) == 50
 
 
 def test_latency_delays_each_direction_with_jitter(lab):
-    hit = lab.inject(Latency(delay="100ms", jitter="50ms", duration=LASTS, **AIM))
+    injection = lab.inject(Latency(delay="100ms", jitter="50ms", duration=LASTS, **AIM))
     trips = lab.ping(1, count=40)
     assert len(trips) == 40
     assert min(trips) >= 0.1
     assert statistics.median(trips) > 0.19
     assert max(trips) - min(trips) > 0.01
-    assert "a round trip took" in lab.event("fault-landed", hit)["proof"]
-    lab.event("fault-ended", hit)
+    assert "a round trip took" in lab.event("fault-landed", injection)["proof"]
+    lab.event("fault-ended", injection)
     assert min(lab.ping(1)) < 0.1
 
 
 def test_bandwidth_caps_a_transfer(lab):
-    hit = lab.inject(Bandwidth(rate="8Mbit", duration=LASTS, **AIM))
+    injection = lab.inject(Bandwidth(rate="8Mbit", duration=LASTS, **AIM))
     assert lab.upload(1_000_000) >= 1
-    lab.event("fault-ended", hit)
+    lab.event("fault-ended", injection)
     assert lab.upload(10_000_000) < 10
 
 
 def test_link_down_cuts_everything(lab):
-    hit = lab.inject(LinkDown(duration=0.2, **AIM))
-    assert "Network is unreachable" in lab.event("fault-landed", hit)["proof"]
-    lab.event("fault-ended", hit)
+    injection = lab.inject(LinkDown(duration=0.2, **AIM))
+    assert "Network is unreachable" in lab.event("fault-landed", injection)["proof"]
+    lab.event("fault-ended", injection)
     eventually(lambda: len(lab.ping(1, wait=SILENCE)) == 5)
     # On a busy machine, one that ends could do so before the pings have begun.
     lab.inject(LinkDown(duration="forever", **AIM))
@@ -111,11 +111,11 @@ def test_a_reset_aborts_both_ends_of_the_named_connections_only(lab):
             client.stdout.readline()
         # The server has accepted those by the time it has served a later one.
         lab.upload(1)
-        hit = lab.inject(ConnectionReset(**AIM))
+        injection = lab.inject(ConnectionReset(**AIM))
         assert "ConnectionResetError" in clients[0].communicate(timeout=30)[1]
         eventually(lambda: "ConnectionAbortedError" in lab.output())
         assert clients[1].poll() is None
-        assert "seen closed: 1 of 1" in lab.event("fault-landed", hit)["proof"]
+        assert "seen closed: 1 of 1" in lab.event("fault-landed", injection)["proof"]
         assert lab.upload(1000) < 10
     finally:
         for client in clients:
@@ -130,7 +130,9 @@ def test_overlapping_faults_compose_and_end_one_by_one_even_if_their_target_dies
     lab.event("fault-landed", lab.inject(Kill(**AIM)))
     lab.spawn(SERVER)
     eventually(
-        lambda: any((each.get("hit") == short and "proof" in each) or "reason" in each for each in lab.heard)
+        lambda: any(
+            (each.get("injection") == short and "proof" in each) or "reason" in each for each in lab.events
+        )
     )
     assert lab.ping(1, wait=0.3) == []
     lab.event("fault-ended", long)

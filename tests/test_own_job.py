@@ -42,7 +42,7 @@ def test_a_plain_script_that_ends_by_itself(tmp_path):
     assert (fault["kind"], fault["target"], fault["landed"]) == ("kill", "replica:1", True)
     assert fault["recovery"]["restart"] == "cold"
     assert len(ElementTree.parse(tmp_path / "out" / "junit.xml").findall(".//testcase")) == 10
-    assert all(vote.inferred for vote in events(tmp_path / "out", ev.Vote))
+    assert all(vote.inferred for vote in events(tmp_path / "out", ev.StepEnded))
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_under_torchrun(tmp_path, flags):
     run = run_command(tmp_path, command, fault, replicas=2, steps=10, timeouts={"start": 200})
     run.assert_passed()
     assert run.checks["peer-heal"].figures["heals"] == ranks
-    assert run.checks["blast-radius"].summary.startswith("1 death")
+    assert run.checks["blast-radius"].summary.startswith("1 crash")
 
 
 @pytest.mark.slow
@@ -107,7 +107,7 @@ def test_what_a_command_is_given(tmp_path, monkeypatch):
     [
         (
             "print('last words'); raise KeyError('lr')",
-            "replica 0 died at start-up with exit status 1: KeyError: 'lr'",
+            "replica 0 crashed at start-up with exit status 1: KeyError: 'lr'",
         ),
         ("print('last words')", "replica 0 ended without using torchft"),
         ("print('last words'); import time; time.sleep(999)", "replica 0 built no torchft Manager within"),
@@ -166,7 +166,7 @@ def test_secrets_in_a_command_and_in_what_it_prints_are_not_stored(tmp_path):
 def test_a_wrapper_script_s_flags_and_variables_and_an_installed_file_key_the_cache(tmp_path):
     (installed := tmp_path / "site-packages").mkdir()
     (installed / "recipe.py").write_text("rate = 1")
-    script = "import recipe; from trainquake import probe; print(probe._observer._inputs.fingerprint())"
+    script = "import recipe, trainquake.host.probe as probe; print(probe._observer._inputs.fingerprint())"
     (tmp_path / "run.sh").write_text(f'. ./settings; exec python -c "{script}" $flags "$1"')
     numbers = itertools.count()
 
@@ -181,3 +181,11 @@ def test_a_wrapper_script_s_flags_and_variables_and_an_installed_file_key_the_ca
     assert first not in (fingerprint("flags=--lr=2"), fingerprint("flags=--lr=1; export LR=2"))
     (installed / "recipe.py").write_text("rate = 2")
     assert fingerprint("flags=--lr=1") != first
+
+
+@pytest.mark.parametrize("line", ["export PYTHONPATH=$PWD", "unset PYTHONPATH"])
+def test_a_wrapper_that_replaces_pythonpath_keeps_the_probe_and_its_own_path(tmp_path, line):
+    script = "import sys, trainquake.host.probe as p; print(p._observer is not None, sys.argv[1] in sys.path)"
+    (tmp_path / "run.sh").write_text(f'{line}; cd /; {sys.executable} -c "{script}" "$OLDPWD"')
+    run = run_command(tmp_path, ["bash", "run.sh"])
+    assert (run.folder / "logs/replica-0.0.log").read_text().split() == ["True", str("export" in line)]

@@ -1,27 +1,13 @@
 """The installed package works away from the checkout, and its host side needs only the standard library."""
 
 import json
-import os
 import subprocess
 import sys
-import sysconfig
 
 import pytest
 
 import trainquake
-from support import ROOT
-
-
-def install(tmp_path, requirement):
-    """Into a new environment, which borrows this one's dependencies but not its editable trainquake."""
-    venv = tmp_path / "venv"
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    (packages,) = venv.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    flags = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"]
-    subprocess.run([venv / "bin" / "python", "-m", "pip", "install", *flags, requirement], check=True)
-    (tmp_path / "empty").mkdir()
-    return venv / "bin" / "trainquake"
+from support import ROOT, install
 
 
 @pytest.mark.soak
@@ -47,15 +33,6 @@ def test_a_git_install_has_the_ready_scenarios(tmp_path):
     command = install(tmp_path, f"git+file://{ROOT}")
     shown = subprocess.check_output([command, "plan", "rccl-every-180s", "--json"], cwd=tmp_path / "empty")
     assert json.loads(shown)["folder"].startswith(str(tmp_path / "venv"))
-
-
-def test_the_host_side_imports_with_no_packages_installed():
-    modules = "trainquake.agent.main, trainquake.agent.shepherd, trainquake.probe.observer"
-    script = f"import {modules}; trainquake.record(loss=1)"
-    done = subprocess.run(
-        [sys.executable, "-S", "-c", script], env={**os.environ, "PYTHONPATH": ROOT / "harness"}
-    )
-    assert done.returncode == 0
 
 
 def test_every_public_name_loads():

@@ -13,13 +13,13 @@ from playwright.sync_api import sync_playwright
 
 from histories import Model
 from support import ROOT, cli
-from trainquake.checks.story import HostResult
-from trainquake.comparison import compare
+from trainquake.checks.facts import HostResult
 from trainquake.history import events as ev
 from trainquake.history.store import write_json
-from trainquake.render import html, markdown, trace
-from trainquake.render.invocation import JudgedRun
-from trainquake.render.invocation import TestRecord as Record
+from trainquake.report import html, markdown, trace
+from trainquake.report.invocation import JudgedRun
+from trainquake.report.invocation import TestRecord as Record
+from trainquake.report.trends import compare
 
 sys.path.append(str(ROOT / "benchmarks"))
 from generated import generate
@@ -85,7 +85,7 @@ def page_of(model):
 def test_a_failure_is_told_on_the_first_screen_and_its_text_stays_text(show, policy):
     page = show(page_of(failing()), policy)
     lead = page.locator("#lead")
-    assert "replica 1 died at step 31" in lead.inner_text() and "<script>" in lead.inner_text()
+    assert "replica 1 crashed at step 31" in lead.inner_text() and "<script>" in lead.inner_text()
     assert lead.bounding_box()["y"] < 200 and page.title().startswith("fail")
     assert page.locator("img").count() == 0 and page.locator("script").count() == 1
     for part in (
@@ -231,3 +231,60 @@ def test_compare_plots_the_nights_names_what_changed_and_exits_1(show, tmp_path)
         == 0
     )
     assert cli("compare", tmp_path / "nights/0").returncode == 2
+
+
+def began_again():
+    """The survivors crash too, and stay down for 2 s."""
+    model = Model().train(30).kill(2).die(0, code=1).die(1, code=1).wait(2)
+    return model.start(0).start(1).start(2).train(20)
+
+
+def test_a_crashed_replica_is_drawn_as_down_and_the_steps_before_a_restart_are_drawn(show):
+    page = show(page_of(began_again().end()))
+    down = page.locator("#lanes rect.down")
+    assert down.count() == 2
+    down.first.hover()
+    assert "down for 2 s" in page.locator("#tip").inner_text()
+    for chart in ("#loss", "#participants", "#throughput"):
+        before = page.locator(f"{chart} .discarded").bounding_box()
+        assert before["width"] > 200 and before["x"] < down.first.bounding_box()["x"] - 200, chart
+
+
+def test_held_out_losses_above_the_training_loss_keep_their_heights(show):
+    model = Model()
+    for loss in (40.0, 30.0, 20.0):
+        model.train(10).add(ev.HeldOut, 0, loss=loss)
+    dots = show(page_of(model.end()), JENKINS).locator("#loss path:has(title)")
+    first, second, third = (each.bounding_box()["y"] for each in dots.all())
+    assert second - first == pytest.approx(third - second, abs=1) and second - first > 30
+
+
+def test_one_cause_is_told_once(show):
+    model = Model().end("start-failed")
+    rows = show(page_of(model)).locator("#checks tr")
+    assert rows.count() == 1 and "faults-landed" in rows.inner_text() and "peer-heal" in rows.inner_text()
+    assert markdown.for_run(model.result()).count("| inconclusive |") == 1
+
+
+def test_stacks_saves_and_state_differences_are_shown_and_stay_text(show):
+    model = Model(max_stall=1).train(10)
+    model.add(ev.Layout, 0, id=1, parts=())
+    model.add(ev.Saved, 0, step=10, file="ck-N.pt", path="/x/ck-10.pt", seconds=0.05, held=ev.Held(1, ""))
+    model.train(5)
+    model.events[-1].state = ev.State("other", "o15", model.events[-1].state.learning_rates)
+    model.wait(5).add(ev.StacksWanted, number=0)
+    model.add(
+        ev.Stacks, 1, number=0, state="holds-gil", frames=(ev.Frame("/x/train.py", 7, "load", HOSTILE),)
+    )
+    for replica in (0, 2):
+        frames = (ev.Frame("/x/torchft/manager.py", 9, "wait_quorum"), ev.Frame("/x/train.py", 20, "main"))
+        model.add(ev.Stacks, replica, number=0, state="running", frames=frames)
+    page = show(page_of(model.end("stalled")))
+    assert "wait for replica 1 holding the GIL at train.py:7" in page.locator(".advice").inner_text()
+    assert [each.inner_text().partition(":")[0] for each in page.locator(".stack summary").all()] == [
+        "replica 1",
+        "replica 0, replica 2",
+    ]
+    assert "<script>" in page.locator(".stack pre").first.inner_text() and not page.locator("img").count()
+    assert "ck-10.pt" in page.locator("#saves").inner_text() and page.locator("#lanes rect.save").count() == 1
+    assert "replica 2 differs" in page.locator("#differences").inner_text()

@@ -6,7 +6,7 @@ import pytest
 
 from support import events, failed, verdicts
 from trainquake import BitFlip, CollectiveAbort, Freeze, GilHold, Kill, Partition, open_run
-from trainquake.history.events import Digest, Healed, Quorum
+from trainquake.history.events import Digest, Healed, StepStarted
 
 KILL = Kill(target="replica:2", at_step=6, phase="before-allreduce")
 
@@ -23,7 +23,9 @@ def test_the_healthy_twin_passes_every_check_with_batch_norm(quake, sync):
     run = quake(KILL, sync=sync, options={"batch_norm": True}, parity=sync == "ddp", steps=25)
     run.assert_passed()
     skipped = {name for name, verdict in verdicts(run).items() if verdict == "skipped"}
-    assert skipped - {"exact-replay", "resume-parity"} == (set() if sync == "ddp" else {"loss-parity"})
+    assert skipped - {"exact-replay", "resume-parity", "lost-work"} == (
+        set() if sync == "ddp" else {"loss-parity"}
+    )
     assert verdicts(open_run(run.folder)) == verdicts(run)
 
 
@@ -50,7 +52,7 @@ def test_stock_ddp_kills_the_survivors_and_the_job_begins_again(quake):
     run = quake(KILL, bug="stock-ddp")
     assert failed(run) >= {"quorum-continuity", "blast-radius"}
     assert re.match(
-        r"replicas 0 and 1 died at step 6, [\d.]+ m?s after kill\(replica:2, before-allreduce\): "
+        r"replicas 0 and 1 crashed at step 6, [\d.]+ m?s after kill\(replica:2, before-allreduce\): "
         r"AssertionError in torchft/ddp.py:\d+; the job began again at step 0",
         run.summary,
     )
@@ -59,7 +61,9 @@ def test_stock_ddp_kills_the_survivors_and_the_job_begins_again(quake):
 def test_an_unsaved_scheduler_breaks_agreement_under_ddp_at_the_step_after_the_heal(quake):
     run = quake(KILL, bug="unsaved-scheduler")
     (healed,) = events(run, Healed)
-    heal_step = [each for each in events(run, Quorum) if each.donor and each.t < healed.t][-1].max_step + 1
+    heal_step = [each for each in events(run, StepStarted) if each.peer and each.t < healed.t][
+        -1
+    ].max_step + 1
     run.assert_fails(
         "replica-agreement", match=rf"replica 2 differs from 0 and 1 from step {heal_step + 1} on"
     )
@@ -100,7 +104,7 @@ def test_a_restart_from_step_0_fails_although_its_loss_matches(quake):
 
 def test_an_optimizer_step_after_a_refused_commit_fails(quake):
     run = quake(CollectiveAbort(target="replica:1", at_step=6), bug="steps-anyway")
-    run.assert_fails("replica-agreement", match="stepped its optimizer after step [67] was refused")
+    run.assert_fails("replica-agreement", match="stepped its optimizer after step [67] was aborted")
 
 
 @pytest.mark.slow
@@ -124,7 +128,7 @@ def test_a_commit_with_too_few_participants_fails(quake):
 
 def test_a_bystander_that_exits_with_status_0_is_still_a_death(quake):
     run = quake(CollectiveAbort(target="replica:1", at_step=4), bug="quits-quietly", steps=20)
-    run.assert_fails("blast-radius", match="replica 0 died .* exit status 0 while the job went on")
+    run.assert_fails("blast-radius", match="replica 0 crashed .* exit status 0 while the job went on")
 
 
 @pytest.mark.parametrize(("bug", "message"), [("shuffled-labels", "left the baseline's"), ("nan", "NaN")])
@@ -155,7 +159,7 @@ def test_a_fault_that_never_fires_is_inconclusive(quake):
     run = quake(Freeze(target="replica:1", at_step=3, phase="sending-checkpoint"), Kill(at_step=5000))
     assert run.verdict == "inconclusive"
     assert [fault.landed for fault in run.faults] == [False, False]
-    run.assert_inconclusive("faults-landed", match="never reached sending-checkpoint")
+    run.assert_inconclusive("faults-landed", match="never reached sending-to-peer")
     with pytest.raises(AssertionError, match="never fired"):
         run.assert_quorum_continuity()
 
@@ -168,7 +172,9 @@ def test_a_job_that_hangs_ends_with_the_cause_and_its_log(quake):
 
 def test_a_replica_that_heals_at_every_step_fails_and_the_run_ends(quake):
     run = quake(bug="always-refuses", expect={"max_recovery": 1})
-    run.assert_fails("quorum-continuity", match=r"replica 1 is alive, .* healed \d+ times in vain")
+    run.assert_fails(
+        "quorum-continuity", match=r"replica 1 is alive, .* healed \d+ times, and never caught up"
+    )
 
 
 def test_a_flipped_parameter_fails_agreement_at_its_step(quake):

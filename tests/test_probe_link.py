@@ -8,9 +8,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from trainquake.probe.encoding import quickest_encoder
-from trainquake.probe.link import Guard
-from trainquake.wire import encode
+from trainquake.host.probe.encoding import quickest_encoder
+from trainquake.host.probe.link import Guard
+from trainquake.host.protocol.connection import encode
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT
 from trainquake import load_profile, load_scenario
 from trainquake.backends import docker, pods, slurm_commands
-from trainquake.doctor import TESTED
+from trainquake.explore.doctor.machine import TESTED
 from trainquake.scenario.plan import make_plan
 
 sys.path.append(str(ROOT / "containers/rehearsal"))
@@ -18,6 +18,14 @@ import workflow
 from plans import plan_the_suites
 
 PROFILES = ROOT / "containers/profiles"
+#: Only these need the kernel's mechanism.
+NETWORK_SKIPS = {
+    "mi300-slurm": [
+        "test_a_bad_network_only_slows_the_job",
+        "test_a_replica_that_is_cut_off_comes_back[ddp-link-down]",
+    ],
+    "mi355-kubernetes": [],
+}
 
 
 @pytest.fixture(scope="module")
@@ -26,17 +34,23 @@ def the_night():
 
 
 @pytest.mark.parametrize("path", sorted(PROFILES.glob("*.toml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_each_suite_test_plans_with_no_warning_or_says_why_it_skips(path, monkeypatch):
     monkeypatch.setenv("SKYPILOT_NODE_IPS", "10.0.0.1\n10.0.0.2")
     tests = plan_the_suites(path)
     assert {each.test: each.error for each in tests if each.error} == {}
     planned = {each.test: each.plan for each in tests if each.plan}
     assert len(planned) > len(tests) / 2
+    skipped = sorted(
+        each.test.partition("::")[2] for each in tests if each.skipped and "test_network" in each.test
+    )
+    assert skipped == NETWORK_SKIPS.get(path.stem, skipped)
     assert {
         name: plan.warnings for name, plan in planned.items() if plan.warnings and "defect" not in name
     } == {}
 
 
+@pytest.mark.slow
 def test_a_profile_with_too_few_gpus_or_too_little_patience_is_caught(tmp_path):
     text = (PROFILES / "mi300-docker.toml").read_text().replace("gpus = 8", "gpus = 6")
     (path := tmp_path / "profile.toml").write_text(text + '[job.monarch]\npatience = "10s"\n')

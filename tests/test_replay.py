@@ -10,10 +10,10 @@ import trainquake
 from histories import Model
 from support import JOBS, TIMEOUTS
 from trainquake import BadInput, BitFlip, CollectiveError, Expect, Job, Kill, Scenario, open_run
+from trainquake.controller.replay import feed, process, replayer
+from trainquake.controller.replay.script import Script, rounds_of
 from trainquake.history import events as ev
-from trainquake.replay import TOLERANCE, feed, process
-from trainquake.replay.script import Script, rounds_of
-from trainquake.runner import replaying
+from trainquake.host.replay import TOLERANCE
 from trainquake.scenario.plan import make_plan
 
 
@@ -67,13 +67,13 @@ def test_the_first_step_is_scaled_wrongly_on_all_replicas_alike(llama, sync):
     run = llama(sync=sync, options={"without": ["first-step-scale"]}, steps=4)
     run.assert_replica_agreement()
     run.assert_fails("exact-replay", match="^at step 1 ")
-    assert "averaged over replica 0; torchft divided by 3" in run.checks["exact-replay"].evidence[0]
+    assert "averaged over replica 0; the job divided by 3" in run.checks["exact-replay"].evidence[0]
 
 
 @pytest.mark.slow
 def test_what_is_replayed_beside_the_job_counts_only_if_the_run_ends_so(llama, tmp_path, monkeypatch):
     run = llama(steps=None, duration="2s")
-    subject = replaying._subject(make_plan(Scenario(job=Job(options={"layers": 1}))), "ddp")
+    subject = replayer._subject(make_plan(Scenario(job=Job(options={"layers": 1}))), "ddp")
     script, answer = tmp_path / "script", tmp_path / "answer"
     argv = ["replay", str(run.folder), str(script), str(answer), msgspec.json.encode(subject).decode()]
     monkeypatch.setattr(sys, "argv", argv)
@@ -113,7 +113,7 @@ def test_a_round_that_failed_before_its_allreduce_is_replayed_too(llama):
     second = Kill(target="healer", phase="reconfigure", at_step=1, when="trouble")
     run = llama(Kill(target="replica:1", at_step=3), second, sync="diloco")
     rounds = [each for rank in run._timeline.records.ranks for each in rank.rounds if each.contribution]
-    assert any(not each.contribution.counts and not each.quorum.donor for each in rounds)
+    assert any(not each.contribution.counts and not each.started.peer for each in rounds)
     run.assert_exact_replay()
 
 
@@ -141,7 +141,7 @@ def test_parameter_groups_may_be_in_any_order(tmp_path, sync):
 
 def test_a_replay_that_hangs_is_inconclusive(tmp_path, monkeypatch):
     (tmp_path / "hangs.py").write_text("import time; time.sleep(600)")
-    monkeypatch.setattr(replaying, "_TIME_TO_START", 0)
+    monkeypatch.setattr(replayer, "_TIME_TO_START", 0)
     job = Job(replicas=1, steps=2, options={"layers": 1})
     expect = Expect(replay=f"{tmp_path}/hangs.py:f", skip=["loss-parity"])
     run = trainquake.run(Scenario(job=job, expect=expect), out=tmp_path / "run")
@@ -160,15 +160,15 @@ def test_a_replay_that_is_not_there_is_refused(tmp_path):
 
 
 def with_samples(model, position):
-    """Gives each contribution four ids, from `position(replica, incarnation, how many it has sent, step)`."""
+    """Gives each contribution four ids, from `position(replica, attempt, how many it has sent, step)`."""
     sent, step = {}, {}
     for event in model.end().events:
-        life = getattr(event, "replica", None), getattr(event, "incarnation", None)
-        if isinstance(event, ev.Quorum):
-            step[life] = event.max_step
+        replica_id = getattr(event, "replica", None), getattr(event, "attempt", None)
+        if isinstance(event, ev.StepStarted):
+            step[replica_id] = event.max_step
         elif isinstance(event, ev.Contribution):
-            sent[life] = sent.get(life, -1) + 1
-            first = position(*life, sent[life], step[life])
+            sent[replica_id] = sent.get(replica_id, -1) + 1
+            first = position(*replica_id, sent[replica_id], step[replica_id])
             event.samples = tuple(range(4 * first, 4 * first + 4))
     return model.check("data-accounting")
 
@@ -179,7 +179,7 @@ def faulted(**expect):
 
 def test_samples_are_counted_by_replica_and_by_fault():
     found = with_samples(
-        faulted(), lambda replica, incarnation, sent, step: 1000 * replica + 100 * incarnation + sent
+        faulted(), lambda replica, attempt, sent, step: 1000 * replica + 100 * attempt + sent
     )
     assert found.verdict == "pass"
     assert found.figures["by_replica"]["0"] == {"trained": 88, "repeated": 0, "dropped": 4}
@@ -187,7 +187,7 @@ def test_samples_are_counted_by_replica_and_by_fault():
     assert found.figures["by_fault"] == {"kill(replica:2) at step 11": {"dropped": 12}}
     strict = with_samples(
         faulted(max_dropped="1%"),
-        lambda replica, incarnation, sent, step: 1000 * replica + 100 * incarnation + sent,
+        lambda replica, attempt, sent, step: 1000 * replica + 100 * attempt + sent,
     )
     assert "12 samples were dropped" in strict.summary and strict.verdict == "fail"
 
@@ -202,12 +202,12 @@ def test_samples_are_counted_by_replica_and_by_fault():
         (lambda replica, _, sent, step: 3 * ((step - 1) % 10) + replica, "pass", "over 3 epochs"),
         (lambda replica, _, sent, step: replica, "fail", "from step 2 on replica 0"),
         (
-            lambda replica, life, sent, step: 3 * (sent if life and sent > 1 else step) + replica,
+            lambda replica, replica_id, sent, step: 3 * (sent if replica_id and sent > 1 else step) + replica,
             "fail",
             "on replica 2",
         ),
         (
-            lambda replica, life, sent, step: 3 * (sent if life else (step - 1) % 12) + replica,
+            lambda replica, replica_id, sent, step: 3 * (sent if replica_id else (step - 1) % 12) + replica,
             "pass",
             "over 2 epochs",
         ),

@@ -14,10 +14,10 @@ import torch
 from support import CLI, cli, events, eventually
 from trainquake import BitFlip, Kill
 from trainquake.history import events as ev
-from trainquake.probe import digest
-from trainquake.probe.commits import Commits
-from trainquake.probe.parts import of_tensors
-from trainquake.probe.readings import Readings
+from trainquake.host.probe import digest
+from trainquake.host.probe.commits import Commits
+from trainquake.host.probe.parts import of_tensors
+from trainquake.host.probe.readings import Readings
 
 
 def test_sampled_digests_still_catch_a_divergence_and_follow_each_heal(quake):
@@ -38,11 +38,11 @@ def test_a_digest_on_a_device_is_read_off_the_trainer_s_thread(monkeypatch):
         event=lambda kind, **fields: kind == "digest" and sent.append(fields), guard=contextlib.nullcontext()
     )
     weights = torch.arange(5000.0)
-    optimizers = SimpleNamespace(outer=(), rates=list)
+    optimizers = SimpleNamespace(outer=(), learning_rates=list)
     held = [of_tensors("model", [("weight", weights)])]
     inventory = SimpleNamespace(optimizers=optimizers, parts=lambda _: held, changed_by_forward=())
     Commits(link, Readings(link, inventory)).report(7, 1, None)
-    before = digest.Digest([weights.clone()])
+    before = digest.TensorDigest([weights.clone()])
     weights += 1
     eventually(lambda: sent)
     assert threading.current_thread() not in readers
@@ -64,7 +64,7 @@ def test_a_controller_that_is_stopped_for_a_while_slows_no_rank_and_loses_nothin
         time.sleep(5)
         controller.send_signal(signal.SIGCONT)
         assert controller.wait(120) == 0
-    votes = [vote for vote in events(tmp_path / "out", ev.Vote) if vote.replica == 0]
+    votes = [vote for vote in events(tmp_path / "out", ev.StepEnded) if vote.replica == 0]
     assert [vote.step for vote in votes] == list(range(1, len(votes) + 1))
     assert max(b.t - a.t for a, b in itertools.pairwise(votes)) < 4
 

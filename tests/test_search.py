@@ -21,13 +21,13 @@ from trainquake import (
     Scenario,
     load_scenario,
 )
-from trainquake.runner.rerun import plan_to_repeat
-from trainquake.runner.run import carry_out
+from trainquake.controller.rerun import plan_to_repeat
+from trainquake.controller.running import carry_out
+from trainquake.explore.search.coverage import Coverage
+from trainquake.explore.search.searcher import Searcher
+from trainquake.explore.search.shrinking import shrink
+from trainquake.explore.search.space import Space
 from trainquake.scenario.plan import make_plan
-from trainquake.search.coverage import Coverage
-from trainquake.search.searcher import Searcher
-from trainquake.search.shrinking import shrink
-from trainquake.search.space import Space
 from trainquake.strategies import fault_plans
 
 DEADLY = {"kill", "terminate", "segfault", "exit", "exception", "oom", "host-loss"}
@@ -40,7 +40,7 @@ def test_every_plan_is_valid_and_leaves_a_copy_of_the_weights(data, replicas, or
     make_plan(Scenario(job=job, faults=faults))
     assert "bit-flip" not in {fault.kind for fault in faults}
     for first, second in zip(faults, [*faults[1:], None], strict=True):
-        together = [first, second] if second and second.when == "trouble" else [first]
+        together = [first, second] if second and second.condition == "during-recovery" else [first]
         lost = {fault.target for fault in together if fault.kind in DEADLY} - {"lighthouse", "healer"}
         assert len(lost) < replicas and not (lost and orchestrator == "none")
         if first.lasts == float("inf"):
@@ -83,13 +83,14 @@ def test_shrinking_keeps_the_two_faults_that_matter_and_makes_them_simple():
             each.target == "replica:1" for each in faults
         )
 
-    best = shrink([noise[0], cause[:1], *noise[1:], cause[1:]], fails, last_replica=2)
+    best = shrink([noise[0], cause[:1], *noise[1:], cause[1:]], fails, Job(replicas=3))
     assert [fault.label() for fault in best] == [
         "latency(replica:0, before-commit)",
         "kill(replica:1, before-quorum)",
     ]
 
 
+@pytest.mark.slow
 def test_faults_wait_for_calm_and_for_trouble(quake):
     run = quake(
         # Inside the allreduce, a freeze can make a second replica refuse the step and heal.
@@ -113,7 +114,7 @@ def test_a_fault_whose_trouble_never_comes_holds_up_no_other(quake):
         CollectiveError(at_step=1, when="calm"),
     ]
     run = quake(*faults, steps=4)
-    run.assert_inconclusive("faults-landed", match="the trouble was over first")
+    run.assert_inconclusive("faults-landed", match="had recovered from the fault above before")
     assert [fault.landed for fault in run.faults] == [True, True, False]
 
 

@@ -19,7 +19,7 @@ from trainquake import (
     Scenario,
     load_profile,
 )
-from trainquake.orchestrators.monarch import timeout_variables
+from trainquake.controller.orchestrators.monarch import timeout_variables
 from trainquake.scenario.plan import Plan, make_plan
 
 

@@ -10,9 +10,9 @@ import pytest
 import trainquake
 from support import JOBS, ROOT, events, verdicts
 from trainquake import BadInput, Expect, HostLoss, Job, Kill, Profile, Scenario, load_profile
+from trainquake.controller.titan_log import baseline_from
 from trainquake.history import events as ev
 from trainquake.history.timeline import Timeline
-from trainquake.runner.titan_log import baseline_from
 from trainquake.scenario.plan import make_plan
 
 STACK = load_profile(ROOT / "containers/profiles/cpu-stack.toml")
@@ -88,7 +88,7 @@ def test_checkpoint_restart_resumes_from_titan_s_own_checkpoint(tmp_path):
         tmp_path, KILL, orchestrator="checkpoint-restart", checkpoint_every=2, steps=8, expect=NO_BASELINE
     )
     run.assert_passed()
-    assert [each.step for each in events(run, ev.Ready) if each.incarnation] == [2] * 4
+    assert [each.step for each in events(run, ev.Ready) if each.attempt] == [2] * 4
     assert any("layers" in read.parts for read in run.disk_reads)
     run.assert_resume_parity()
     assert "1 redone step gave the same bits" in run.checks["resume-parity"].summary
@@ -98,7 +98,7 @@ def test_checkpoint_restart_resumes_from_titan_s_own_checkpoint(tmp_path):
 def test_a_config_and_flags_of_one_s_own(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from pathlib import Path\nfrom types import SimpleNamespace\n"
-        "from trainquake.workloads.titan.configs import llama3\n"
+        "from trainquake.host.workloads.titan.configs import llama3\n"
         "def tiny():\n"
         "    given = dict.fromkeys('tokenizer data batch context lr warmup'.split())\n"
         "    return llama3(SimpleNamespace(size='debug', layers=1, **given), Path(__file__).parent)\n"
@@ -108,7 +108,7 @@ def test_a_config_and_flags_of_one_s_own(tmp_path):
     job = Job(workload="titan", replicas=2, ranks_per_replica=1, steps=4, options=options, env=env)
     run = trainquake.run(Scenario(job=job, expect=NO_BASELINE), out=tmp_path / "run")
     run.assert_passed()
-    assert events(run, ev.Vote)[0].rates == pytest.approx((1e-3 / 4,))
+    assert events(run, ev.StepEnded)[0].learning_rates == pytest.approx((1e-3 / 4,))
 
 
 @pytest.mark.soak
@@ -116,7 +116,7 @@ def test_llama_3_8b_builds_unfused_for_eight_ranks(tmp_path):
     """On the meta device, which needs no memory. It has never trained."""
     script = """
 import os, sys, torch, pathlib, types
-from trainquake.workloads.titan import configs, cpu, workarounds
+from trainquake.host.workloads.titan import configs, cpu, workarounds
 cpu.adapt_imports()
 os.environ["REPLICA_GROUP_ID"] = "3"
 config = configs.config_for(types.SimpleNamespace(**eval(sys.argv[1])), pathlib.Path(sys.argv[2]))
@@ -172,8 +172,8 @@ def with_a_slow_first_pass(tmp_path, *without):
     )
     profile = Profile(job=Job(workload="titan"), expect=STACK.expect)
     run = trainquake.run(scenario, out=tmp_path / "run", profile=profile)
-    back = next(each.t for each in events(run, ev.Ready) if each.incarnation)
-    return run, [vote for vote in events(run, ev.Vote) if vote.t > back and not vote.committed]
+    back = next(each.t for each in events(run, ev.Ready) if each.attempt)
+    return run, [vote for vote in events(run, ev.StepEnded) if vote.t > back and not vote.committed]
 
 
 @pytest.mark.slow
@@ -181,7 +181,7 @@ def test_nobody_waits_for_a_restart_to_compile_or_for_one_donor_at_step_0(tmp_pa
     run, refused = with_a_slow_first_pass(tmp_path)
     run.assert_passed()
     assert not refused
-    assert [(each.replica, each.incarnation) for each in events(run, ev.Healed)] == [(1, 1)]
+    assert [(each.replica, each.attempt) for each in events(run, ev.Healed)] == [(1, 1)]
     assert "locks: 300.0 300.0" in (run.folder / "logs/replica-0.0.rank-0.log").read_text()
 
 
@@ -189,7 +189,7 @@ def test_nobody_waits_for_a_restart_to_compile_or_for_one_donor_at_step_0(tmp_pa
 def test_without_their_workarounds_they_do(tmp_path):
     run, refused = with_a_slow_first_pass(tmp_path, "titan-late-compile", "titan-init-sync")
     assert refused
-    assert [each.replica for each in events(run, ev.Healed) if not each.incarnation] == [1]
+    assert [each.replica for each in events(run, ev.Healed) if not each.attempt] == [1]
 
 
 @pytest.mark.soak
@@ -206,7 +206,7 @@ def test_the_first_pass_leaves_no_trace(tmp_path):
 @pytest.mark.soak
 def test_without_its_workaround_torchtitan_s_default_backend_does_not_start(tmp_path):
     run = on_the_stack(tmp_path, orchestrator="none", options={"layers": 1, "without": ["titan-spmd-types"]})
-    assert run.verdict == "inconclusive" and "died at start-up" in run.summary
+    assert run.verdict == "inconclusive" and "crashed at start-up" in run.summary
 
 
 def line(step, loss, colour=False):

@@ -14,10 +14,10 @@ import torchft
 import trainquake
 from support import JOBS, ROOT, events
 from trainquake import Job, Scenario
-from trainquake.agent.host import versions
 from trainquake.history import events as ev
-from trainquake.probe import torchft_names
-from trainquake.probe.torchft_names import NotUnderstood, imported, instance, unknown_names
+from trainquake.host.adapters.torchft import names
+from trainquake.host.adapters.torchft.names import NotUnderstood, imported, instance, unknown_names
+from trainquake.host.system.machine import versions
 
 #: A run that waited for any of these would fail its test by its summary.
 PATIENT = {"start": "20m"}
@@ -27,12 +27,12 @@ def test_the_installed_torchft_has_every_name():
     assert unknown_names() == []
 
 
-@pytest.mark.parametrize("kind", [name for name in torchft_names._PLACES if "Client" not in name])
+@pytest.mark.parametrize("kind", [name for name in names._PLACES if "Client" not in name])
 def test_the_loss_of_any_declared_name_is_seen(kind, monkeypatch):
-    place = torchft_names._PLACES[kind]
-    needed = [each for each in torchft_names._IMPORTED[place].split() if not each.endswith("?")]
+    place = names._PLACES[kind]
+    needed = [each for each in names._IMPORTED[place].split() if not each.endswith("?")]
     with pytest.raises(NotUnderstood) as caught:
-        torchft_names.View(None, kind, torchft_names._IMPORTED[place])
+        names.View(None, kind, names._IMPORTED[place])
     # Every object has an __init__.
     assert len(caught.value.missing) == len(set(needed) - {"__init__"})
     module, _, member = place.partition(":")
@@ -76,7 +76,7 @@ def refused(tmp_path, **job):
     job = Job(replicas=1, steps=3, env={"PYTHONPATH": str(tmp_path / "site")}, timeouts=PATIENT, **job)
     run = trainquake.run(Scenario(job=job), out=tmp_path / "run")
     assert run.verdict == "inconclusive"
-    assert not [each for each in events(run, ev.Spawned) if each.incarnation]
+    assert not [each for each in events(run, ev.Spawned) if each.attempt]
     return run.summary
 
 

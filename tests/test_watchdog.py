@@ -1,11 +1,11 @@
-"""torch's NCCL watchdog: who is warned of it, and the way round it. tests/gpu has the real thing."""
+"""torch's NCCL watchdog: who is warned of it, and the workaround it. tests/gpu has the real thing."""
 
 import pytest
 
 import trainquake
 from support import JOBS
 from trainquake import Job, Scenario
-from trainquake.probe.watchdog import exposures
+from trainquake.host.adapters.torchft.watchdog import exposures
 
 SAFE = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
 

@@ -14,8 +14,8 @@ from typing import NamedTuple, NoReturn
 import pytest
 from workflow import ROOT
 
+from trainquake.controller.running import prepare
 from trainquake.pytest_plugin import fixture
-from trainquake.runner.run import prepare
 from trainquake.scenario.plan import Plan
 
 _planned: list[Plan] = []
@@ -29,10 +29,13 @@ class Planned(NamedTuple):
     error: str
 
 
-def plan_the_suites(profile: Path) -> list[Planned]:
+def plan_the_suites(profile: Path, suites: Path = ROOT / "suites") -> list[Planned]:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "plans.jsonl")
-        env = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "PLANS": str(out)}
+        env = os.environ | {
+            "PYTHONPATH": os.pathsep.join(map(str, (Path(__file__).parent, ROOT / "harness"))),
+            "PLANS": str(out),
+        }
         options = [
             "-p",
             "plans",
@@ -44,7 +47,7 @@ def plan_the_suites(profile: Path) -> list[Planned]:
             folder,
         ]
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", "suites", *options],
+            [sys.executable, "-m", "pytest", str(suites), *options],
             cwd=ROOT,
             env=env,
             capture_output=True,
@@ -62,7 +65,7 @@ def _keep(plan: Plan, *_: object) -> NoReturn:
 
 
 def pytest_configure() -> None:
-    vars(fixture).update(prepare=functools.partial(prepare, reach=False), carry_out=_keep)
+    vars(fixture).update(prepare=functools.partial(prepare, preflight=False), carry_out=_keep)
 
 
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:

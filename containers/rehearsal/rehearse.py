@@ -22,7 +22,7 @@ import tomli_w
 import workflow
 from workflow import ROOT
 
-from trainquake.runner import folders
+from trainquake.controller import folders
 from trainquake.scenario.base import merged
 
 SLURM_PROFILE = "containers/profiles/mi300-slurm.toml"
@@ -44,9 +44,13 @@ TESTS = {
 #: This cut makes Monarch restart the whole job, if its timeouts do not follow the profile's.
 SHORT_TEST = "waits_for_the_lighthouse[Partition]"
 SLURM_TEST = "kill_inside_the_step[ddp-replica:2]"
+#: On two cores, a campaign's 20 updates between syncs make a step of half a minute.
+PYTEST_OPTIONS = "-v --chaos-set=job.sync_every=5"
 
 
-def for_the_lab(real: dict[str, Any], lab: dict[str, Any], ranks: int) -> dict[str, Any]:
+def for_the_lab(
+    real: dict[str, Any], lab: dict[str, Any], ranks: int, one_baseline: bool = False
+) -> dict[str, Any]:
     """Everything that a rehearsal replaces in a profile."""
     backend = real["backend"]
     image = dict(lab)
@@ -58,10 +62,12 @@ def for_the_lab(real: dict[str, Any], lab: dict[str, Any], ranks: int) -> dict[s
     job = {"ranks_per_replica": ranks, "steps": 20, "sync_every": 2}
     profile = merged(real, {"device": "cpu", "time_scale": 10, backend: image, "job": job})
     profile["job"]["options"] = {"layers": 1}
+    # Each baseline takes as long as its run.
+    profile |= {"baseline_runs": 1} if one_baseline else {}
     return profile
 
 
-def make_workspace(profile: str, ranks: int) -> Path:
+def make_workspace(profile: str, ranks: int, one_baseline: bool) -> Path:
     """A checkout as the steps expect it, in which that profile is the lab's."""
     workspace = folders.new_folder(
         ROOT / folders.REPORTS, f"rehearsal-{os.environ['LAB']}-{folders.timestamp()}"
@@ -75,7 +81,7 @@ def make_workspace(profile: str, ranks: int) -> Path:
         tomllib.loads(path.read_text())
         for path in (ROOT / profile, Path(os.environ["LAB_HOME"], "image.toml"))
     )
-    (workspace / profile).write_text(tomli_w.dumps(for_the_lab(real, lab, ranks)))
+    (workspace / profile).write_text(tomli_w.dumps(for_the_lab(real, lab, ranks, one_baseline)))
     return workspace
 
 
@@ -103,7 +109,10 @@ def slurm_steps(tests: str) -> Iterator[dict[str, Any]]:
 def run_steps(steps: Iterator[dict[str, Any]], workspace: Path) -> list[str]:
     """As a runner does. Returns the names of those that failed."""
     failed: list[str] = []
-    env = os.environ | {"GITHUB_STEP_SUMMARY": str(workspace / "step-summary.md"), "PYTEST_ADDOPTS": "-v"}
+    env = os.environ | {
+        "GITHUB_STEP_SUMMARY": str(workspace / "step-summary.md"),
+        "PYTEST_ADDOPTS": PYTEST_OPTIONS,
+    }
     for step in steps:
         if failed and step.get("if") != "always()":
             continue
@@ -124,12 +133,12 @@ def main() -> None:
     if os.environ.get("LAB") == "docker":
         usual = SHORT_TEST if args.short else " or ".join(word for words in TESTS.values() for word in words)
         workspace, steps = (
-            make_workspace(workflow.profile(), args.ranks or 1),
+            make_workspace(workflow.profile(), args.ranks or 1, not args.short),
             nightly_steps(args.tests or usual),
         )
     elif os.environ.get("LAB") == "slurm":
         workspace, steps = (
-            make_workspace(SLURM_PROFILE, args.ranks or 2),
+            make_workspace(SLURM_PROFILE, args.ranks or 2, not args.short),
             slurm_steps(args.tests or SLURM_TEST),
         )
     else:

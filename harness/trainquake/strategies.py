@@ -7,10 +7,12 @@ from collections.abc import Collection
 from hypothesis import strategies as st
 
 from trainquake.errors import BadInput
+from trainquake.explore.search.space import Space
 from trainquake.scenario.faults import KINDS, Fault
+from trainquake.scenario.faults.base import PHASES
+from trainquake.scenario.faults.trigger import DURING_RECOVERY
 from trainquake.scenario.models import Job
 from trainquake.scenario.values import choose
-from trainquake.search.space import Space
 
 __all__ = ["fault_plans"]
 
@@ -20,8 +22,10 @@ def fault_plans(
 ) -> st.SearchStrategy[list[Fault]]:
     """Lists of faults for `chaos.run(job, *faults)`. They shrink towards one kill.
 
-    An episode is a fault, or a fault with a second during its recovery. Without `kinds`, those are used that
-    need no GPU. Lasting faults are sized by the job's timeouts.
+    Args:
+        job: The job that they are for. Lasting faults are sized by its timeouts.
+        kinds: The built-in kinds of fault to draw from. The default is all that need no GPU.
+        max_episodes: The most in a list. An episode is a fault, or a fault with a second during its recovery.
     """
     try:
         named = None if kinds is None else {choose(kind, KINDS, "kind") for kind in kinds}
@@ -44,6 +48,14 @@ def fault_plans(
         for number in range(1, count + 1):
             cell = draw(st.sampled_from(space.cells_for(last=number == count)))
             faults += space.episode(cell, lambda options: draw(st.sampled_from(options)), at_step=3).faults
-        return faults
+        return list(map(_as_released, faults))
 
     return plans()
+
+
+def _as_released(fault: Fault) -> Fault:
+    """Programs compare these two keys with the spellings that they have always had here."""
+    when = "trouble" if fault.condition == DURING_RECOVERY else "calm"
+    return fault.model_copy(
+        update={"when": when, "phase": fault.phase and (PHASES[fault.phase].alias or fault.phase)}
+    )

@@ -24,6 +24,11 @@ def replicas(numbers: Iterable[int]) -> str:
     return f"replica{'' if len(ordered) == 1 else 's'} {listed(ordered)}"
 
 
+def component(name: int | str) -> str:
+    """A replica, from its number, or a service, from its name."""
+    return f"the {name}" if isinstance(name, str) else f"replica {name}"
+
+
 def seconds(value: float) -> str:
     if math.isinf(value):
         return "forever"
@@ -36,6 +41,11 @@ def seconds(value: float) -> str:
     if 0 < value < 0.01:
         return f"{value * 1000:.2g} ms"
     return f"{round(value, 2 if value < 10 else 1):g} s"
+
+
+def byte_count(count: float) -> str:
+    power = min(4, int(math.log10(max(1, count)) // 3))
+    return f"{count / 1000**power:.4g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def exit_status(code: int) -> str:

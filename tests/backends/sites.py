@@ -54,7 +54,7 @@ class Site:
         """Whatever of trainquake's is there. A lab has its own processes, so all of them count."""
         if LAB == "local":
             return []
-        return [*self.held(), *processes_with("trainquake.agent"), *marked_processes("idle-job")]
+        return [*self.held(), *processes_with("trainquake.host.agent"), *marked_processes("idle-job")]
 
     @contextlib.contextmanager
     def bystander(self):
@@ -145,4 +145,10 @@ class Kubernetes(Site):
         return "was deleted, and not by trainquake"
 
 
-SITES = {"local": Site, "docker": Docker, "slurm": Slurm, "kubernetes": Kubernetes, "ssh": Site}
+SITES = {
+    "local": Site,
+    "docker": Docker,
+    "slurm": Slurm,
+    "kubernetes": Kubernetes,
+    "ssh": Site,
+}

@@ -45,7 +45,7 @@ def test_everything_is_labelled_and_no_port_or_right_is_given_out(site, controll
 def test_cleanup_goes_to_the_engine_that_the_run_used(site, controller, tmp_path):
     process, out = controller(IDLE)
     all_up(out)
-    for pid in (*processes_with("trainquake.backends.ledger"), process.pid):
+    for pid in (*processes_with("trainquake.backends.reaper"), process.pid):
         os.kill(pid, signal.SIGKILL)
     process.wait()
     assert cli("cleanup", env={**os.environ, "DOCKER_HOST": f"unix://{tmp_path}/another"}).returncode == 0

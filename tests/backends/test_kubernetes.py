@@ -42,9 +42,9 @@ def test_a_pod_that_cannot_start_says_why(site, tmp_path, top, table, said):
     assert said in run.summary
 
 
-def test_network_faults_need_the_profile_to_grant_net_admin(tmp_path):
+def test_packet_loss_needs_the_profile_to_grant_net_admin(tmp_path):
     with pytest.raises(Unsupported, match=r"kubernetes.network_faults = true"):
-        trainquake.run("partition-one-replica", out=tmp_path / "run", profile=profile(network_faults=False))
+        trainquake.run("bad-network", out=tmp_path / "run", profile=profile(network_faults=False))
 
 
 def test_the_profile_reaches_the_pod(site, tmp_path):

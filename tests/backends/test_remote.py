@@ -10,10 +10,11 @@ from sites import IDLE, LAB, all_up, processes_with, profile
 
 import trainquake
 from support import cli, events, eventually
-from trainquake import Expect, Freeze, Job, Scenario, scratch
+from trainquake import Expect, Freeze, Job, Scenario
 from trainquake.backends import channel
+from trainquake.controller.dispatch import Dispatcher
 from trainquake.history import events as ev
-from trainquake.runner.conductor import Conductor
+from trainquake.host.system import scratch
 
 ODD = "a b 'c' \"d\" $HOME $(id) $$ `x` \\n ü"
 NO_BASELINE = Expect(skip=["loss-parity"])
@@ -52,7 +53,7 @@ def test_a_sigkill_while_hosts_are_being_made_leaves_nothing(site, controller, l
 def test_cleanup_finishes_what_a_killed_reaper_could_not(site, controller):
     process, out = controller(IDLE)
     all_up(out)
-    for pid in (*processes_with("trainquake.backends.ledger"), process.pid):
+    for pid in (*processes_with("trainquake.backends.reaper"), process.pid):
         os.kill(pid, signal.SIGKILL)
     process.wait()
     assert f"whatever the {LAB} run trainquake-" in cli("cleanup", "--dry-run").stdout
@@ -80,7 +81,7 @@ def test_odd_text_arrives_intact_and_a_failed_run_leaves_nothing(site, tmp_path,
     monkeypatch.setenv("PASSED", ODD)
     table = {"python": str(python), "env": {"SET": ODD}, "pass_env": ["PASSED"], "workdir": str(odd_folder)}
     if LAB in ("docker", "kubernetes"):
-        table["mounts"] = [*profile().place.mounts, str(odd_folder)]
+        table["mounts"] = [*profile().backend_config.mounts, str(odd_folder)]
     script = (
         "import json, os, sys; print(json.dumps([sys.argv[1], *map(os.getenv, ('SET', 'PASSED',"
         " 'OWN')), open('note').read()])); sys.exit(5)"
@@ -94,14 +95,14 @@ def test_odd_text_arrives_intact_and_a_failed_run_leaves_nothing(site, tmp_path,
 
 def on_each_vote(monkeypatch, act):
     """Calls `act(cluster, vote)` inside the controller, where a test can reach the channels."""
-    take = Conductor._take
+    take = Dispatcher._take
 
     def watched(self, replica, node, message):
-        if message.get("type") == "vote":
+        if isinstance(message, dict) and message.get("type") == "step-ended":
             act(self._cluster, dict(message))
-        take(self, replica, node, message)
+        return take(self, replica, node, message)
 
-    monkeypatch.setattr(Conductor, "_take", watched)
+    monkeypatch.setattr(Dispatcher, "_take", watched)
 
 
 def test_dropped_channels_are_reattached_with_nothing_lost(site, tmp_path, monkeypatch):
@@ -118,7 +119,9 @@ def test_dropped_channels_are_reattached_with_nothing_lost(site, tmp_path, monke
     run.assert_passed()
     assert len(events(run, ev.Reattached)) >= 3
     for replica in (0, 1):
-        steps = [vote.step for vote in events(run, ev.Vote) if vote.replica == replica and vote.committed]
+        steps = [
+            vote.step for vote in events(run, ev.StepEnded) if vote.replica == replica and vote.committed
+        ]
         assert steps == list(range(1, len(steps) + 1)) and len(steps) >= 120
     eventually(lambda: not site.ours(), 30)
 

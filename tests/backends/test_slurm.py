@@ -1,3 +1,5 @@
+import functools
+import glob
 import os
 import re
 import subprocess
@@ -9,7 +11,7 @@ import pytest
 from sites import IMAGE, profile, say
 
 import trainquake
-from support import CLI, events, eventually
+from support import CLI, ROOT, events, eventually
 from trainquake import BadInput, Expect, HostLoss, Job, Kill, Partition, Scenario
 from trainquake.history import events as ev
 
@@ -95,7 +97,7 @@ def test_the_wait_for_a_new_allocation_is_no_part_of_the_recovery(site, tmp_path
     holder.join()
     run.assert_passed()
     (fault,) = run.faults
-    back = min(vote.t for vote in events(run, ev.Vote) if vote.incarnation == 1 and vote.committed)
+    back = min(vote.t for vote in events(run, ev.StepEnded) if vote.attempt == 1 and vote.committed)
     assert fault.recovery.queued > 8
     assert fault.recovery.seconds == pytest.approx(back - fault.at - fault.recovery.queued, abs=2)
 
@@ -110,26 +112,71 @@ def test_replicas_of_two_nodes(site, tmp_path):
     run = trainquake.run(scenario, out=tmp_path / "run", profile=profile(nodes_per_replica=2))
     run.assert_passed()
     run.assert_peer_heal()
-    assert len({host.machine for host in events(run, ev.HostReady) if host.replica >= 0}) == 4
+    assert len({host.machine for host in events(run, ev.HostReady) if host.component != "lighthouse"}) == 4
     assert len(events(run, ev.FaultLanded)) == len(events(run, ev.FaultEnded)) == 2
 
 
-def test_an_ordinary_user_shares_the_allocation_they_are_in(site, tmp_path):
-    """Root's folders may be closed to others. The lab has its own mounts, so they are opened only there."""
+@pytest.fixture(scope="module")
+def user():
+    """The home of one who has no capabilities, and the words that run a command as them.
+
+    Root's folders may be closed to others. The lab has its own mounts, so they are opened only there.
+    """
     home = Path("/run/user-home")
     home.mkdir()
     os.chown(home, 65534, 65534)
-    (home / "scenario.toml").write_text(
-        "job = { replicas = 2, min_replicas = 2, steps = 10, options = { layers = 1 } }\n"
-        'faults = [{ kind = "host-loss", target = "replica:1", at_step = 4 }]\n'
-        'expect = { skip = ["loss-parity"], max_recovery = "2m" }'
-    )
     above = {*Path(sys.base_prefix).parents, *Path(sys.prefix).parents}
     closed = sorted(folder for folder in above if not folder.stat().st_mode & 0o001)
     for number, folder in enumerate(closed):
         (top := Path(f"/run/open-{number}")).mkdir(mode=0o755)
         say("mount", "-t", "overlay", "overlay", "-o", f"lowerdir={top}:{folder}", str(folder))
-    as_nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "env", f"HOME={home}"]
+    plain = Path(os.environ["LAB_PROFILE"]).read_text().replace("network_faults = true", "")
+    (home / "profile.toml").write_text(plain)
+    return home, ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "env", f"HOME={home}"]
+
+
+def test_an_ordinary_user_s_partition_leaves_nothing_when_the_controller_is_killed(site, user):
+    home, as_nobody = user
+    (home / "cut.toml").write_text(
+        'job = { replicas = 2, min_replicas = 2, env = { MARK = "idle-job" } }\n'
+        'faults = [{ kind = "partition", target = "replica:1", at_step = 2, duration = "forever" }]\n'
+    )
+    folders = functools.partial(glob.glob, os.environ["TMPDIR"] + "/trainquake*")
+    before = set(folders())
+    argv = [*as_nobody, *CLI, "run", "cut.toml", "--cluster=profile.toml", "--out=cut"]
+    with subprocess.Popen(argv, cwd=home) as controller:
+        try:
+            (landed,) = eventually(
+                lambda: (home / "cut/history.jsonl").exists() and events(home / "cut", ev.FaultLanded), 240
+            )
+        finally:
+            controller.kill()
+    assert landed.mechanism == "interposer"
+    # Well within an agent's lease.
+    eventually(lambda: not site.ours() and set(folders()) <= before, 45)
+
+
+@pytest.mark.soak
+def test_an_ordinary_user_passes_the_network_suite(site, user):
+    home, as_nobody = user
+    flags = ["-rs", "-pno:cacheprovider", "--chaos-cluster=profile.toml", "--chaos-out=reports"]
+    argv = [*as_nobody, "pytest", ROOT / "suites/test_network.py", *flags]
+    done = subprocess.run(argv, cwd=home, stdout=subprocess.PIPE, text=True)
+    print(done.stdout)
+    assert done.returncode == 0
+    assert sorted(re.findall(r"^SKIPPED .*: ([\w-]+) needs", done.stdout, re.MULTILINE)) == [
+        "link-down",
+        "packet-loss",
+    ]
+
+
+def test_an_ordinary_user_shares_the_allocation_they_are_in(site, user):
+    home, as_nobody = user
+    (home / "scenario.toml").write_text(
+        "job = { replicas = 2, min_replicas = 2, steps = 10, options = { layers = 1 } }\n"
+        'faults = [{ kind = "host-loss", target = "replica:1", at_step = 4 }]\n'
+        'expect = { skip = ["loss-parity"], max_recovery = "2m" }'
+    )
     # Afterwards the allocation is still there, and has no step of ours.
     inside = '"$@" && ! squeue --noheader --steps | grep . && srun true'
     run = [*CLI, "run", "scenario.toml", "--backend", "slurm", "--out", "out"]
@@ -140,7 +187,7 @@ def test_an_ordinary_user_shares_the_allocation_they_are_in(site, tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    machines = [host.machine for host in events(home / "out", ev.HostReady) if host.replica >= 0]
+    machines = [host.machine for host in events(home / "out", ev.HostReady) if host.component != "lighthouse"]
     assert len(set(machines)) == 3
 
 
@@ -167,3 +214,20 @@ def test_a_container_wrapper(site, tmp_path, odd_folder, wrapper):
     assert "without using torchft" in run.summary
     assert (odd_folder / "a,b/seen").read_text() == "/busybox\n"
     eventually(lambda: not say("docker", "ps", "--all", "--quiet"), 30)
+
+
+@pytest.mark.parametrize("ends_by_itself", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_an_sbatch_script_that_restarts_its_own_steps_on_other_nodes(site, tmp_path, ends_by_itself):
+    command = ["sbatch", ROOT / "tests/jobs/launch.sh", ROOT / "tests/jobs/trainer.py"]
+    job = {"replicas": 2, "orchestrator": "own"} | ({} if ends_by_itself else {"steps": 10})
+    scenario = Scenario(
+        job=Job(command=command + ["--steps=1500"] * ends_by_itself, **job),
+        faults=[Kill(target="replica:1", at_step=5, phase="before-allreduce")],
+        expect=NO_BASELINE,
+        source=tmp_path / "scenario.toml",
+    )
+    run = trainquake.run(scenario, out=tmp_path / "run", profile=profile())
+    run.assert_passed()
+    run.assert_peer_heal()
+    nodes = [host.name.partition("@")[2] for host in run.hosts if host.replica == 1]
+    assert len(set(nodes)) == 2 and not (run.folder / "probe").exists()

@@ -34,7 +34,9 @@ def test_the_interface_of_a_shared_machine_is_never_touched(tmp_path):
 
 def test_an_agent_without_the_right_says_so_before_the_job_starts(site, tmp_path):
     python = ["setpriv", "--bounding-set=-net_admin", sys.executable]
-    run = trainquake.run("partition-one-replica", out=tmp_path / "run", profile=profile(python=python))
+    # Only the kernel can apply this one.
+    scenario = trainquake.Scenario(faults=[trainquake.PacketLoss(at_step=3)])
+    run = trainquake.run(scenario, out=tmp_path / "run", profile=profile(python=python))
     assert run.verdict == "inconclusive"
     assert "lacks CAP_NET_ADMIN" in run.summary
     assert not events(run, ev.Spawned)
@@ -49,7 +51,7 @@ def test_a_cut_spares_a_bystander_and_follows_a_replaced_peer(site, controller):
             { kind = "host-loss", target = "replica:1", at_step = 10 },
         ]
     """)
-    eventually(lambda: [each for each in events(out, ev.Spawned) if each.incarnation == 1], 120)
+    eventually(lambda: [each for each in events(out, ev.Spawned) if each.attempt == 1], 120)
     assert events(out, ev.HostReady)[-1].machine == "lab-4"
 
     def answer(machine, address, port):

@@ -5,11 +5,11 @@ import time
 import pytest
 import torch
 
-from trainquake.probe import digest as module
-from trainquake.probe.digest import Digest, digest, fold
-from trainquake.probe.matching import contents_of, find
-from trainquake.probe.parts import of_tensors
-from trainquake.probe.training import State
+from trainquake.host.probe import digest as module
+from trainquake.host.probe.digest import TensorDigest, digest, fold
+from trainquake.host.probe.matching import contents_of, find
+from trainquake.host.probe.parts import of_tensors
+from trainquake.host.probe.training import SyncedState
 
 pytestmark = pytest.mark.gpu
 
@@ -50,7 +50,7 @@ def test_live_state_is_found_in_a_copy_on_the_cpu(device):
     sent["bias"] += 1
     contents, digests = (
         contents_of({"net": sent, "other": torch.ones(2)}),
-        Digest(each for _, each in live).each(),
+        TensorDigest(each for _, each in live).each(),
     )
     assert find([of_tensors("model", live)], [live], digests, contents) == ("==~-", ["other"])
 
@@ -70,7 +70,7 @@ def keep_busy(device):
 def test_it_is_of_the_moment_when_it_was_asked_for(device):
     tensor = torch.ones(100_000, device=device)
     keep_busy(device)
-    asked = Digest([tensor])
+    asked = TensorDigest([tensor])
     tensor += 1
     assert asked.result() == digest([torch.ones(100_000)])
 
@@ -113,7 +113,7 @@ def test_its_cost_at_a_billion_weights(device, capsys):
     step = timed(optimizer.step)
     if device != "cpu":
         torch.cuda.reset_peak_memory_stats()
-    cost = timed(lambda: State(parameters, [optimizer]).result())
+    cost = timed(lambda: SyncedState(parameters, [optimizer]).result())
     with capsys.disabled():
         print(f"\n{100 * size:,} weights on {device}: digest {cost:.3f} s, {cost / step:.1f} × AdamW's step")
     assert cost < 10

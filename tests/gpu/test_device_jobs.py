@@ -115,18 +115,18 @@ def test_a_gpu_error_takes_the_rank_down(train, fault):
 def test_a_gpu_hang_holds_the_step_and_lets_go(train, fault):
     run = train(fault(GpuHang, duration="3s", phase="before-quorum"))
     run.assert_passed()
-    votes = [vote.t for vote in events(run, ev.Vote) if vote.committed and vote.step == AIM["at_step"]]
+    votes = [vote.t for vote in events(run, ev.StepEnded) if vote.committed and vote.step == AIM["at_step"]]
     assert min(votes) - run.faults[0].at > 1.5
     assert not run.deaths
 
 
 def test_rccl_faults_inside_a_replica(train, fault):
     """With Gloo between the replicas, all calls of RCCL are in a replica's own group."""
-    brief = {"group": "ranks", "duration": "1s", "when": "calm"}
+    brief = {"group": "ranks", "duration": "1s", "when": "after-recovery"}
     run = train(
         fault(RcclDelay, **brief),
         fault(RcclHang, **brief, at_step=5),
-        fault(RcclError, group="ranks", when="calm", at_step=6),
+        fault(RcclError, group="ranks", when="after-recovery", at_step=6),
     )
     run.assert_passed()
     run.assert_peer_heal()
@@ -138,7 +138,7 @@ def test_torchft_survives_an_rccl_fault_between_the_replicas(train, fault, kind)
     keys = {"duration": "8s"} if kind is RcclHang else {}
     run = train(fault(kind, phase="before-allreduce", **keys), between="nccl")
     run.assert_passed()
-    assert any(not vote.committed for vote in events(run, ev.Vote))
+    assert any(not vote.committed for vote in events(run, ev.StepEnded))
     assert all(death.replica == 1 for death in run.deaths)
 
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torchft
 import trainer
 
-from trainquake.workloads import watchdog
+from trainquake.host.workloads import watchdog
 
 gloo = torchft.ProcessGroupGloo
 

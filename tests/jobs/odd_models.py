@@ -13,10 +13,11 @@ from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 from torch.utils.checkpoint import checkpoint
 
-os.environ["TRAINQUAKE_INCARNATION"] = "0/1"
-from trainquake.probe.observer import Observer
+os.environ["TRAINQUAKE_ATTEMPT"] = "0/1"
+from trainquake.host.adapters.torchft import TERMS
+from trainquake.host.probe.observer import Observer
 
-observer, failures, seen = Observer(), [], {}
+observer, failures, seen = Observer(TERMS), [], {}
 observer.guard._fail = failures.append
 observer.torch_imported()
 
@@ -32,14 +33,14 @@ class Net(nn.Module):
 
 def train(name, model, call=None):
     optimizer = torch.optim.Adam(model.parameters())
-    observer._batches.watch_models()
+    observer.batches_seen.watch_models()
     for number in range(3):
         (call or model)(torch.full((2, 4), float(number))).sum().backward()
         optimizer.step()
     observer._commits.report(1, 1, None)
     reading = observer._commits._readings.take(look_again=True)
     parts = [f"{part.owner}: {part.kind}" for part in reading.parts if part.kind != "random state"]
-    batches = observer._batches.of_the_round().get("batches", [])
+    batches = observer.batches_seen.of_the_round().get("batches", [])
     seen[name] = {
         "parts": parts,
         "batches": len(batches),

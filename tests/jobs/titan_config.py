@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from trainquake.workloads.titan import configs, cpu, train
+from trainquake.host.workloads.titan import configs, cpu, train
 
 
 def slow_to_compile():
@@ -18,7 +18,7 @@ def slow_to_compile():
     from torchtitan.models.common.attention import ScaledDotProductAttention
 
     forward, start_quorum = ScaledDotProductAttention.forward, torchft.Manager.start_quorum
-    restarted = not os.environ["TRAINQUAKE_INCARNATION"].endswith("/0")
+    restarted = not os.environ["TRAINQUAKE_ATTEMPT"].endswith("/0")
     compile_once = functools.cache(lambda: time.sleep(8 * restarted))
 
     def slow_at_first(*args, **kwargs):

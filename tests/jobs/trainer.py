@@ -27,6 +27,12 @@ class SafeDDP(torchft.DistributedDataParallel):
     _comm_hook = staticmethod(survive_a_failed_allreduce)
 
 
+def record(**metrics):
+    import trainquake
+
+    trainquake.record(**metrics)
+
+
 def call_nccl(library, manager):
     """What torchft does around a collective: abort it on a timeout, and report any error."""
     watchdog = threading.Timer(1, library.give_up)
@@ -45,7 +51,9 @@ def parse(argv=None):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=10**9)
     parser.add_argument("--min-replicas", type=int, default=1)
+    parser.add_argument("--timeout", type=float, default=1, help="of the process group")
     parser.add_argument("--batch-norm", action="store_true")
+    parser.add_argument("--metrics", help="record some, and this as one more")
     parser.add_argument("--graceful", action="store_true")
     parser.add_argument("--nccl", help="a build of nccl_client.c, to call in each step")
     return parser.parse_args(argv)
@@ -68,6 +76,11 @@ def train(args, **manager_options):
     saved = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     saved.pop(args.bug.removeprefix("unsaved-"), None)
 
+    def state_dict():
+        if args.bug == "slow-state-dict":
+            time.sleep(1.5)
+        return {name: part.state_dict() for name, part in saved.items()}
+
     def load(state):
         if args.bug == "slow-heal":
             time.sleep(1.5)
@@ -75,8 +88,8 @@ def train(args, **manager_options):
             part.load_state_dict(state[name])
 
     manager = torchft.Manager(
-        pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=1)),
-        state_dict=lambda: {name: part.state_dict() for name, part in saved.items()},
+        pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=args.timeout)),
+        state_dict=state_dict,
         load_state_dict=load,
         min_replica_size=args.min_replicas,
         use_async_quorum=args.sync == "ddp",
@@ -98,12 +111,18 @@ def train(args, **manager_options):
             labels = labels.roll(1)
         loss = nn.functional.cross_entropy(module(inputs), labels)
         optimizer.zero_grad()
+        if args.bug == "one-sleeps" and replica == 1 and manager.current_step() == 5:
+            time.sleep(3600)
+        if args.bug == "one-holds-the-gil" and replica == 1 and manager.current_step() == 5:
+            ctypes.PyDLL(None).sleep(3600)
         (loss * float("nan") if hurt and args.bug == "nan" else loss).backward()
 
     if args.sync == "ddp":
         ddp = (torchft.DistributedDataParallel if args.bug == "stock-ddp" else SafeDDP)(manager, model)
         while manager.current_step() < args.steps:
             manager.start_quorum(allow_heal=args.bug != "never-heals")
+            if args.metrics:
+                record(doing=manager.current_step() + 1)
             backward(ddp)
             if args.nccl:
                 call_nccl(ctypes.CDLL(args.nccl), manager)
@@ -117,6 +136,12 @@ def train(args, **manager_options):
             if committed or args.bug == "steps-anyway":
                 optimizer.step()
                 scheduler.step()
+            if args.metrics:
+                record(
+                    done=manager.current_step(),
+                    norm=model[0].weight.norm(),
+                    more=1 if args.metrics == "1" else args.metrics,
+                )
             hurt |= not committed
             if args.bug == "nan-rate" and replica == 1 and manager.current_step() == 4:
                 optimizer.param_groups[0]["lr"] = float("nan")
@@ -125,6 +150,9 @@ def train(args, **manager_options):
             if args.bug == "hangs" and manager.current_step() == 12:
                 print("waiting for a lock that nobody holds")
                 time.sleep(3600)
+        if args.metrics:
+            model.eval()(torch.zeros(1, 16))
+            record(final=float("nan"))
         return
     if args.sync == "diloco":
         outer = torch.optim.SGD(model.parameters(), lr=0.7, momentum=0.5, nesterov=True)

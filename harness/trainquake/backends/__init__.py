@@ -7,16 +7,17 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from pathlib import Path
+from typing import Protocol, runtime_checkable
 
+from trainquake.backends.ledger import Ledger
 from trainquake.backends.streams import Stream
 from trainquake.errors import BackendError
+from trainquake.host.protocol import Component
+from trainquake.host.protocol.messages import Hello
+from trainquake.scenario.models import Profile
+from trainquake.scenario.plan import Plan
 from trainquake.words import seconds
-
-if TYPE_CHECKING:
-    from trainquake.backends.ledger import Ledger
-    from trainquake.scenario.models import Profile
-    from trainquake.scenario.plan import Plan
 
 
 @dataclass(eq=False)
@@ -38,7 +39,9 @@ class Host:
     #: The socket of a pre-imported parent of the built-in workload.
     warm: str | None = None
     #: What has become of it, or nothing while the backend thinks it fine.
-    fate: Callable[[], str] = lambda: ""
+    end_reason: Callable[[], str] = lambda: ""
+    #: What its agent has said of it.
+    hello: Hello | None = None
 
 
 class Waiting:
@@ -69,19 +72,19 @@ class Backend(Protocol):
     def __init__(self, plan: Plan, ledger: Ledger) -> None: ...
 
     @staticmethod
-    def vet(plan: Plan) -> None:
+    def validate(plan: Plan) -> None:
         """Raise BadInput for what cannot run here. This contacts nothing."""
 
     @staticmethod
-    def reach(plan: Plan) -> None:
+    def preflight(plan: Plan) -> None:
         """Raise BadInput if the engine or cluster would refuse the run. This starts no host."""
 
     @staticmethod
     def sweep(profile: Profile, run: str, entries: list[list[str]]) -> int:
         """Remove whatever that run still holds, and say how many things that was."""
 
-    def acquire(self, replica: int, waiting: Waiting) -> list[Host]:
-        """The hosts of a replica or of the lighthouse. Raises BackendError if there are none."""
+    def acquire(self, component: Component, waiting: Waiting) -> list[Host]:
+        """The hosts of a replica or of a service. Raises BackendError if there are none."""
 
     def lose(self, hosts: list[Host]) -> str:
         """Take hosts away without warning to the others, and say how. Their agents are then told to end."""
@@ -91,6 +94,20 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Let go of what `sweep` does not reach."""
+
+
+@runtime_checkable
+class RunsLaunchers(Protocol):
+    """A backend on which a job's own launcher can run. That runs on the first service's host."""
+
+    def launch(self, argv: list[str], env: dict[str, str], folder: Path) -> tuple[list[str], dict[str, str]]:
+        """The launcher's words and variables, with what the backend needs in them."""
+
+    def launchers_machines(self, waiting: Waiting) -> list[Host]:
+        """A host on each other machine that the launcher has been given."""
+
+    def beside(self, host: Host, component: Component, waiting: Waiting) -> Host:
+        """Another host on the same machine, and the same network."""
 
 
 def backend_named(name: str) -> type[Backend]:

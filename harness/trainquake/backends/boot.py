@@ -7,6 +7,8 @@ import importlib.util
 import marshal
 from pathlib import Path
 
+from trainquake.host.system import PACKAGE_ROOT
+
 #: What the boot script prints once a relay can connect.
 LISTENING = b"trainquake-listening"
 #: What a relay says when nothing is there to connect to.
@@ -50,7 +52,7 @@ for name, data in files.items():
     with open(os.path.join(root, name), "wb") as file:
         file.write(data)
 sys.path.insert(0, root)
-from trainquake.agent.main import main
+from trainquake.host.agent.main import main
 main(head, server)
 """
 # It hands its streams to the agent, so no byte passes through it. After a SIGTERM the agent still needs them.
@@ -69,15 +71,8 @@ while True:
 agent.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("2i", 0, 1))])
 agent.recv(1)
 """
-_HOST_SIDE = (
-    "*.py",
-    "agent/*.py",
-    "probe/*.py",
-    "injectors/*.py",
-    "workloads/**/*.py",
-    "actors/*.py",
-    "replay/__init__.py",
-)
+#: Files of `host/` that a host also gets under another name.
+_ALSO_AS = {"sitecustomize.py": "sitecustomize.py", "package.py": "trainquake/__init__.py"}
 #: How long an agent waits for its first stream.
 _PATIENCE = 300
 
@@ -98,10 +93,17 @@ def relay_to(socket: str, patience: float = 0) -> list[str]:
 
 @functools.cache
 def host_side_files() -> dict[str, bytes]:
-    package = Path(__file__).parents[1]
-    paths = sorted(path for pattern in _HOST_SIDE for path in package.glob(pattern))
-    files = {str(path.relative_to(package.parent)): path.read_bytes() for path in paths}
-    return {**files, "sitecustomize.py": files["trainquake/probe/startup.py"]}
+    """All that a host is sent, by its path there."""
+    folder = Path(PACKAGE_ROOT, "trainquake", "host")
+    files = {str(path.relative_to(PACKAGE_ROOT)): path.read_bytes() for path in sorted(folder.rglob("*.py"))}
+    return files | {name: files[f"trainquake/host/startup/{own}"] for own, name in _ALSO_AS.items()}
+
+
+def unpack(folder: Path, libraries: dict[str, bytes]) -> None:
+    """Write those files here, for processes that no agent starts."""
+    for name, data in (host_side_files() | libraries).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
 
 
 @functools.cache

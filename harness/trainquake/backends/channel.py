@@ -5,17 +5,21 @@ from __future__ import annotations
 import collections
 import contextlib
 import json
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import msgspec
 
 from trainquake.backends import Host, boot
 from trainquake.backends.streams import Stream
 from trainquake.errors import BackendError
-from trainquake.spool import GREETING, Spool
-from trainquake.wire import Message, encode, in_background
+from trainquake.host.protocol import Fields, event
+from trainquake.host.protocol.connection import encode, in_background, typed
+from trainquake.host.protocol.messages import AgentSettings, Close, Goodbye, Hello, Message, Ping, Pong
+from trainquake.host.protocol.spool import GREETING, Spool
 
 #: An agent that hears nothing for this long undoes its faults and ends what it started.
 LEASE = 60.0
@@ -25,10 +29,33 @@ SILENCE = 3 * _PING_EVERY
 _FIRST_PINGS = 5
 
 
-class Channel:
-    """Starts the agent. `deliver` gets its messages, timed on this machine's clock, then one `closed`."""
+_log = logging.getLogger(__name__)
 
-    def __init__(self, host: Host, deliver: Callable[[Message], None], network_faults: bool = False) -> None:
+
+@dataclass
+class ChannelReattached(Message):
+    """It had been down since that time, and nothing was lost."""
+
+    since: float
+
+
+@dataclass
+class ChannelClosed(Message):
+    #: Whether the agent said goodbye.
+    clean: bool
+    errors: list[str]
+
+
+class Channel:
+    """Starts the agent. `deliver` gets its messages, timed on this machine's clock, then `ChannelClosed`."""
+
+    def __init__(
+        self,
+        host: Host,
+        deliver: Callable[[Message | Fields], None],
+        network_faults: bool = False,
+        log: str = "",
+    ) -> None:
         self.host = host
         self.last_heard = time.monotonic()
         #: How far the host's clock is ahead of ours.
@@ -36,13 +63,13 @@ class Channel:
         #: Whether a stream is open, and the agent has answered on it.
         self.attached = False
         #: The backend has taken the host away, so a stream that ends is not dialled again.
-        self.doomed = False
+        self.is_removed = False
         self._deliver = deliver
-        self._head = {"lease": LEASE, "network_faults": network_faults, "isolated": host.isolated}
+        self._network_faults, self._agent_log = network_faults, log
         self._spool = Spool()
         self._stream: Stream | None = None
         self._dialled = self.last_heard
-        self._hello: Message | None = None
+        self._hello: Hello | None = None
         self._booted = self._clean = False
         self._errors: list[str] = []
         self._ended = threading.Event()
@@ -55,15 +82,16 @@ class Channel:
         return self.attached and time.monotonic() - self.last_heard < SILENCE
 
     def send(self, message: Message) -> None:
+        _log.debug("to %s: %s", self.host.name, message)
         self._spool.put(message)
 
     def close(self) -> None:
         """Ask the agent to clean up and leave."""
-        self.send({"op": "close"})
+        self.send(Close())
 
     def wait(self, seconds: float) -> None:
         self._reader.join(seconds)
-        self.doomed = True
+        self.is_removed = True
         self.hang_up()
         self._reader.join(5)
 
@@ -79,12 +107,12 @@ class Channel:
         except Exception as error:
             self._errors = [repr(error)]
         self._ended.set()
-        self._deliver({"op": "closed", "clean": self._clean, "errors": self._errors})
+        self._deliver(ChannelClosed(self._clean, self._errors))
 
     def _worth_dialling_again(self) -> bool:
-        if self._clean or self.doomed or not (self.host.socket and self._booted):
+        if self._clean or self.is_removed or not (self.host.socket and self._booted):
             return False
-        if any(boot.NO_AGENT in line for line in self._errors) or self.host.fate():
+        if any(boot.NO_AGENT in line for line in self._errors) or self.host.end_reason():
             return False
         time.sleep(max(0.0, self._dialled + 0.5 - time.monotonic()))
         return time.monotonic() - self.last_heard < LEASE
@@ -94,9 +122,18 @@ class Channel:
         host, self._dialled = self.host, time.monotonic()
         opening = encode({"received": self._spool.received})
         if not self._booted:
-            place = {"size": len(boot.bundle()), "address": host.address, "interface": host.interface}
-            opening = encode(self._head | place) + boot.bundle() + opening
+            settings = AgentSettings(
+                len(boot.bundle()),
+                LEASE,
+                host.address,
+                host.interface,
+                host.isolated,
+                self._network_faults,
+                self._agent_log,
+            )
+            opening = encode(settings) + boot.bundle() + opening
         arguments = boot.relay_to(host.socket, 0 if self._booted else 20) if host.socket else boot.direct()
+        _log.info("opening a stream to %s", host.name)
         try:
             stream = self._stream = host.dial(arguments)
         except BackendError as error:
@@ -119,7 +156,7 @@ class Channel:
     def _attach(self, stream: Stream, received: int) -> None:
         self._spool.attach(lambda data: stream.write(data), received)
         if self._booted:
-            self._deliver({"op": "reattached", "since": self.last_heard})
+            self._deliver(ChannelReattached(self.last_heard))
         self._booted = self.attached = True
         self.last_heard = time.monotonic()
         self._ping()
@@ -127,32 +164,32 @@ class Channel:
     def _take(self, line: bytes) -> None:
         self.last_heard = time.monotonic()
         try:
-            message = _decode(self._spool.take(line))
-        except ValueError:
-            self._deliver({"type": "gap", "t": self.last_heard, "reason": "an agent sent a garbled line"})
+            data = _decode(self._spool.take(line))
+            if "t" in data:
+                data["t"] -= self.offset
+            message = typed(data)
+        except (ValueError, LookupError, TypeError):
+            self._deliver(event("gap", t=self.last_heard, reason="an agent sent a garbled line"))
             return
-        op = message.get("op")
-        if op == "hello":
+        if isinstance(message, Hello):
             self._hello = message
-        elif op == "pong":
-            self._spool.acknowledge(message["received"])
-            self._read_clock(message["sent"], message["clock"])
+        elif isinstance(message, Pong):
+            self._spool.acknowledge(message.received)
+            self._read_clock(message.sent, message.clock)
             if len(self._readings) < _FIRST_PINGS:
                 self._ping()
-        elif op == "goodbye":
+        elif isinstance(message, Goodbye):
             self._clean = True
             # The agent waits to hear that nothing is missing.
             self._ping()
         else:
-            if "t" in message:
-                message["t"] -= self.offset
             self._deliver(message)
         if self._hello is not None and len(self._readings) >= _FIRST_PINGS:
             hello, self._hello = self._hello, None
             self._deliver(hello)
 
     def _ping(self) -> None:
-        self._spool.aside({"op": "ping", "sent": time.monotonic(), "received": self._spool.received})
+        self._spool.aside(Ping(time.monotonic(), self._spool.received))
 
     def _renew_lease(self) -> None:
         while not self._ended.wait(_PING_EVERY):
@@ -185,7 +222,7 @@ def _lines(stream: Stream) -> Iterator[bytes]:
         yield from lines
 
 
-def _decode(line: bytes) -> Message:
+def _decode(line: bytes) -> Fields:
     try:
         return msgspec.json.decode(line, type=dict)
     except msgspec.DecodeError:

@@ -20,14 +20,21 @@ from docker.types import Mount as BindMount
 
 from trainquake.backends import Host, Waiting, boot
 from trainquake.backends.ledger import Ledger
-from trainquake.backends.placement import THIS_MACHINE, Placement, pool_of, vet_room
-from trainquake.backends.remote import HOST_LABEL, RUN_LABEL, Names, full_name, has_network_faults, vet_remote
+from trainquake.backends.placement import THIS_MACHINE, Placement, pool_of, validate_capacity
+from trainquake.backends.remote import (
+    HOST_LABEL,
+    RUN_LABEL,
+    Names,
+    full_name,
+    has_network_faults,
+    validate_remote,
+)
 from trainquake.backends.streams import keep_lines, last_lines
 from trainquake.errors import BackendError, BadInput
+from trainquake.host.protocol import Component, is_service
+from trainquake.scenario.backend_configs import DEFAULT_IMAGE, Mount
 from trainquake.scenario.models import Profile
-from trainquake.scenario.places import DEFAULT_IMAGE, Mount
 from trainquake.scenario.plan import Plan
-from trainquake.wire import LIGHTHOUSE
 
 ROCM_DEVICES = ("/dev/kfd", "/dev/dri")
 _STANDARD_ERROR = 2
@@ -37,9 +44,9 @@ _CHOOSES_THE_ENGINE = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CERT_PATH", "DOC
 class DockerBackend:
     def __init__(self, plan: Plan, ledger: Ledger) -> None:
         self._plan = plan
-        self._place = plan.profile.docker
+        self._config = plan.profile.docker
         self._ledger = ledger
-        self._python = self._place.python or ["python3"]
+        self._python = self._config.python or ["python3"]
         self._names = Names()
         self._placement = Placement(plan, [THIS_MACHINE], pool_of(plan, here=True))
         engine = _chosen_engine()
@@ -50,16 +57,16 @@ class DockerBackend:
         with _refusals("the network"):
             labels = {RUN_LABEL: ledger.run}
             self._network = self._client.networks.create(
-                ledger.run, labels=labels, internal=self._place.internal
+                ledger.run, labels=labels, internal=self._config.internal
             )
 
     @staticmethod
-    def vet(plan: Plan) -> None:
-        vet_remote(plan, isolated=True, lighthouse_keeps_its_address=True)
-        vet_room(plan, 1, pool_of(plan, here=True))
+    def validate(plan: Plan) -> None:
+        validate_remote(plan, isolated=True, services_keep_their_addresses=True)
+        validate_capacity(plan, 1, pool_of(plan, here=True))
 
     @staticmethod
-    def reach(plan: Plan) -> None:
+    def preflight(plan: Plan) -> None:
         image = plan.profile.docker.image
         try:
             with contextlib.closing(_connect(_chosen_engine())) as client, _refusals(f"the image {image!r}"):
@@ -92,26 +99,29 @@ class DockerBackend:
                     client.api.remove_network(network["Id"])
         return len(containers) + len(networks)
 
-    def acquire(self, replica: int, waiting: Waiting) -> list[Host]:
-        (slot,) = self._placement.take(replica, waiting)
-        name, run, api = self._names.next(replica), self._ledger.run, self._client.api
-        container, alias = full_name(run, name), "lighthouse" if replica == LIGHTHOUSE else ""
+    def acquire(self, component: Component, waiting: Waiting) -> list[Host]:
+        (slot,) = self._placement.take(component, waiting)
+        name, run, api = self._names.next(component), self._ledger.run, self._client.api
+        container, alias = full_name(run, name), component if isinstance(component, str) else ""
         with _refusals(name):
             self._client.containers.create(
-                self._place.image,
+                self._config.image,
                 name=container,
                 # The agent is the container's first process, so the end of its lease ends the container.
                 entrypoint=[*self._python, *boot.waiting_at(container)],
                 labels={RUN_LABEL: run, HOST_LABEL: name},
                 network=run,
                 networking_config={run: api.create_endpoint_config(aliases=[alias] if alias else None)},
-                **options_for(self._plan, self._ledger.run_folder, for_lighthouse=replica == LIGHTHOUSE),
+                **options_for(self._plan, self._ledger.run_folder, for_a_service=is_service(component)),
             )
             api.start(container)
             address = api.inspect_container(container)["NetworkSettings"]["Networks"][run]["IPAddress"]
-        dial, fate = functools.partial(self._dial, container), functools.partial(self._fate, container)
+        dial, end_reason = (
+            functools.partial(self._dial, container),
+            functools.partial(self._end_reason, container),
+        )
         env = slot.env(self._plan.profile.device)
-        return [Host(name, dial, True, container, address, alias=alias, env=env, fate=fate)]
+        return [Host(name, dial, True, container, address, alias=alias, env=env, end_reason=end_reason)]
 
     def lose(self, hosts: list[Host]) -> str:
         # First, so that its peers hear nothing of its processes' end.
@@ -127,12 +137,12 @@ class DockerBackend:
         self._placement.close()
         self._client.close()
 
-    def _dial(self, container: str, arguments: list[str]) -> _Exec:
+    def _dial(self, container: str, arguments: list[str]) -> _ContainerStream:
         with _refusals("a channel"):
             command = self._client.api.exec_create(container, [*self._python, *arguments], stdin=True)
-            return _Exec(self._client.api.exec_start(command, socket=True))
+            return _ContainerStream(self._client.api.exec_start(command, socket=True))
 
-    def _fate(self, container: str) -> str:
+    def _end_reason(self, container: str) -> str:
         try:
             state = self._client.api.inspect_container(container)["State"]
             if state["Running"]:
@@ -146,24 +156,24 @@ class DockerBackend:
         return ": ".join(filter(None, (f"its container {how}", *said)))
 
 
-def options_for(plan: Plan, run_folder: Path, for_lighthouse: bool) -> dict[str, Any]:
-    place, command = plan.profile.docker, plan.job.command
-    with_gpus = plan.profile.device != "cpu" and not for_lighthouse
-    needed = [Mount(source=plan.folder)] if command and place.workdir is None else []
-    if any("{run_dir}" in word for word in command or ()) or plan.job.orchestrator == "checkpoint-restart":
+def options_for(plan: Plan, run_folder: Path, for_a_service: bool) -> dict[str, Any]:
+    config, command = plan.profile.docker, plan.job.command
+    with_gpus = plan.profile.device != "cpu" and not for_a_service
+    needed = [Mount(source=plan.folder)] if (command or plan.runs_commands) and config.workdir is None else []
+    if any("{run_dir}" in word for word in command or ()) or plan.job.restart_policy.restarts_whole_job:
         needed.append(Mount(source=str(run_folder)))
     needed += [Mount(source=text, read_only=True)] if (text := plan.job.options.get("text")) else []
     # The user's own come last, and so win.
-    mounts = {mount.at: mount for mount in (*needed, *place.mounts)}
+    mounts = {mount.at: mount for mount in (*needed, *config.mounts)}
     options: dict[str, Any] = {
         "mounts": [BindMount(at, each.source, "bind", each.read_only) for at, each in mounts.items()],
-        "shm_size": place.shm_size,
-        "mem_limit": place.memory,
-        "user": place.user,
-        "group_add": list(place.groups),
-        "cap_add": ["NET_ADMIN"] if place.network_faults and has_network_faults(plan) else [],
+        "shm_size": config.shm_size,
+        "mem_limit": config.memory,
+        "user": config.user,
+        "group_add": list(config.groups),
+        "cap_add": ["NET_ADMIN"] if config.network_faults and has_network_faults(plan) else [],
     }
-    devices = list(place.devices) if with_gpus or plan.profile.device == "cpu" else []
+    devices = list(config.devices) if with_gpus or plan.profile.device == "cpu" else []
     if with_gpus and plan.profile.device == "rocm":
         devices += ROCM_DEVICES
         # By number, since an image may have no group named render.
@@ -176,9 +186,9 @@ def options_for(plan: Plan, run_folder: Path, for_lighthouse: bool) -> dict[str,
     if any("infiniband" in device for device in devices):
         # RDMA pins its buffers.
         options["cap_add"].append("IPC_LOCK")
-    if not for_lighthouse:
-        options["cap_add"] += [name for name in place.capabilities if name not in options["cap_add"]]
-        options["security_opt"] = list(place.security_options)
+    if not for_a_service:
+        options["cap_add"] += [name for name in config.capabilities if name not in options["cap_add"]]
+        options["security_opt"] = list(config.security_options)
     options["devices"] = [
         {"PathOnHost": each, "PathInContainer": each, "CgroupPermissions": "rwm"} for each in devices
     ]
@@ -212,7 +222,7 @@ def _refusals(what: str) -> Iterator[None]:
         raise BackendError(f"the Docker engine did not answer: {type(error).__name__}") from None
 
 
-class _Exec:
+class _ContainerStream:
     """Docker sends both outputs down one connection, in frames."""
 
     def __init__(self, connection: Any) -> None:

@@ -9,17 +9,18 @@ import sys
 import threading
 from typing import Any
 
-from trainquake.agent.spawning import PACKAGE_ROOT
 from trainquake.backends.helper import start_helper
 from trainquake.errors import BackendError
-from trainquake.wire import Message, encode
+from trainquake.host.protocol import Fields
+from trainquake.host.protocol.connection import encode
+from trainquake.host.system import PACKAGE_ROOT
 
 INTERFACE = "eth0"
 _ENTER = """
 import os, sys
 root, user, net, uts, *command = sys.argv[1:]
 sys.path.append(root)
-from trainquake.agent.linux import enter
+from trainquake.host.system.linux import enter
 descriptors = [os.open(path, os.O_RDONLY) for path in (user, net, uts)]
 for kind, descriptor in zip(("user", "net", "uts"), descriptors):
     enter(kind, descriptor)
@@ -38,7 +39,7 @@ class _Fabric:
         except BackendError as error:
             self.unavailable = f"this machine gives no network namespaces ({error})"
 
-    def ask(self, op: str, **fields: Any) -> Message:
+    def ask(self, op: str, **fields: Any) -> Fields:
         assert self.process.stdin is not None and self.process.stdout is not None
         with self._lock:
             self._asked += 1
@@ -73,7 +74,7 @@ def lacking() -> dict[str, str]:
     return dict(_fabric().ask("lacking")["lacking"])
 
 
-class Network:
+class PrivateNetwork:
     """One run's private switch. It has no route to anywhere else."""
 
     def __init__(self) -> None:
@@ -95,5 +96,5 @@ class Network:
             self._fabric.ask("close", network=self._id)
 
 
-def open_network() -> Network | None:
-    return None if unavailable() else Network()
+def open_network() -> PrivateNetwork | None:
+    return None if unavailable() else PrivateNetwork()

@@ -12,14 +12,15 @@ import socket
 import sys
 from pathlib import Path
 
-from trainquake.agent import linux
-from trainquake.injectors.network import lacking
-from trainquake.wire import Message, encode
+from trainquake.host.protocol import Fields
+from trainquake.host.protocol.connection import encode
+from trainquake.host.system import linux
+from trainquake.host.system.kernel_support import lacking
 
 _BRIDGE = "switch"
 
 
-class Server:
+class NamespaceServer:
     def __init__(self) -> None:
         _leave_the_machine()
         self._home = linux.open_namespace("net")
@@ -80,7 +81,7 @@ class Server:
             os.close(uts)
         os.close(network)
 
-    def answer(self, op: str, request: Message) -> Message:
+    def answer(self, op: str, request: Fields) -> Fields:
         try:
             if op == "open":
                 return {"network": self.open()}
@@ -118,7 +119,7 @@ def main() -> None:
         request = json.loads(line)
         answer = {"number": request.pop("number")}
         try:
-            server = server or Server()
+            server = server or NamespaceServer()
             answer |= server.answer(request.pop("op"), request)
         except Exception as error:
             answer["error"] = getattr(error, "strerror", None) or repr(error)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from typing import Any
 
-from trainquake.agent.spawning import PACKAGE_ROOT
+from trainquake.host.system import PACKAGE_ROOT
 
 # The package may be importable only through this process's own sys.path.
 _BOOT = (

@@ -1,4 +1,4 @@
-"""Builds the RCCL interposer on the controller, so that hosts need no compiler."""
+"""Builds the libraries that are preloaded into a job on the controller, so that hosts need no compiler."""
 
 from __future__ import annotations
 
@@ -8,16 +8,49 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from trainquake.errors import Unsupported
 
-SOURCE = Path(__file__).parents[1] / "injectors" / "interposer.c"
+_HOST = Path(__file__).parents[1] / "host"
+SOURCE = _HOST / "injectors" / "interposer.c"
 FLAGS = ["-shared", "-fPIC", "-O2", "-nostdlib", "-fno-stack-protector", "-fvisibility=hidden"]
+#: Before glibc 2.34, a program such as cp has no dlsym of its own.
+_DLSYM = ("-Wl,--no-as-needed", "-l:libdl.so.2")
+
+
+def interposer() -> bytes:
+    """The one in front of RCCL or NCCL."""
+    return _built(SOURCE)
+
+
+def storage_interposer() -> bytes:
+    return _built(_HOST / "storage" / "interposer.c", *_DLSYM)
+
+
+def network_interposer() -> bytes:
+    return _built(*sorted((_HOST / "network").glob("*.c")), *_DLSYM, "-l:libpthread.so.0")
+
+
+def python_path_keeper() -> bytes:
+    """The one that keeps the probe on PYTHONPATH. It is empty with no compiler: few jobs need it."""
+    try:
+        return _built(_HOST / "startup" / "python_path.c", *_DLSYM)
+    except Unsupported:
+        return b""
+
+
+def why_not_built(library: Callable[[], bytes]) -> str:
+    try:
+        library()
+    except Unsupported as error:
+        return str(error)
+    return ""
 
 
 @functools.cache
-def interposer() -> bytes:
+def _built(*inputs: Path | str) -> bytes:
     found = next(filter(shutil.which, ("cc", "gcc", "clang")), None)
     compiler = shlex.split(os.environ.get("CC", "")) or ([found] if found else [])
     if not compiler:
@@ -26,7 +59,10 @@ def interposer() -> bytes:
         library = Path(folder, "interposer.so")
         try:
             subprocess.run(
-                [*compiler, *FLAGS, SOURCE, "-o", library], check=True, capture_output=True, text=True
+                [*compiler, *FLAGS, *inputs, "-o", library],
+                check=True,
+                capture_output=True,
+                text=True,
             )
         except (OSError, subprocess.CalledProcessError) as error:
             said = (getattr(error, "stderr", "") or str(error)).strip().splitlines()[0]

@@ -16,24 +16,26 @@ from typing import Any
 
 from trainquake.backends import Host, Waiting, pods
 from trainquake.backends.ledger import Ledger
-from trainquake.backends.remote import RUN_LABEL, Names, vet_remote
+from trainquake.backends.remote import RUN_LABEL, Names, validate_remote
 from trainquake.backends.streams import keep_lines, last_lines
 from trainquake.errors import BackendError, BadInput
+from trainquake.host.protocol import Component, is_service
+from trainquake.scenario.backend_configs import KubernetesConfig
 from trainquake.scenario.models import Profile
-from trainquake.scenario.places import Kubernetes
 from trainquake.scenario.plan import Plan
-from trainquake.wire import LIGHTHOUSE
 
 try:
     import urllib3
     import websocket
-    from kubernetes import client, config, stream
+    from kubernetes import client, stream
+    from kubernetes import config as kubeconfig
 except ImportError:
     raise BadInput("the kubernetes backend needs Kubernetes' client: pip install kubernetes") from None
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 #: The verb, and the part of a pod, of each right in containers/kubernetes-role.yaml.
-_RIGHTS = (("create", ""), ("get", ""), ("list", ""), ("delete", ""), ("get", "exec"), ("create", "eviction"))
+_RIGHTS = (("create", ""), ("get", ""), ("list", ""), ("delete", ""), ("get", "exec"))
+_TO_LOSE_HOSTS = ("create", "eviction")
 _OUTPUT = 1
 
 
@@ -42,20 +44,20 @@ class KubernetesBackend:
         self._plan = plan
         self._ledger = ledger
         self._names = Names()
-        self._server = _Server(plan.profile.kubernetes)
+        self._server = _ApiServer(plan.profile.kubernetes)
         ledger.open()
         # The user may have switched contexts by the time of a cleanup.
         ledger.enter(self._server.context, self._server.namespace)
 
     @staticmethod
-    def vet(plan: Plan) -> None:
-        vet_remote(plan, isolated=True, lighthouse_keeps_its_address=False)
+    def validate(plan: Plan) -> None:
+        validate_remote(plan, isolated=True, services_keep_their_addresses=False)
 
     @staticmethod
-    def reach(plan: Plan) -> None:
+    def preflight(plan: Plan) -> None:
         try:
-            with contextlib.closing(_Server(plan.profile.kubernetes)) as server:
-                for verb, part in _RIGHTS if plan.loses_hosts else _RIGHTS[:-1]:
+            with contextlib.closing(_ApiServer(plan.profile.kubernetes)) as server:
+                for verb, part in (*_RIGHTS, _TO_LOSE_HOSTS) if plan.loses_hosts else _RIGHTS:
                     if not server.allows(verb, part):
                         right = f"{verb} {'/'.join(filter(None, ('pods', part)))}"
                         raise BadInput(
@@ -74,8 +76,10 @@ class KubernetesBackend:
     @staticmethod
     def sweep(profile: Profile, run: str, entries: list[list[str]]) -> int:
         for context, namespace in entries:
-            place = profile.kubernetes.model_copy(update={"context": context or None, "namespace": namespace})
-            with contextlib.closing(_Server(place)) as server:
+            config = profile.kubernetes.model_copy(
+                update={"context": context or None, "namespace": namespace}
+            )
+            with contextlib.closing(_ApiServer(config)) as server:
                 found = server.call(server.api.list_namespaced_pod, label_selector=f"{RUN_LABEL}={run}")[
                     "items"
                 ]
@@ -86,15 +90,15 @@ class KubernetesBackend:
             return len(names)
         return 0
 
-    def acquire(self, replica: int, waiting: Waiting) -> list[Host]:
-        name = self._names.next(replica)
-        pod = self._server.create(pods.manifest(self._plan, self._ledger.run, name, replica == LIGHTHOUSE))
+    def acquire(self, component: Component, waiting: Waiting) -> list[Host]:
+        name = self._names.next(component)
+        pod = self._server.create(pods.manifest(self._plan, self._ledger.run, name, is_service(component)))
         pod_name = pod["metadata"]["name"]
         while not pods.is_running(pod):
             waiting.pause(f"pod {pod_name}: {pods.why_pending(pod)}")
             pod = self._server.read(pod_name)
-            if fate := _fate_of(pod_name, pod):
-                raise BackendError(fate)
+            if end_reason := _end_reason_of(pod_name, pod):
+                raise BackendError(end_reason)
         dial, interface = (
             functools.partial(self._dial, pod_name),
             self._plan.profile.kubernetes.interface or "",
@@ -107,7 +111,7 @@ class KubernetesBackend:
             "" if interface else pod["status"]["podIP"],
             interface,
         )
-        host.fate = functools.partial(self._fate, pod_name)
+        host.end_reason = functools.partial(self._end_reason, pod_name)
         return [host]
 
     def lose(self, hosts: list[Host]) -> str:
@@ -122,7 +126,7 @@ class KubernetesBackend:
     def close(self) -> None:
         self._server.close()
 
-    def _dial(self, pod: str, arguments: list[str]) -> _Exec:
+    def _dial(self, pod: str, arguments: list[str]) -> _PodStream:
         # stream() patches the client that it is given, so each needs its own.
         with client.ApiClient(self._server.configuration) as own:
             try:
@@ -139,32 +143,32 @@ class KubernetesBackend:
                 raise BackendError(
                     f"no channel to the pod {pod}: {str(getattr(error, 'reason', error))[:200]}"
                 ) from None
-        return _Exec(opened.sock)
+        return _PodStream(opened.sock)
 
-    def _fate(self, pod: str) -> str:
+    def _end_reason(self, pod: str) -> str:
         with contextlib.suppress(BackendError):
-            return _fate_of(pod, self._server.read(pod))
+            return _end_reason_of(pod, self._server.read(pod))
         return ""
 
 
-def _fate_of(name: str, pod: pods.Document) -> str:
+def _end_reason_of(name: str, pod: pods.Document) -> str:
     wrong = pods.what_went_wrong(pod) if pod else "was deleted, and not by trainquake"
     return wrong and f"the pod {name} {wrong}"
 
 
-class _Server:
-    def __init__(self, place: Kubernetes) -> None:
+class _ApiServer:
+    def __init__(self, config: KubernetesConfig) -> None:
         self.configuration = client.Configuration()
-        path = place.kubeconfig and os.path.expanduser(place.kubeconfig)
-        in_a_pod = _OWN_NAMESPACE.exists() and not (path or place.context or os.environ.get("KUBECONFIG"))
+        path = config.kubeconfig and os.path.expanduser(config.kubeconfig)
+        in_a_pod = _OWN_NAMESPACE.exists() and not (path or config.context or os.environ.get("KUBECONFIG"))
         try:
             if in_a_pod:
-                config.load_incluster_config(self.configuration)
+                kubeconfig.load_incluster_config(self.configuration)
                 self.context, usual = "", _OWN_NAMESPACE.read_text().strip()
             else:
-                config.load_kube_config(path, place.context, self.configuration)
-                contexts, current = config.list_kube_config_contexts(path)
-                chosen = next((each for each in contexts if each["name"] == place.context), current)
+                kubeconfig.load_kube_config(path, config.context, self.configuration)
+                contexts, current = kubeconfig.list_kube_config_contexts(path)
+                chosen = next((each for each in contexts if each["name"] == config.context), current)
                 self.context, usual = chosen["name"], chosen["context"].get("namespace", "default")
         except Exception as error:
             said = " ".join(str(error).split())[:200]
@@ -173,7 +177,7 @@ class _Server:
             ) from None
         self.configuration.retries = 2
         self.configuration.connection_pool_maxsize = 64
-        self.namespace: str = place.namespace or usual
+        self.namespace: str = config.namespace or usual
         self._client = client.ApiClient(self.configuration)
         self.api = client.CoreV1Api(self._client)
 
@@ -225,7 +229,7 @@ class _Server:
         return answer
 
 
-class _Exec:
+class _PodStream:
     """Each frame of the WebSocket begins with the number of its stream."""
 
     def __init__(self, connection: Any) -> None:

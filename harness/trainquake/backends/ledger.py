@@ -1,4 +1,4 @@
-"""What a run holds that no agent can release, and the reaper that releases it if the controller dies."""
+"""What a run holds that no agent can release. A reaper reads this if the controller dies."""
 
 from __future__ import annotations
 
@@ -6,20 +6,18 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import threading
-import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainquake import scratch
-from trainquake.agent.linux import Process
-from trainquake.backends import backend_named
 from trainquake.backends.helper import end_helper, start_helper
 from trainquake.errors import BackendError, TrainquakeError
+from trainquake.host.protocol.connection import in_background
+from trainquake.host.system import scratch
+from trainquake.host.system.linux import Process
 from trainquake.scenario.models import Profile
-from trainquake.wire import in_background
 
 #: A line for the run, then one for each thing that its id alone would not find.
 HOLDINGS = "holdings.jsonl"
@@ -40,11 +38,15 @@ class Ledger:
         """Call this before anything is made."""
         self._folder = Path(tempfile.mkdtemp(prefix=scratch.PREFIX, dir=scratch.parent()))
         self._hold = scratch.hold(str(self._folder))
-        place = self._profile.place.model_dump(mode="json", include=_FOR_SWEEPING)
-        profile = {"backend": self._profile.backend, self._profile.backend: place}
+        config = self._profile.backend_config.model_dump(mode="json", include=_FOR_SWEEPING)
+        profile = {"backend": self._profile.backend, self._profile.backend: config}
         self._append({"run": self.run, "profile": profile})
         self._reaper = start_helper(
-            __name__, str(self._folder), outlives=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            "trainquake.backends.reaper",
+            str(self._folder),
+            outlives=True,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
         )
 
     def enter(self, *entry: str) -> None:
@@ -54,7 +56,7 @@ class Ledger:
         """A process of the controller's own, such as an salloc that is still waiting."""
         scratch.enter(self._hold, Process.of(pid))
 
-    def close(self) -> None:
+    def close(self, sweep: Callable[[Path], object]) -> None:
         if self._folder is None:
             return
         try:
@@ -75,41 +77,8 @@ class Ledger:
             file.write(json.dumps(entry) + "\n")
 
 
-def holder(folder: Path) -> str:
-    """The backend and the id of the run whose ledger this is, or nothing if the folder has none."""
-    lines = _read(folder)
-    return f"{lines[0]['profile']['backend']} run {lines[0]['run']}" if lines else ""
-
-
-def sweep(folder: Path) -> int:
-    if not (lines := _read(folder)):
-        return 0
-    head, *entries = lines
-    profile = Profile(**head["profile"])
-    return backend_named(profile.backend).sweep(profile, head["run"], entries)
-
-
-def _read(folder: Path) -> list[Any]:
+def read(folder: Path) -> list[Any]:
     with contextlib.suppress(FileNotFoundError):
         # A line that was cut short is of a thing that was never made.
         return [json.loads(line) for line in (folder / HOLDINGS).read_text().split("\n")[:-1]]
     return []
-
-
-def main() -> None:
-    """The reaper. Its standard input ends when the controller does."""
-    folder = Path(sys.argv[1])
-    sys.stdin.buffer.read()
-    deadline, clean_sweeps = time.monotonic() + 600, 0
-    # A request that was under way when the controller died may be granted a little later.
-    while clean_sweeps < 2 and time.monotonic() < deadline:
-        try:
-            clean_sweeps = 0 if sweep(folder) else clean_sweeps + 1
-        except TrainquakeError:
-            clean_sweeps = 0
-            time.sleep(5)
-        for process in scratch.strays(folder):
-            process.signal(15)
-        time.sleep(1)
-    if clean_sweeps == 2:
-        scratch.remove(folder)

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.util
 import ipaddress
 import os
 import shutil
 import sys
+from pathlib import Path
 
 from trainquake.backends import Host, Waiting, abilities, fabric, warm
+from trainquake.backends.interposer import network_interposer, why_not_built
 from trainquake.backends.ledger import Ledger
-from trainquake.backends.placement import THIS_MACHINE, Placement, pool_of, vet_room
+from trainquake.backends.placement import THIS_MACHINE, Placement, pool_of, validate_capacity
 from trainquake.backends.remote import Names
 from trainquake.backends.streams import ProcessStream
 from trainquake.errors import BadInput, Unsupported
+from trainquake.host.protocol import Component
+from trainquake.host.system import machine
+from trainquake.scenario.faults.network import NetworkFault
 from trainquake.scenario.models import Profile
 from trainquake.scenario.plan import Plan
+from trainquake.scenario.workloads import workload_named
 from trainquake.words import suggestion
-from trainquake.workloads import workload_named
 
 MAX_RANKS = 256
 #: Reserved for benchmarks by RFC 2544, so it hides no real machine's address.
@@ -33,23 +39,26 @@ class LocalBackend:
         self._network = None if plan.profile.local.namespaces == "off" else fabric.open_network()
 
     @staticmethod
-    def vet(plan: Plan) -> None:
+    def validate(plan: Plan) -> None:
         """Refuse, before anything starts, what cannot run here."""
         job = plan.job
         if (ranks := job.replicas * (job.ranks_per_replica or 1)) > MAX_RANKS:
             raise BadInput(
                 f"makes {ranks:,} ranks, and one machine takes at most {MAX_RANKS}", "job.replicas"
             )
-        if job.command is not None:
-            _find_programs(job.command, plan.variables.get("PATH"), plan.folder)
-        needs = ["monarch"] * (job.orchestrator == "monarch") + ["torchtitan"] * (job.workload == "titan")
+        needs = ["monarch"] * (job.restart_policy.uses_monarch) + ["torchtitan"] * (job.workload == "titan")
         for package in needs:
             if importlib.util.find_spec(package) is None:
                 extra, key = ("monarch", "orchestrator") if package == "monarch" else ("titan", "workload")
                 raise BadInput(
                     f'needs {package}; in trainquake\'s checkout, run: pip install ".[{extra}]"', f"job.{key}"
                 )
-        vet_room(plan, 1, pool_of(plan, here=True))
+        if job.command and os.path.basename(job.command[0]) == "sbatch":
+            raise BadInput('runs sbatch, so give a profile with backend = "slurm"', "job.command")
+        if job.command is not None:
+            _find_programs(job.command, plan.variables.get("PATH"), plan.folder)
+        if not job.is_launcher:
+            validate_capacity(plan, 1, pool_of(plan, here=True))
         if plan.profile.local.namespaces == "on" and (reason := abilities.no_namespaces(plan.profile)):
             raise Unsupported(f'is "on", but {reason}', "local.namespaces")
         for entry, fault in plan.kinds():
@@ -57,7 +66,7 @@ class LocalBackend:
                 raise Unsupported(f"{fault.kind} {reason}", f"faults[{entry}]")
 
     @staticmethod
-    def reach(plan: Plan) -> None:
+    def preflight(plan: Plan) -> None:
         pass
 
     @staticmethod
@@ -65,13 +74,14 @@ class LocalBackend:
         # Its namespaces have no names, and go with the controller's helper.
         return 0
 
-    def acquire(self, replica: int, waiting: Waiting) -> list[Host]:
-        (slot,) = self._placement.take(replica, waiting)
-        env = slot.env(self._plan.profile.device)
+    def acquire(self, component: Component, waiting: Waiting) -> list[Host]:
+        (slot,) = self._placement.take(component, waiting)
+        # A launcher hands out the GPUs itself.
+        env = {} if self._plan.job.is_launcher else slot.env(self._plan.profile.device)
         address, interface, prefix = "127.0.0.1", "lo", []
         if self._network is not None:
-            # A replacement gets the lost host's address, so a new lighthouse is found where the old one was.
-            address, interface = str(_SUBNET[replica + 2]), fabric.INTERFACE
+            # A replacement gets the lost host's address, so a new service is found where the old one was.
+            address, interface = str(_SUBNET[self._plan.components.index(component) + 1]), fabric.INTERFACE
             prefix = self._network.add_host(address, _SUBNET.prefixlen)
             # No proxy can be reached from here, and torchft would send its heals through one.
             env |= dict.fromkeys(("no_proxy", "NO_PROXY"), "*")
@@ -79,8 +89,17 @@ class LocalBackend:
         def dial(arguments: list[str]) -> ProcessStream:
             return ProcessStream([*prefix, sys.executable, *arguments])
 
-        name, isolated = self._names.next(replica), self._network is not None
+        name, isolated = self._names.next(component), self._network is not None
         return [Host(name, dial, isolated, address=address, interface=interface, env=env, warm=self._warm)]
+
+    def launch(self, argv: list[str], env: dict[str, str], folder: Path) -> tuple[list[str], dict[str, str]]:
+        return argv, env
+
+    def launchers_machines(self, waiting: Waiting) -> list[Host]:
+        return []
+
+    def beside(self, host: Host, component: Component, waiting: Waiting) -> Host:
+        return dataclasses.replace(host, name=self._names.next(component), hello=None)
 
     def lose(self, hosts: list[Host]) -> str:
         (host,) = hosts
@@ -103,9 +122,16 @@ def warm_parent(plan: Plan) -> str | None:
     job, profile = plan.job, plan.profile
     # A process that has touched a GPU cannot fork, and importing may touch it.
     wanted = profile.backend == "local" and profile.local.warm and profile.device == "cpu"
-    if not (wanted and job.workload and workload_named(job.workload).forks and job.orchestrator != "monarch"):
+    # It would lack the storage interposer.
+    wanted &= not plan.needs_file_operations
+    if not (
+        wanted and job.workload and workload_named(job.workload).forks and not job.restart_policy.uses_monarch
+    ):
         return None
-    return warm.parent_for(workload_named(job.workload).module, plan.variables)
+    kinds = [fault.kind for _, fault in plan.kinds() if isinstance(fault, NetworkFault)]
+    interposes = any(machine.has_rdma() or abilities.no_kernel_mechanism(kind, profile) for kind in kinds)
+    library = network_interposer() if interposes and not why_not_built(network_interposer) else b""
+    return warm.parent_for(workload_named(job.workload).module, plan.variables, library)
 
 
 def _find_programs(command: list[str], own_path: str | None, folder: str) -> None:
@@ -113,13 +139,18 @@ def _find_programs(command: list[str], own_path: str | None, folder: str) -> Non
     path = own_path or os.pathsep.join((os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)))
     local = os.path.join(folder, program)
     if "{" not in program and not shutil.which(local if os.sep in program else program, path=path):
-        if os.path.isfile(local):
+        if os.path.isfile(local) and not program.endswith(".py"):
+            fix = "make it executable, and begin its path with ./"
+        elif os.path.isfile(local):
             fix = f'write ["python", "{program}"], or make it executable and begin its path with ./'
         elif " " in program:
             fix = 'there is no shell, so give each word by itself: ["python", "train.py"]'
         else:
             fix = "install it, or give its path from the scenario's folder"
-        raise BadInput(f"cannot find the program {program!r}; {fix}", "job.command")
+        raise BadInput(
+            f"cannot {'run' if os.path.isfile(local) else 'find'} the program {program!r}; {fix}",
+            "job.command",
+        )
     launches_python = os.path.basename(program).startswith(("python", "torchrun"))
     script = next((word for word in command[1:] if word.endswith(".py") or word in ("-c", "-m")), "")
     is_plain_path = script.endswith(".py") and not script.startswith("-") and "{" not in script

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote
 
-from trainquake import scratch
-from trainquake.agent import host
 from trainquake.backends import Waiting
 from trainquake.errors import BadInput
-from trainquake.scenario.places import Divided
+from trainquake.host.protocol import Component
+from trainquake.host.system import scratch
+from trainquake.host.system.machine import gpus as gpus_here
+from trainquake.scenario.backend_configs import GpuPoolConfig
 from trainquake.scenario.plan import Plan
-from trainquake.wire import LIGHTHOUSE
 from trainquake.words import counted
 
 THIS_MACHINE = "localhost"
@@ -34,30 +34,30 @@ class Slot:
     host_id: str = ""
 
     def env(self, device: str) -> dict[str, str]:
-        names = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")[: 1 + (device == "rocm")]
+        names = ["CUDA_VISIBLE_DEVICES", *["HIP_VISIBLE_DEVICES"] * (device == "rocm")]
         visible = dict.fromkeys(names, ",".join(self.gpus)) if self.gpus else {}
         return visible | ({"NCCL_HOSTID": self.host_id} if self.host_id else {})
 
 
 def _hosts_per_gpu(plan: Plan) -> int:
-    return getattr(plan.profile.place, "hosts_per_gpu", 1)
+    return getattr(plan.profile.backend_config, "hosts_per_gpu", 1)
 
 
 def pool_of(plan: Plan, here: bool) -> list[str]:
     """The GPUs of each machine. Where that is not known, as many as the job needs of it."""
-    place = plan.profile.place
-    assert isinstance(place, Divided)
-    if place.gpus is not None:
-        return list(map(str, place.gpus))
+    config = plan.profile.backend_config
+    assert isinstance(config, GpuPoolConfig)
+    if config.gpus is not None:
+        return list(map(str, config.gpus))
     if not here:
         return list(map(str, range(plan.gpus_per_host)))
     if visible := os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES"):
         return visible.split(",")
     needed = plan.gpus_per_host * math.ceil(plan.job.replicas / _hosts_per_gpu(plan))
-    return list(map(str, range(len(host.gpus()) or needed)))
+    return list(map(str, range(len(gpus_here()) or needed)))
 
 
-def vet_room(plan: Plan, machines: int, pool: list[str]) -> None:
+def validate_capacity(plan: Plan, machines: int, pool: list[str]) -> None:
     table, hosts = plan.profile.backend, plan.job.replicas * plan.hosts_per_replica
     if machines < plan.hosts_per_replica:
         raise BadInput(
@@ -85,18 +85,18 @@ class Placement:
         self._losses: Counter[str] = Counter()
         self._lock = threading.Lock()
 
-    def take(self, replica: int, waiting: Waiting) -> list[Slot]:
+    def take(self, component: Component, waiting: Waiting) -> list[Slot]:
         """Asked again, it gives a spare machine if there is one, and otherwise the same."""
-        if replica == LIGHTHOUSE:
+        if isinstance(component, str):
             # Always the same, since replicas cannot be told a new address.
             return [Slot(self._machines[0])]
         while True:
             with self._lock, self._alone():
                 if self._slots or self._reserve():
-                    if replica in self._given:
-                        self._move(replica)
-                    self._given.add(replica)
-                    return self._slots[replica]
+                    if component in self._given:
+                        self._move(component)
+                    self._given.add(component)
+                    return self._slots[component]
             waiting.pause("other runs hold the GPUs")
 
     def close(self) -> None:
@@ -115,7 +115,7 @@ class Placement:
     def _reserve(self) -> bool:
         """All or nothing: two runs with half each would wait for each other."""
         for replica in range(self._plan.job.replicas):
-            if not self._place(replica):
+            if not self._config(replica):
                 self.close()
                 return False
         return True
@@ -123,10 +123,10 @@ class Placement:
     def _move(self, replica: int) -> None:
         for slot in self._slots.pop(replica):
             self._losses[slot.machine] += 1
-        placed = self._place(replica)
+        placed = self._config(replica)
         assert placed, "what was just freed is still free"
 
-    def _place(self, replica: int) -> bool:
+    def _config(self, replica: int) -> bool:
         load = Counter(slot.machine for slots in self._slots.values() for slot in slots)
         slots = self._slots[replica] = []
         for machine in sorted(self._machines, key=lambda machine: (load[machine], self._losses[machine])):

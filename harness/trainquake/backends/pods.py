@@ -13,25 +13,27 @@ Document = dict[str, Any]
 
 _GPU_RESOURCES = {"rocm": "amd.com/gpu", "cuda": "nvidia.com/gpu"}
 #: Kubernetes would try again for ever.
-_HOPELESS = ("ErrImage", "ImagePullBackOff", "InvalidImageName", "CreateContainer", "RunContainerError")
+_NEVER_STARTS = ("ErrImage", "ImagePullBackOff", "InvalidImageName", "CreateContainer", "RunContainerError")
 
 
-def manifest(plan: Plan, run: str, host: str, for_lighthouse: bool) -> Document:
-    place, name = plan.profile.kubernetes, full_name(run, host)
-    resources = {} if for_lighthouse else dict(place.resources)
-    if plan.gpus_per_host and not for_lighthouse:
-        resources[place.gpu_resource or _GPU_RESOURCES[plan.profile.device]] = str(plan.gpus_per_host)
-    volumes = [{"name": "trainquake-shm", "emptyDir": {"medium": "Memory", "sizeLimit": str(place.shm_size)}}]
+def manifest(plan: Plan, run: str, host: str, for_a_service: bool) -> Document:
+    config, name = plan.profile.kubernetes, full_name(run, host)
+    resources = {} if for_a_service else dict(config.resources)
+    if plan.gpus_per_host and not for_a_service:
+        resources[config.gpu_resource or _GPU_RESOURCES[plan.profile.device]] = str(plan.gpus_per_host)
+    volumes = [
+        {"name": "trainquake-shm", "emptyDir": {"medium": "Memory", "sizeLimit": str(config.shm_size)}}
+    ]
     mounts: list[Document] = [{"name": "trainquake-shm", "mountPath": "/dev/shm"}]
-    for number, mount in enumerate(place.mounts):
+    for number, mount in enumerate(config.mounts):
         volumes.append({"name": f"trainquake-{number}", "hostPath": {"path": mount.source}})
         mounts.append({"name": f"trainquake-{number}", "mountPath": mount.at, "readOnly": mount.read_only})
-    added = ["NET_ADMIN"] if place.network_faults and has_network_faults(plan) else []
-    added += [] if for_lighthouse else [name for name in place.capabilities if name not in added]
+    added = ["NET_ADMIN"] if config.network_faults and has_network_faults(plan) else []
+    added += [] if for_a_service else [name for name in config.capabilities if name not in added]
     container = {
         "name": "host",
-        "image": place.image,
-        "imagePullPolicy": place.pull_policy,
+        "image": config.image,
+        "imagePullPolicy": config.pull_policy,
         # The agent is the first process, so the end of its lease ends the pod. $$ is how Kubernetes spells $.
         "command": [word.replace("$", "$$") for word in (*python_of(plan), *boot.waiting_at(name))],
         # A pod that asks for no CPU gets only what others leave. A limit would throttle heartbeats.
@@ -39,7 +41,7 @@ def manifest(plan: Plan, run: str, host: str, for_lighthouse: bool) -> Document:
             "requests": {"cpu": "250m", **resources},
             "limits": {name: each for name, each in resources.items() if name != "cpu"},
         },
-        "volumeMounts": [*mounts, *place.volume_mounts],
+        "volumeMounts": [*mounts, *config.volume_mounts],
         "securityContext": {"capabilities": {"add": added}} if added else None,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -48,16 +50,16 @@ def manifest(plan: Plan, run: str, host: str, for_lighthouse: bool) -> Document:
         "restartPolicy": "Never",
         "activeDeadlineSeconds": math.ceil(deadline_of(plan)),
         "terminationGracePeriodSeconds": 10,
-        "automountServiceAccountToken": bool(place.service_account),
-        "serviceAccountName": place.service_account,
-        "priorityClassName": place.priority_class,
-        "imagePullSecrets": [{"name": secret} for secret in place.pull_secrets],
-        "nodeSelector": place.node_selector,
-        "tolerations": place.tolerations,
-        "volumes": [*volumes, *place.volumes],
+        "automountServiceAccountToken": bool(config.service_account),
+        "serviceAccountName": config.service_account,
+        "priorityClassName": config.priority_class,
+        "imagePullSecrets": [{"name": secret} for secret in config.pull_secrets],
+        "nodeSelector": config.node_selector,
+        "tolerations": config.tolerations,
+        "volumes": [*volumes, *config.volumes],
     }
-    labels = {**place.labels, RUN_LABEL: run, HOST_LABEL: host}
-    metadata = {"name": name, "labels": labels, "annotations": place.annotations}
+    labels = {**config.labels, RUN_LABEL: run, HOST_LABEL: host}
+    metadata = {"name": name, "labels": labels, "annotations": config.annotations}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": _without_blanks(spec)}
 
 
@@ -103,4 +105,4 @@ def what_went_wrong(pod: Document) -> str:
     if ended := _container_state(pod, "terminated"):
         return f"ended with status {ended['exitCode']} ({_told(ended)})"
     waiting = _container_state(pod, "waiting")
-    return f"cannot start ({_told(waiting)})" if waiting.get("reason", "").startswith(_HOPELESS) else ""
+    return f"cannot start ({_told(waiting)})" if waiting.get("reason", "").startswith(_NEVER_STARTS) else ""

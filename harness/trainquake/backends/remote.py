@@ -10,11 +10,12 @@ from collections import Counter
 from trainquake.backends import Waiting, abilities, boot
 from trainquake.backends.streams import ProcessStream
 from trainquake.errors import BackendError, BadInput, Unsupported
+from trainquake.host.protocol import NETWORK_NEEDS, Component
+from trainquake.host.protocol.connection import in_background
+from trainquake.scenario.backend_configs import RemoteConfig
 from trainquake.scenario.faults import Fault
-from trainquake.scenario.faults.network import ConnectionReset, NetworkFault
-from trainquake.scenario.places import Remote
+from trainquake.scenario.faults.network import NetworkFault
 from trainquake.scenario.plan import Plan
-from trainquake.wire import LIGHTHOUSE, in_background
 
 RUN_LABEL = "trainquake.run"
 HOST_LABEL = "trainquake.host"
@@ -24,12 +25,12 @@ class Names:
     """`host-2`, then `host-2.1` for its replacement."""
 
     def __init__(self) -> None:
-        self._given: Counter[int] = Counter()
+        self._given: Counter[Component] = Counter()
 
-    def next(self, replica: int) -> str:
-        self._given[replica] += 1
-        name = "lighthouse" if replica == LIGHTHOUSE else f"host-{replica}"
-        return name + (f".{self._given[replica] - 1}" if self._given[replica] > 1 else "")
+    def next(self, component: Component) -> str:
+        self._given[component] += 1
+        name = component if isinstance(component, str) else f"host-{component}"
+        return name + (f".{self._given[component] - 1}" if self._given[component] > 1 else "")
 
 
 def full_name(run: str, host: str) -> str:
@@ -40,16 +41,21 @@ def full_name(run: str, host: str) -> str:
 def deadline_of(plan: Plan) -> float:
     """By when any host of the run is of no more use, even if nobody is left to release it."""
     queues = 1 + plan.loses_hosts
-    return plan.timeout("run") + queues * plan.profile.place.wait + 300
+    return plan.timeout("run") + queues * plan.profile.backend_config.wait + 300
 
 
 def has_network_faults(plan: Plan) -> bool:
-    return any(isinstance(fault, NetworkFault) for _, fault in plan.kinds())
+    """Whether it has any that the kernel might apply."""
+    return any(isinstance(fault, NetworkFault) and fault.needs != "rdma" for _, fault in plan.kinds())
 
 
-def vet_remote(plan: Plan, isolated: bool, lighthouse_keeps_its_address: bool) -> None:
-    table, place = plan.profile.backend, plan.profile.place
-    assert isinstance(place, Remote)
+def validate_remote(plan: Plan, isolated: bool, services_keep_their_addresses: bool) -> None:
+    table, config = plan.profile.backend, plan.profile.backend_config
+    assert isinstance(config, RemoteConfig)
+    if plan.job.is_launcher:
+        raise Unsupported(
+            f'"own" runs on the local and slurm backends, and not on {table}', "job.orchestrator"
+        )
     ranks, hosts = plan.job.ranks_per_replica, plan.hosts_per_replica
     if plan.job.command is None and ranks and ranks % hosts:
         raise BadInput(
@@ -57,31 +63,30 @@ def vet_remote(plan: Plan, isolated: bool, lighthouse_keeps_its_address: bool) -
             "job.ranks_per_replica",
         )
     on_its_own = plan.job.command is None and table in ("ssh", "kubernetes")
-    if plan.job.orchestrator == "checkpoint-restart" and on_its_own and plan.job.checkpoint_folder is None:
+    if plan.job.restart_policy.restarts_whole_job and on_its_own and plan.job.checkpoint_folder is None:
         raise BadInput("is missing; name a folder that all hosts share", "job.checkpoint_folder")
-    for name in place.pass_env:
+    for name in config.pass_env:
         if name not in os.environ:
             raise BadInput(f"names {name}, which is not set here", f"{table}.pass_env")
     for entry, fault in plan.kinds():
-        if reason := _obstacle(plan, place, fault, isolated, lighthouse_keeps_its_address):
+        if reason := _obstacle(plan, config, fault, isolated, services_keep_their_addresses):
             raise Unsupported(f"{fault.kind} {reason}", f"faults[{entry}]")
 
 
-def _obstacle(plan: Plan, place: Remote, fault: Fault, isolated: bool, keeps_address: bool) -> str:
+def _obstacle(plan: Plan, config: RemoteConfig, fault: Fault, isolated: bool, keeps_address: bool) -> str:
     table = plan.profile.backend
-    from_outside = isinstance(fault, ConnectionReset) and fault.target == "lighthouse"
+    from_outside = fault.kind == "connection-reset" and bool(fault.aim.service)
     if (fault.needs == "link" or from_outside) and not isolated:
-        return (
-            f"{'of the lighthouse ' * from_outside}needs a network of its own for each host,"
-            f" and {table} hosts share their machine's"
-        )
-    if (fault.needs in ("filter", "queue", "link") or from_outside) and not place.network_faults:
-        return f"needs CAP_NET_ADMIN on the hosts; where they may have it, set {table}.network_faults = true"
-    if fault.kind == "host-loss" and fault.target == "lighthouse" and not keeps_address:
-        return f"of the lighthouse cannot run on {table}: its replacement would have another address"
+        needs = f"needs a network of its own for each host, and {table} hosts share their machine's"
+        return abilities.unless_interposed(fault.kind, f"of the {fault.target} " * from_outside + needs)
+    if (fault.needs in NETWORK_NEEDS or from_outside) and not config.network_faults:
+        needs = f"needs CAP_NET_ADMIN on the hosts; where they may have it, set {table}.network_faults = true"
+        return abilities.unless_interposed(fault.kind, needs)
+    if fault.kind == "host-loss" and fault.aim.service and not keeps_address:
+        return f"of the {fault.target} cannot run on {table}: its replacement would have another address"
     if fault.needs == "gpu" and plan.profile.device == "cpu":
         return 'needs a GPU: give a profile with device = "rocm" or "cuda"'
-    return abilities.lacks("rccl", plan.profile) if fault.needs == "rccl" else ""
+    return abilities.lacks_on_any_backend(fault.needs, plan.profile)
 
 
 def await_listening(stream: ProcessStream, waiting: Waiting, where: str) -> None:

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import re
+import shutil
+import sys
 import time
+from pathlib import Path
 
 from trainquake.backends import Host, Waiting, boot
 from trainquake.backends import slurm_commands as commands
+from trainquake.backends.interposer import python_path_keeper
 from trainquake.backends.ledger import Ledger
-from trainquake.backends.placement import Placement, Slot, pool_of, vet_room
-from trainquake.backends.remote import Names, await_listening, full_name, vet_remote
+from trainquake.backends.placement import Placement, Slot, pool_of, validate_capacity
+from trainquake.backends.remote import Names, await_listening, full_name, validate_remote
 from trainquake.backends.slurm_commands import ask
 from trainquake.backends.streams import ProcessStream
-from trainquake.errors import BackendError, BadInput
+from trainquake.errors import BackendError, BadInput, Unsupported
+from trainquake.host.protocol import PATH_LIBRARY, Component, is_service
+from trainquake.host.protocol.connection import in_background
 from trainquake.scenario.models import Profile
 from trainquake.scenario.plan import Plan
-from trainquake.wire import LIGHTHOUSE, in_background
 
-_FATES = {
+_END_REASONS = {
     "PREEMPTED": "was preempted",
     "TIMEOUT": "reached its time limit",
     "NODE_FAIL": "lost its node",
@@ -28,42 +34,48 @@ _FATES = {
     "CANCELLED": "was cancelled",
 }
 #: A job that is pending for one of these will never start.
-_HOPELESS = re.compile(r"Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid|Max\w+PerJob")
+_NEVER_STARTS = re.compile(r"Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid|Max\w+PerJob")
 _WHOLE_NODES = "a Docker container sees all of a node's GPUs, and not the job's, so the job needs --exclusive"
 
 
 class SlurmBackend:
     def __init__(self, plan: Plan, ledger: Ledger) -> None:
         self._plan = plan
-        self._place = plan.profile.slurm
+        self._config = plan.profile.slurm
         self._ledger = ledger
         self._names = Names()
         self._jobs: dict[Host, str] = {}
-        self._shared = _shared_job(plan)
+        self._probe: Path | None = None
+        self._shared = "" if plan.job.is_launcher else _shared_job(plan)
         self._placement = Placement(plan, _nodes_of(self._shared), _pool(plan)) if self._shared else None
         ledger.open()
         if self._shared:
             ledger.enter(self._shared)
 
     @staticmethod
-    def vet(plan: Plan) -> None:
-        vet_remote(plan, isolated=False, lighthouse_keeps_its_address=bool(_shared_job(plan)))
+    def validate(plan: Plan) -> None:
+        if plan.job.is_launcher:
+            return _validate_launcher(plan)
+        validate_remote(plan, isolated=False, services_keep_their_addresses=bool(_shared_job(plan)))
         if _sees_every_gpu(plan) and not _shared_job(plan) and "--exclusive" not in plan.profile.slurm.flags:
             raise BadInput(_WHOLE_NODES, "slurm.flags")
 
     @staticmethod
-    def reach(plan: Plan) -> None:
+    def preflight(plan: Plan) -> None:
         try:
+            if plan.job.is_launcher:
+                ask("sbatch", "--version")
+                return
             if job := _shared_job(plan):
-                vet_room(plan, len(_nodes_of(job)), _pool(plan))
+                validate_capacity(plan, len(_nodes_of(job)), _pool(plan))
                 if (
                     _sees_every_gpu(plan)
                     and ask("squeue", "--noheader", f"--jobs={job}", "--format=%h").strip() != "NO"
                 ):
                     raise BadInput(_WHOLE_NODES, "slurm.container")
                 return
-            for for_lighthouse in (False, True):
-                ask("sbatch", "--test-only", *commands.request(plan, for_lighthouse), "--wrap=true")
+            for for_a_service in (False, True):
+                ask("sbatch", "--test-only", *commands.request(plan, for_a_service), "--wrap=true")
         except BackendError as error:
             raise BadInput(f"SLURM cannot give the hosts: {error}") from None
 
@@ -80,24 +92,63 @@ class SlurmBackend:
             ask("scancel", "--quiet", *jobs)
         return len(jobs)
 
-    def acquire(self, replica: int, waiting: Waiting) -> list[Host]:
-        name = self._names.next(replica)
+    def acquire(self, component: Component, waiting: Waiting) -> list[Host]:
+        name = self._names.next(component)
+        if self._plan.job.is_launcher:
+            # sbatch runs here.
+            return [
+                Host(
+                    name,
+                    lambda words: ProcessStream([sys.executable, *words]),
+                    False,
+                    address="127.0.0.1",
+                    interface="lo",
+                )
+            ]
         if self._placement is not None:
-            job, slots = self._shared, self._placement.take(replica, waiting)
+            job, slots = self._shared, self._placement.take(component, waiting)
         else:
-            job = self._allocate(name, replica == LIGHTHOUSE, waiting)
+            job = self._allocate(name, is_service(component), waiting)
             slots = [Slot(node) for node in _nodes_of(job)]
-        hosts: list[Host] = []
-        for slot in slots:
-            socket = full_name(self._ledger.run, name) + f"-{len(hosts)}" * bool(hosts)
-            dial = functools.partial(self._step, job, slot.machine, socket, replica, False)
-            holder = self._step(job, slot.machine, socket, replica, True, boot.waiting_at(socket))
-            await_listening(holder, waiting, slot.machine)
-            host = Host(f"{name}@{slot.machine}", dial, False, socket, interface=self._place.interface or "")
-            host.env, host.fate = slot.env(self._plan.profile.device), functools.partial(_fate, job)
-            self._jobs[host] = job
-            hosts.append(host)
-        return hosts
+        return [self._start(job, slot, name, index, component, waiting) for index, slot in enumerate(slots)]
+
+    def launch(self, argv: list[str], env: dict[str, str], folder: Path) -> tuple[list[str], dict[str, str]]:
+        # The job starts before any agent on its nodes, so it needs the probe where they can all read it.
+        self._probe = folder / "probe"
+        library = b"" if re.search(r"[\s:]", str(self._probe)) else python_path_keeper()
+        boot.unpack(self._probe, {PATH_LIBRARY: library})
+        first = {"PYTHONPATH": self._probe} | ({"LD_PRELOAD": self._probe / PATH_LIBRARY} if library else {})
+        given = os.environ | env
+        env = env | {
+            name: ":".join(filter(None, (str(path), given.get(name)))) for name, path in first.items()
+        }
+        # By that name it is found, and swept away.
+        return [argv[0], "--wait", f"--job-name={self._ledger.run}-launcher", *argv[1:]], env
+
+    def launchers_machines(self, waiting: Waiting) -> list[Host]:
+        while not (jobs := _ours(self._ledger.run, "--states=RUNNING")):
+            queued = _ours(self._ledger.run, "--states=PENDING")
+            waiting.pause(
+                f"job {queued[0]} is queued ({_state(queued[0])[1]})" if queued else "SLURM has no job yet"
+            )
+        (service,), nodes = self._plan.services, enumerate(_nodes_of(jobs[0]))
+        return [self._start(jobs[0], Slot(node), "node", index, service, waiting) for index, node in nodes]
+
+    def beside(self, host: Host, component: Component, waiting: Waiting) -> Host:
+        slot = Slot(host.name.partition("@")[2])
+        return self._start(self._jobs[host], slot, self._names.next(component), 0, component, waiting)
+
+    def _start(
+        self, job: str, slot: Slot, name: str, index: int, component: Component, waiting: Waiting
+    ) -> Host:
+        socket = full_name(self._ledger.run, name) + f"-{index}" * bool(index)
+        dial = functools.partial(self._step, job, slot.machine, socket, component, False)
+        holder = self._step(job, slot.machine, socket, component, True, boot.waiting_at(socket))
+        await_listening(holder, waiting, slot.machine)
+        host = Host(f"{name}@{slot.machine}", dial, False, socket, interface=self._config.interface or "")
+        host.env, host.end_reason = slot.env(self._plan.profile.device), functools.partial(_end_reason, job)
+        self._jobs[host] = job
+        return host
 
     def lose(self, hosts: list[Host]) -> str:
         if self._shared:
@@ -113,12 +164,15 @@ class SlurmBackend:
     def close(self) -> None:
         if self._placement is not None:
             self._placement.close()
+        if self._probe is not None:
+            shutil.rmtree(self._probe, ignore_errors=True)
 
-    def _allocate(self, name: str, for_lighthouse: bool, waiting: Waiting) -> str:
+    def _allocate(self, name: str, for_a_service: bool, waiting: Waiting) -> str:
         job_name = full_name(self._ledger.run, name)
-        request = commands.request(self._plan, for_lighthouse)
+        request = commands.request(self._plan, for_a_service)
         salloc = ProcessStream(
-            ["salloc", "--no-shell", "--no-bell", f"--job-name={job_name}", *request], commands.environment()
+            ["salloc", "--no-shell", "--no-bell", f"--job-name={job_name}", *request],
+            commands.environment(),
         )
         self._ledger.adopt(salloc.process.pid)
         ended = in_background(lambda: all(iter(salloc.read, b"")))
@@ -127,7 +181,7 @@ class SlurmBackend:
             while ended.is_alive():
                 job = _job_in(salloc)
                 reason = _state(job)[1] if job else "SLURM has not answered"
-                if _HOPELESS.search(reason):
+                if _NEVER_STARTS.search(reason):
                     raise BackendError(
                         f"job {job} for {name} can never start: {reason};"
                         " see slurm.time_limit and the partition's limits"
@@ -143,12 +197,29 @@ class SlurmBackend:
         return _job_in(salloc)
 
     def _step(
-        self, job: str, node: str, name: str, replica: int, starts: bool, arguments: list[str]
+        self, job: str, node: str, name: str, component: Component, starts: bool, arguments: list[str]
     ) -> ProcessStream:
-        device = "cpu" if replica == LIGHTHOUSE else self._plan.profile.device
-        python = commands.python_in_wrapper(self._place, device, self._ledger.run, name, starts)
+        device = "cpu" if is_service(component) else self._plan.profile.device
+        python = commands.python_in_wrapper(self._config, device, self._ledger.run, name, starts)
         step = commands.step(job, node, name + "-channel" * (not starts))
         return ProcessStream([*step, *python, *arguments], commands.environment())
+
+
+def _validate_launcher(plan: Plan) -> None:
+    program, *words = plan.job.command or [""]
+    if os.path.basename(program) != "sbatch":
+        raise BadInput(
+            'must submit the job, as ["sbatch", "job.sh"] does, for orchestrator = "own"', "job.command"
+        )
+    if any(
+        re.match(r"--job-name|-J", word)
+        for word in itertools.takewhile(
+            lambda word: not os.path.isfile(os.path.join(plan.folder, word)), words
+        )
+    ):
+        raise BadInput("names its job, and trainquake has to; leave out --job-name", "job.command")
+    if plan.profile.slurm.container:
+        raise Unsupported('cannot be used with orchestrator = "own"', "slurm.container")
 
 
 def _shared_job(plan: Plan) -> str:
@@ -178,7 +249,7 @@ def _job_in(salloc: ProcessStream) -> str:
 
 def _nodes_of(job: str) -> list[str]:
     if not (nodes := ask("squeue", "--noheader", f"--jobs={job}", "--format=%N").strip()):
-        raise BackendError(f"job {job} has no nodes: {_fate(job)}")
+        raise BackendError(f"job {job} has no nodes: {_end_reason(job)}")
     return ask("scontrol", "show", "hostnames", nodes).split()
 
 
@@ -199,11 +270,11 @@ def _state(job: str) -> tuple[str, str]:
     return "", ""
 
 
-def _fate(job: str) -> str:
+def _end_reason(job: str) -> str:
     deadline = time.monotonic() + 45
     # Why it ended shows only once its processes have.
     while (state := _state(job)[0]) == "COMPLETING" and time.monotonic() < deadline:
         time.sleep(0.3)
     if state in ("RUNNING", ""):
         return ""
-    return f"SLURM job {job} {_FATES.get(state, f'ended as {state}')}, which trainquake did not cause"
+    return f"SLURM job {job} {_END_REASONS.get(state, f'ended as {state}')}, which trainquake did not cause"

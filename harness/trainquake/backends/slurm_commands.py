@@ -11,7 +11,7 @@ import sys
 
 from trainquake.backends.remote import RUN_LABEL, deadline_of
 from trainquake.errors import BackendError
-from trainquake.scenario.places import Slurm
+from trainquake.scenario.backend_configs import SlurmConfig
 from trainquake.scenario.plan import Plan
 
 
@@ -51,24 +51,24 @@ def complaint(lines: list[str]) -> str:
     return "; ".join(dict.fromkeys(said[-2:]))
 
 
-def request(plan: Plan, for_lighthouse: bool) -> list[str]:
+def request(plan: Plan, for_a_service: bool) -> list[str]:
     """The flags of one allocation."""
-    place = plan.profile.slurm
+    config = plan.profile.slurm
     values: dict[str, object] = {
-        "partition": place.lighthouse_partition or place.partition if for_lighthouse else place.partition,
-        "account": place.account,
-        "qos": place.qos,
-        "time": math.ceil((place.time_limit or deadline_of(plan)) / 60),
-        "nodes": 1 if for_lighthouse else place.nodes_per_replica,
+        "partition": config.lighthouse_partition or config.partition if for_a_service else config.partition,
+        "account": config.account,
+        "qos": config.qos,
+        "time": math.ceil((config.time_limit or deadline_of(plan)) / 60),
+        "nodes": 1 if for_a_service else config.nodes_per_replica,
         "ntasks-per-node": 1,
     }
-    if not for_lighthouse:
-        values["cpus-per-task"] = place.cpus or max(
-            1, (plan.job.ranks_per_replica or 1) // place.nodes_per_replica
+    if not for_a_service:
+        values["cpus-per-task"] = config.cpus or max(
+            1, (plan.job.ranks_per_replica or 1) // config.nodes_per_replica
         )
-        values["mem"] = f"{place.memory >> 20}M" if place.memory else _whole_node_memory(place.flags)
-        values["gres" if place.gres else "gpus-per-node"] = place.gres or plan.gpus_per_host
-    extra = _without_resources(place.flags) if for_lighthouse else place.flags
+        values["mem"] = f"{config.memory >> 20}M" if config.memory else _whole_node_memory(config.flags)
+        values["gres" if config.gres else "gpus-per-node"] = config.gres or plan.gpus_per_host
+    extra = _without_resources(config.flags) if for_a_service else config.flags
     return [*(f"--{name}={value}" for name, value in values.items() if value), *extra]
 
 
@@ -79,7 +79,7 @@ def _whole_node_memory(flags: list[str]) -> str | None:
 
 
 def _without_resources(flags: list[str]) -> list[str]:
-    """GPUs or a whole node would be wasted on the lighthouse."""
+    """GPUs or a whole node would be wasted on a service."""
     kept, wanted = [], True
     for word in flags:
         if word.startswith("-"):
@@ -92,24 +92,24 @@ def _without_resources(flags: list[str]) -> list[str]:
 
 def step(job: str, node: str, name: str) -> list[str]:
     """Runs one task on one node of a job, with all that the job has there."""
-    place = [f"--jobid={job}", f"--nodelist={node}", "--nodes=1", "--ntasks=1", "--overlap", "--whole"]
-    return ["srun", *place, f"--job-name={name}", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--quiet"]
+    config = [f"--jobid={job}", f"--nodelist={node}", "--nodes=1", "--ntasks=1", "--overlap", "--whole"]
+    return ["srun", *config, f"--job-name={name}", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--quiet"]
 
 
-def python_in_wrapper(place: Slurm, device: str, run: str, name: str, starts: bool) -> list[str]:
+def python_in_wrapper(config: SlurmConfig, device: str, run: str, name: str, starts: bool) -> list[str]:
     """What follows srun's flags. With `starts` it makes the host's container, and otherwise it joins it."""
-    python = place.python or ["python3" if place.container else sys.executable]
-    image, flags = place.image or "", place.container_flags
-    if place.container == "pyxis":
+    python = config.python or ["python3" if config.container else sys.executable]
+    image, flags = config.image or "", config.container_flags
+    if config.container == "pyxis":
         if not starts:
             # A container that could be joined needs a name, and Pyxis may leave a named one on the node.
             return ["python3"]
-        mounts = ",".join(f"{each.source}:{each.at}{':ro' * each.read_only}" for each in place.mounts)
+        mounts = ",".join(f"{each.source}:{each.at}{':ro' * each.read_only}" for each in config.mounts)
         making = [f"--container-image={image}", *[f"--container-mounts={mounts}"] * bool(mounts), *flags]
         return [*making, *python]
     mounts_given = [
         word
-        for each in place.mounts
+        for each in config.mounts
         for word in (
             "--mount",
             _fields(
@@ -117,11 +117,11 @@ def python_in_wrapper(place: Slurm, device: str, run: str, name: str, starts: bo
             ),
         )
     ]
-    if place.container == "apptainer":
+    if config.container == "apptainer":
         # Its containers share the node's network, where a second one finds the agent's socket.
         gpus = {"rocm": ["--rocm"], "cuda": ["--nv"]}.get(device, [])
         return ["apptainer", "--quiet", "exec", "--no-eval", *gpus, *mounts_given, *flags, image, *python]
-    if place.container == "docker":
+    if config.container == "docker":
         if not starts:
             return ["docker", "exec", "--interactive", name, *python]
         gpus = {

@@ -11,12 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from trainquake.backends import Host, Waiting, boot
 from trainquake.backends.ledger import Ledger
-from trainquake.backends.placement import Placement, pool_of, vet_room
-from trainquake.backends.remote import Names, await_listening, dismiss, full_name, vet_remote
+from trainquake.backends.placement import Placement, pool_of, validate_capacity
+from trainquake.backends.remote import Names, await_listening, dismiss, full_name, validate_remote
 from trainquake.backends.streams import ProcessStream
 from trainquake.errors import BadInput, Unsupported
+from trainquake.host.protocol import INTERPOSED_KINDS, PACKET_NEEDS, Component
+from trainquake.scenario.backend_configs import SshConfig
 from trainquake.scenario.models import Profile
-from trainquake.scenario.places import Ssh
 from trainquake.scenario.plan import Plan
 from trainquake.words import counted
 
@@ -27,34 +28,36 @@ _OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ControlPath=none", "LogLevel=
 class SshBackend:
     def __init__(self, plan: Plan, ledger: Ledger) -> None:
         self._plan = plan
-        self._place = plan.profile.ssh
+        self._config = plan.profile.ssh
         self._ledger = ledger
         self._names = Names()
-        self._placement = Placement(plan, _machines(self._place), pool_of(plan, here=False))
+        self._placement = Placement(plan, _machines(self._config), pool_of(plan, here=False))
         # With ten logins under way, sshd drops further ones at random.
-        self._logins = {each: threading.Semaphore(3) for each in _machines(self._place)}
+        self._logins = {each: threading.Semaphore(3) for each in _machines(self._config)}
         ledger.open()
 
     @staticmethod
-    def vet(plan: Plan) -> None:
+    def validate(plan: Plan) -> None:
         machines, hosts = len(_machines(plan.profile.ssh)), plan.job.replicas * plan.hosts_per_replica
-        vet_remote(plan, isolated=False, lighthouse_keeps_its_address=True)
-        vet_room(plan, machines, pool_of(plan, here=False))
+        validate_remote(plan, isolated=False, services_keep_their_addresses=True)
+        validate_capacity(plan, machines, pool_of(plan, here=False))
         for entry, fault in plan.kinds():
-            if fault.needs in ("filter", "queue") and machines < hosts:
+            # The interposer can, if all are on one.
+            is_interposed = machines == 1 and fault.kind in INTERPOSED_KINDS
+            if fault.needs in PACKET_NEEDS and machines < hosts and not is_interposed:
                 few = f"ssh.machines has {machines} for {counted(hosts, 'host')}"
                 raise Unsupported(
                     f"{fault.kind} cannot tell replicas on one machine apart, and {few}", f"faults[{entry}]"
                 )
 
     @staticmethod
-    def reach(plan: Plan) -> None:
-        place = plan.profile.ssh
+    def preflight(plan: Plan) -> None:
+        config = plan.profile.ssh
 
         def problem(machine: str) -> str:
             try:
                 done = subprocess.run(
-                    _command(place, machine, ["-IS", "-c", ""]), input=b"", capture_output=True, timeout=60
+                    _command(config, machine, ["-IS", "-c", ""]), input=b"", capture_output=True, timeout=60
                 )
             except FileNotFoundError:
                 raise BadInput("there is no ssh here; install OpenSSH's client") from None
@@ -68,7 +71,7 @@ class SshBackend:
             return f"cannot run Python on {machine} ({said}); set ssh.python" if done.returncode else ""
 
         with ThreadPoolExecutor(16) as pool:
-            problems = list(filter(None, pool.map(problem, _machines(place))))
+            problems = list(filter(None, pool.map(problem, _machines(config))))
         if problems:
             more = f" (and {len(problems) - 1} more)" * (len(problems) > 1)
             raise BadInput(problems[0] + more, "ssh.machines")
@@ -82,11 +85,11 @@ class SshBackend:
         with ThreadPoolExecutor(8) as pool:
             return sum(pool.map(sweep_one, [entry for entry in entries if entry[1] not in gone]))
 
-    def acquire(self, replica: int, waiting: Waiting) -> list[Host]:
-        name, hosts = self._names.next(replica), []
-        for slot in self._placement.take(replica, waiting):
+    def acquire(self, component: Component, waiting: Waiting) -> list[Host]:
+        name, hosts = self._names.next(component), []
+        for slot in self._placement.take(component, waiting):
             socket = full_name(self._ledger.run, name)
-            dial = functools.partial(_dial, self._place, slot.machine)
+            dial = functools.partial(_dial, self._config, slot.machine)
             self._ledger.enter(slot.machine, socket)
             with self._logins[slot.machine]:
                 await_listening(dial(boot.waiting_at(socket, detach=True)), waiting, slot.machine)
@@ -97,7 +100,7 @@ class SshBackend:
                     dial,
                     False,
                     socket,
-                    interface=self._place.interface or "",
+                    interface=self._config.interface or "",
                     env=env,
                 )
             )
@@ -118,23 +121,27 @@ class SshBackend:
         self._placement.close()
 
 
-def _machines(place: Ssh) -> list[str]:
-    if place.machines_from is not None and not place.machines:
-        if not (listed := os.environ.get(place.machines_from, "").replace(",", " ").split()):
-            raise BadInput(f"names {place.machines_from}, which is not set here", "ssh.machines_from")
-        return Ssh(machines=listed).machines
-    if not place.machines:
+def _machines(config: SshConfig) -> list[str]:
+    if config.machines_from is not None and not config.machines:
+        if not (listed := os.environ.get(config.machines_from, "").replace(",", " ").split()):
+            raise BadInput(f"names {config.machines_from}, which is not set here", "ssh.machines_from")
+        return SshConfig(machines=listed).machines
+    if not config.machines:
         raise BadInput(
             'is missing; give a profile with machines = ["node1", "node2"] under [ssh]', "ssh.machines"
         )
-    return place.machines
+    return config.machines
 
 
-def _command(place: Ssh, machine: str, arguments: list[str]) -> list[str]:
-    flags = {"-l": place.user, "-p": place.port, "-i": place.identity and os.path.expanduser(place.identity)}
+def _command(config: SshConfig, machine: str, arguments: list[str]) -> list[str]:
+    flags = {
+        "-l": config.user,
+        "-p": config.port,
+        "-i": config.identity and os.path.expanduser(config.identity),
+    }
     words = ["ssh", "-T", *(word for flag, value in flags.items() if value for word in (flag, str(value)))]
-    words += [word for option in (*place.options, *_OPTIONS) for word in ("-o", option)]
-    python = place.python or ["python3"]
+    words += [word for option in (*config.options, *_OPTIONS) for word in ("-o", option)]
+    python = config.python or ["python3"]
     # A shell reads the command there. A leading ~/ is left for it to expand.
     home = "~/" * python[0].startswith("~/")
     return [
@@ -145,5 +152,5 @@ def _command(place: Ssh, machine: str, arguments: list[str]) -> list[str]:
     ]
 
 
-def _dial(place: Ssh, machine: str, arguments: list[str]) -> ProcessStream:
-    return ProcessStream(_command(place, machine, arguments))
+def _dial(config: SshConfig, machine: str, arguments: list[str]) -> ProcessStream:
+    return ProcessStream(_command(config, machine, arguments))

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from trainquake.errors import BackendError
-from trainquake.wire import in_background
+from trainquake.host.protocol.connection import in_background
 
 
 class Stream(Protocol):

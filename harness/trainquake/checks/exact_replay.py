@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from trainquake.checks.finding import Finding, finding
 from trainquake.history.timeline import Timeline
-from trainquake.replay import TOLERANCE
+from trainquake.host.plugins import check
+from trainquake.host.replay import TOLERANCE
 from trainquake.scenario.plan import Plan
+from trainquake.scenario.workloads import WORKLOADS
 from trainquake.words import counted, replicas
-from trainquake.workloads import WORKLOADS
 
 ONLY_DDP = "under checkpoint-restart only DDP is replayed"
 _PARTS = {
@@ -26,12 +27,13 @@ def why_not_replayed(plan: Plan) -> str:
         return "the job has no replay; see expect.replay"
     if plan.profile.device != "cpu":
         return "a replay runs on the controller's CPU, which rounds otherwise than a GPU"
-    if plan.job.orchestrator == "checkpoint-restart" and plan.job.sync not in ("ddp", None):
+    if plan.job.restart_policy.restarts_whole_job and plan.job.sync not in ("ddp", None):
         return ONLY_DDP
     return ""
 
 
-def check(run: Timeline) -> Finding:
+@check("exact-replay", order=9, diagnosis_order=6)
+def exact_replay(run: Timeline) -> Finding:
     replay = run.replay
     if replay is None:
         if any(each.digest and each.digest.sketch for commit in run.surviving for each in commit.rounds):
@@ -55,7 +57,7 @@ def check(run: Timeline) -> Finding:
             }
             before = max((gap for earlier, (_, gap) in replay.gaps.items() if earlier < step), default=0)
             evidence = [
-                f"the replay averaged over {replicas(senders)}; torchft divided by {commit.participants}",
+                f"the replay averaged over {replicas(senders)}; the job divided by {commit.participants}",
                 f"the widest gap before that was {before:.1e}, of {TOLERANCE:.0e} allowed",
             ]
             return finding("fail", summary, evidence, first_bad_step=step, gap=gap)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import msgspec
 
-Verdict = Literal["pass", "fail", "inconclusive", "skipped"]
+from trainquake.history.store import Verdict
+
 _MOST_EVIDENCE = 200
 
 
@@ -18,13 +19,24 @@ class Finding(msgspec.Struct, kw_only=True):
     evidence: list[str] = []
     #: What the check measured, for programs to read.
     figures: dict[str, Any] = {}
+    #: For a failure, a few words that are the same wherever it fails in the same way.
+    cause: str = ""
+    #: For a user's own check, the file that declares it.
+    plugin: str = ""
 
 
-def finding(verdict: Verdict, summary: str, evidence: Iterable[str] = (), **figures: Any) -> Finding:
+class Problem(NamedTuple):
+    cause: str
+    text: str
+
+
+def finding(
+    verdict: Verdict, summary: str, evidence: Iterable[str] = (), *, cause: str = "", **figures: Any
+) -> Finding:
     lines = list(evidence)
     if len(lines) > _MOST_EVIDENCE:
         lines[_MOST_EVIDENCE:] = [f"... and {len(lines) - _MOST_EVIDENCE:,} more lines"]
-    return Finding(verdict=verdict, summary=summary, evidence=lines, figures=figures)
+    return Finding(verdict=verdict, summary=summary, evidence=lines, figures=figures, cause=cause)
 
 
 def first_of(problems: list[str]) -> str:

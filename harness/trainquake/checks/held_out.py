@@ -46,7 +46,7 @@ def _of(curve: Curve, replica: int) -> dict[int, float]:
 
 
 def _range(losses: dict[int, float], first: int, last: int) -> tuple[float, float]:
-    """Refused steps can put a job between two of the baseline's evaluations, so both count."""
+    """Aborted steps can put a job between two of the baseline's evaluations, so both count."""
     if first == last:
         return losses[first], losses[first]
     before = max((step for step in losses if step <= first), default=None)

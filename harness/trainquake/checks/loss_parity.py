@@ -6,11 +6,13 @@ import itertools
 import math
 import statistics
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from trainquake.checks.finding import Finding, finding
 from trainquake.checks.held_out import held_out_gaps
 from trainquake.history.store import Curve
 from trainquake.history.timeline import Timeline
+from trainquake.host.plugins import check
 from trainquake.words import counted
 
 #: `auto` is never tighter than this. A healthy job learns a little less while a replica sits out.
@@ -23,13 +25,26 @@ LEAST_LEARNING = 0.02
 Window = Sequence[int]
 
 
-def check(run: Timeline) -> Finding:
+def weights_not_finite(run: Timeline) -> Finding | None:
+    for commit in run.lineage.commits:
+        for round_ in commit.rounds:
+            if round_.digest and round_.digest.not_finite:
+                where = f"on {round_.rank.label} at step {commit.step}{run.since_fault(commit.t)}"
+                summary = f"the weights are NaN or infinite: `{round_.digest.not_finite}` {where}"
+                return finding("fail", summary, cause="weights not finite", first_bad_step=commit.step)
+    return None
+
+
+@check("loss-parity", order=4, never_skipped=weights_not_finite)
+def loss_parity(run: Timeline) -> Finding:
     curve = run.curve()
     for name, losses in (("loss", curve.loss), ("held-out loss", curve.held_out)):
         for commit in run.surviving:
             if not math.isfinite(losses.get(commit.step, 0)):
                 where = f"at step {commit.step}{run.since_fault(commit.t)}"
                 return finding("fail", f"the {name} is NaN or infinite {where}")
+    if run.baseline is not None and run.baseline.left_out:
+        return finding("skipped", "no baseline was run, since the run had failed already")
     if doubt := too_little_loss(run, curve) or _unfit_baseline(run, curve):
         return finding("inconclusive", doubt)
     assert run.baseline is not None
@@ -56,13 +71,21 @@ def check(run: Timeline) -> Finding:
     evidence += [line for line, _ in held_out]
     label = "the loss (inferred from backward calls)" if curve.inferred else "the loss"
     widest = max(map(abs, gaps))
-    figures = {"widest_gap": widest, "tolerance": tolerance, "drop": _drop(own), "inferred": curve.inferred}
+    figures: dict[str, Any] = {
+        "widest_gap": widest,
+        "tolerance": tolerance,
+        "drop": _drop(own),
+        "inferred": curve.inferred,
+    }
     if widest > tolerance:
         first = next(line for line, gap in zip(lines, gaps, strict=True) if abs(gap) > tolerance)
         summary = f"{label} left the baseline's {tolerance:.1%} band at {first}"
-        return finding("fail", summary, evidence, **figures)
+        step = windows[0][0]
+        if run.surviving[0].t < run.first_fault and abs(_gap(curve.loss[step], reference.loss[step])) > 1e-3:
+            summary += "; its very first loss differs too, so is the job seeded?"
+        return finding("fail", summary, evidence, outside=True, **figures)
     for line in (line for line, is_outside in held_out if is_outside):
-        return finding("fail", f"{line}, outside the baseline's band", evidence, **figures)
+        return finding("fail", f"{line}, outside the baseline's band", evidence, outside=True, **figures)
     if (least := run.plan.expect.min_loss_drop) is not None and _drop(own) < least:
         summary = f"{label} fell by {_drop(own):.1%}, and min_loss_drop is {least:.1%}"
         return finding("fail", summary, evidence, **figures)
@@ -75,16 +98,6 @@ def check(run: Timeline) -> Finding:
     summary = f"{label} stayed within {widest:.1%} of the baseline, of {tolerance:.1%} allowed"
     summary += "; each replica's held-out loss was within its band too" * bool(held_out)
     return finding("pass", summary, evidence, **figures)
-
-
-def weights_not_finite(run: Timeline) -> Finding | None:
-    for commit in run.lineage.commits:
-        for attempt in commit.rounds:
-            if attempt.digest and attempt.digest.not_finite:
-                where = f"on {attempt.rank.label} at step {commit.step}{run.since_fault(commit.t)}"
-                summary = f"the weights are NaN or infinite: `{attempt.digest.not_finite}` {where}"
-                return finding("fail", summary, first_bad_step=commit.step)
-    return None
 
 
 def too_little_loss(run: Timeline, curve: Curve) -> str:
@@ -110,11 +123,11 @@ def _unfit_baseline(run: Timeline, curve: Curve) -> str:
     if reference.inferred != curve.inferred:
         return "one of the run and its baseline recorded its loss, and the other's was inferred"
     ending, furthest = run.records.ending, max(reference.loss, default=0)
-    # A trainer that counts attempts loses a step to each refusal. One that swallows an error loses more.
+    # A trainer that counts attempts loses one to each aborted step. One that swallows an error loses more.
     if (
         ending
         and ending.reason == "job-ended"
-        and furthest > run.last_step + len(run.lineage.refused_steps) + 2
+        and furthest > run.last_step + len(run.lineage.aborted_steps) + 2
     ):
         return f"the job ended by itself at step {run.last_step}, while its baseline got to step {furthest}"
     beyond = sorted(curve.loss.keys() - reference.loss.keys())
@@ -128,8 +141,8 @@ def _unfit_baseline(run: Timeline, curve: Curve) -> str:
 
 def _smallest_window(run: Timeline) -> int:
     """Five steps, or two where each step is already a mean over five updates."""
-    votes = (attempt.vote for attempt in run.surviving[-1].rounds)
-    return 2 if all(vote.updates >= 5 for vote in votes if vote) else 5
+    ends = (round_.ended for round_ in run.surviving[-1].rounds)
+    return 2 if all(end.updates >= 5 for end in ends if end) else 5
 
 
 def _split(steps: Sequence[int], smallest: int) -> list[Window]:
@@ -145,20 +158,20 @@ def _means(curve: Curve, windows: list[Window]) -> list[float]:
 
 def _head_starts(run: Timeline) -> list[int]:
     if run.sync != "ddp":
-        return run.lineage.refused_steps
+        return run.lineage.aborted_steps
     pairs = (
         pair
-        for ranks in run.records.leaders.values()
+        for ranks in run.records.first_ranks.values()
         for rank in ranks
         for pair in itertools.pairwise(rank.rounds)
     )
     moved = {
-        refused.key
-        for refused, following in pairs
-        if not (refused.committed or following.healed)
-        and refused.vote
-        and following.vote
-        and refused.vote.rates != following.vote.rates
+        aborted.key
+        for aborted, following in pairs
+        if not (aborted.committed or following.healed)
+        and aborted.ended
+        and following.ended
+        and aborted.ended.learning_rates != following.ended.learning_rates
     }
     return [key[2] for key in moved if key not in run.lineage.by_key]
 
@@ -166,8 +179,8 @@ def _head_starts(run: Timeline) -> list[int]:
 def _shifts(run: Timeline, windows: list[Window]) -> list[tuple[int, int]]:
     """For each window, how many steps behind its baseline a correct job may be, and how many ahead.
 
-    A refused step can put it one step ahead: DiLoCo and LocalSGD keep some of its local training, and
-    TorchTitan's schedule moves on. While fragments stream it can also put it a step behind, since the refused
+    An aborted step can put it one step ahead: DiLoCo and LocalSGD keep some of its local training, and
+    TorchTitan's schedule moves on. While fragments stream it can also put it a step behind, since the aborted
     fragment goes back further than the one step that is redone. And it is behind by the batches of absent
     replicas, which it has not learnt from.
     """

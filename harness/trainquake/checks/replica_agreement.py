@@ -1,4 +1,4 @@
-"""Rank by rank, replicas that commit a step in one quorum hold the same state."""
+"""Rank by rank, replicas that commit a step together hold the same state."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 from trainquake import words
 from trainquake.checks.finding import Finding, finding, first_of
+from trainquake.checks.rank_agreement import rank_agreement
 from trainquake.checks.shared_parts import compare_parts
 from trainquake.checks.states import differences, owners
 from trainquake.history.events import State
-from trainquake.history.lineage import Commit
-from trainquake.history.subjects import Round
+from trainquake.history.model import Commit, Round
 from trainquake.history.timeline import Timeline
+from trainquake.host.plugins import check
 from trainquake.words import counted, listed
 
+_STRAY_UPDATE = "update after an aborted step"
 _COMPARED = {
     "ddp": "parameters, optimizer state and learning rate",
     "diloco": "synced fragments and outer optimizer state",
@@ -26,36 +28,39 @@ _COMPARED = {
 class _Split:
     commit: Commit
     rank: int
-    #: The replicas that hold each state, the largest camp first.
-    camps: list[tuple[State, list[int]]]
+    #: The replicas that hold each state, the largest group first.
+    groups: list[tuple[State, list[int]]]
 
 
-def check(run: Timeline) -> Finding:
+@check("replica-agreement", order=5, diagnosis_order=5)
+def replica_agreement(run: Timeline) -> Finding:
+    if run.plan.job.terms.is_one_group:
+        return rank_agreement(run)
     splits, compared, missing = [], [], []
     for commit in run.lineage.commits:
         if _all_alike(commit):
             compared.append(commit)
             continue
         states: dict[int, dict[State, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for attempt in commit.rounds:
-            rank = attempt.rank
-            if attempt.digest is not None and attempt.digest.state is not None:
-                states[rank.joined.rank][attempt.digest.state].append(rank.replica)
-            elif attempt.digest is not None and attempt.digest.sampled_out:
+        for round_ in commit.rounds:
+            rank = round_.rank
+            if round_.digest is not None and round_.digest.state is not None:
+                states[rank.joined.rank][round_.digest.state].append(rank.replica)
+            elif round_.digest is not None and round_.digest.sampled_out:
                 continue
-            elif attempt.digest is not None:
+            elif round_.digest is not None:
                 missing.append(f"replica {rank.replica} has no torch.optim.Optimizer to read its state from")
-            elif attempt.committed and not _cut_off(run, attempt):
+            elif round_.committed and not _cut_off(run, round_):
                 missing.append(f"replica {rank.replica} gave no digest for step {commit.step}")
-        if any(sum(map(len, camps.values())) > 1 for camps in states.values()):
+        if any(sum(map(len, groups.values())) > 1 for groups in states.values()):
             compared.append(commit)
-        for number, camps in sorted(states.items()):
-            if len(camps) > 1:
-                ordered = sorted(camps.items(), key=lambda camp: (-len(camp[1]), min(camp[1])))
+        for number, groups in sorted(states.items()):
+            if len(groups) > 1:
+                ordered = sorted(groups.items(), key=lambda group: (-len(group[1]), min(group[1])))
                 splits.append(_Split(commit, number, ordered))
     strays = sorted((t, step, rank.replica) for rank in run.records.ranks for t, step in rank.stray_updates)
     strayed = [
-        f"replica {who} stepped its optimizer after step {step} was refused" for _, step, who in strays
+        f"replica {who} stepped its optimizer after step {step} was aborted" for _, step, who in strays
     ]
     parts = compare_parts(run)
     if splits:
@@ -66,12 +71,15 @@ def check(run: Timeline) -> Finding:
         causes = [parts.first.text] if parts.first and parts.first.step <= step else []
         summary = "; ".join([*strayed[:1], *causes, _describe(run, splits[0], when)])
         first = parts.first.step if parts.first and causes else step
-        return finding("fail", summary, [each.text for each in parts.splits] + evidence, first_bad_step=first)
+        evidence[:0] = [each.text for each in parts.splits]
+        rates_differ = len({state.learning_rates for state, _ in splits[0].groups}) > 1
+        cause = "learning rate" if rates_differ else _STRAY_UPDATE * bool(strayed)
+        return finding("fail", summary, evidence, cause=cause, first_bad_step=first)
     if parts.first:
         evidence = [each.text for each in parts.splits]
         return finding("fail", parts.first.text, evidence, first_bad_step=parts.first.step)
     if strayed:
-        return finding("fail", first_of(strayed), strayed, first_bad_step=strays[0][1])
+        return finding("fail", first_of(strayed), strayed, cause=_STRAY_UPDATE, first_bad_step=strays[0][1])
     if run.plan.job.replicas == 1:
         return finding("skipped", "the job has only one replica")
     if missing:
@@ -92,16 +100,16 @@ def check(run: Timeline) -> Finding:
     return finding("pass", summary, evidence)
 
 
-def _cut_off(run: Timeline, attempt: Round) -> bool:
+def _cut_off(run: Timeline, round_: Round) -> bool:
     """A rank may end before its last update, or before its device has the digest of the one before."""
-    return attempt in attempt.rank.rounds[-1 if run.plan.profile.device == "cpu" else -2 :]
+    return round_ in round_.rank.rounds[-1 if run.plan.profile.device == "cpu" else -2 :]
 
 
 def _all_alike(commit: Commit) -> bool:
     """The usual case, quickly: several replicas, each with a digest, and no two that differ."""
     first: dict[int, State] = {}
-    for attempt in commit.rounds:
-        digest = attempt.digest
+    for round_ in commit.rounds:
+        digest = round_.digest
         if digest is None or (state := digest.state) is None:
             return False
         if (other := first.setdefault(digest.rank, state)) is not state and other != state:
@@ -111,7 +119,7 @@ def _all_alike(commit: Commit) -> bool:
 
 def _lasts(split: _Split, compared: list[Commit]) -> bool:
     """The job may be stopped before an odd replica's last digest. That the others agree then says nothing."""
-    odd = {(replica, split.rank) for _, replicas in split.camps[1:] for replica in replicas}
+    odd = {(replica, split.rank) for _, replicas in split.groups[1:] for replica in replicas}
     return all(
         any(
             each.digest is None and (each.rank.replica, each.rank.joined.rank) in odd for each in later.rounds
@@ -121,7 +129,7 @@ def _lasts(split: _Split, compared: list[Commit]) -> bool:
 
 
 def _describe(run: Timeline, split: _Split, when: str) -> str:
-    (usual, majority), *others = split.camps
+    (usual, majority), *others = split.groups
     odd = [replica for _, replicas in others for replica in replicas]
     verb = "differs" if len(odd) == 1 else "differ"
     rank = f" on rank {split.rank}" if split.commit.rounds[0].rank.joined.ranks > 1 else ""

@@ -6,27 +6,14 @@ from typing import Literal
 
 import msgspec
 
-from trainquake.checks import CHECKS, run_check, story
-from trainquake.checks.faults_landed import unproven
+from trainquake.checks import facts
 from trainquake.checks.finding import Finding
-from trainquake.history.cautions import cautions
 from trainquake.history.events import FORMAT
-from trainquake.history.goodput import Goodput, goodput
-from trainquake.history.recoveries import Recovery
-from trainquake.history.timeline import Timeline
-from trainquake.words import counted, listed
+from trainquake.history.goodput import Goodput
+from trainquake.host.plugins.registry import IMPORTED, Check
+from trainquake.host.protocol import Mechanism
 
 RunVerdict = Literal["pass", "fail", "inconclusive"]
-#: A diagnosis starts with causes and goes on to their effects.
-_TELLING_ORDER = (
-    "blast-radius",
-    "quorum-continuity",
-    "resume-parity",
-    "peer-heal",
-    "replica-agreement",
-    "exact-replay",
-    "recovery-time",
-)
 
 
 class RecoveryResult(msgspec.Struct):
@@ -53,6 +40,8 @@ class FaultResult(msgspec.Struct, kw_only=True):
     #: What shows that it landed, or why it did not.
     proof: str = ""
     recovery: RecoveryResult | None = None
+    #: What applied a network fault.
+    mechanism: Mechanism | None = None
 
 
 class Result(msgspec.Struct, kw_only=True):
@@ -73,98 +62,47 @@ class Result(msgspec.Struct, kw_only=True):
     started: str
     orchestrator: str
     goodput: Goodput
-    quorums: list[story.QuorumResult]
-    heals: list[story.HealResult]
-    deaths: list[story.DeathResult]
-    disk_reads: list[story.DiskReadResult]
-    hosts: list[story.HostResult]
-    #: What the ranks ran on, and torchft's class of the group between the replicas.
+    quorums: list[facts.QuorumResult]
+    heals: list[facts.HealResult]
+    deaths: list[facts.CrashResult]
+    disk_reads: list[facts.DiskReadResult]
+    hosts: list[facts.HostResult]
+    #: What the ranks ran on, and the class of the process group between the replicas.
     device: str = ""
     process_group: str = ""
+    metrics: dict[str, facts.MetricResult] = {}
+    #: The files of the plug-ins that were used.
+    plugins: list[str] = []
+    hangs: list[facts.HangResult] = []
+    known_defects: list[facts.DefectResult] = []
+
+    @property
+    def diagnosis(self) -> list[str]:
+        """Why it did not pass, and what to do, as far as that is known."""
+        lines = []
+        for hang in self.hangs:
+            lines.append(f"hang: {hang.summary}")
+            for group in [each for each in hang.groups if not each.is_waiting][:2]:
+                lines += [f"    {line}" for frame in group.stack[-6:] for line in frame.splitlines()]
+        return lines + [line for defect in self.known_defects for line in defect.lines()]
 
     @property
     def ran_on(self) -> str:
         return self.device and f"on {self.device}, with {self.process_group} between the replicas"
 
 
-def judge(run: Timeline) -> Result:
-    checks = [run_check(name, run) for name in CHECKS]
-    verdicts = {check.verdict for check in checks}
-    verdict: RunVerdict = (
-        "fail" if "fail" in verdicts else "inconclusive" if "inconclusive" in verdicts else "pass"
-    )
-    missed = [
-        FaultResult(
-            kind=fault.kind, target=fault.target, landed=False, phase=fault.firing_phase, proof=reason
-        )
-        for entry, reason in unproven(run)
-        for fault in [run.plan.faults[entry]]
-    ]
-    warned = [text for check in checks for text in check.figures.get("warnings", ())]
-    return Result(
-        name=run.plan.name,
-        verdict=verdict,
-        summary=_summary(run, verdict, checks),
-        checks=checks,
-        faults=[*map(_fault, run.recoveries), *missed],
-        steps=run.last_step,
-        seconds=run.end,
-        seed=run.plan.seed,
-        time_scale=run.plan.time_scale,
-        warnings=list(
-            dict.fromkeys([*run.plan.warnings, *run.records.warnings, *cautions(run.records), *warned])
-        ),
-        log_tail=run.records.ending.tail if run.records.ending else [],
-        repeat=run.plan.repeat,
-        started=run.records.started.started if run.records.started else "",
-        orchestrator=run.plan.job.orchestrator,
-        goodput=goodput(run),
-        quorums=story.quorums(run),
-        heals=story.heals(run),
-        deaths=story.deaths(run),
-        disk_reads=story.disk_reads(run),
-        hosts=story.hosts(run),
-        device=listed(sorted({rank.ready.device for rank in run.records.ranks if rank.ready})),
-        process_group=run.process_group,
+def causes_first(checks: list[Finding]) -> list[Finding]:
+    """In the order of a diagnosis, which starts with causes and goes on to their effects."""
+    return sorted(
+        checks,
+        key=lambda each: (Check if each.plugin else IMPORTED.checks.get(each.name, Check)).diagnosis_order,
     )
 
 
-def in_telling_order(checks: list[Finding]) -> list[Finding]:
-    order = {name: place for place, name in enumerate(_TELLING_ORDER)}
-    return sorted(checks, key=lambda check: order.get(check.name, len(order)))
-
-
-def _summary(run: Timeline, verdict: RunVerdict, checks: list[Finding]) -> str:
-    if verdict == "pass":
-        passed = counted(sum(check.verdict == "pass" for check in checks), "check")
-        faults = counted(len(run.recoveries), "fault")
-        return f"{counted(run.last_step, 'step')} through {faults}; {passed} passed"
-    decisive = [check for check in checks if check.verdict == verdict]
-    if verdict == "fail":
-        decisive = in_telling_order(decisive)
-    elif run.gaps:
-        return run.gaps[0]
-    return "; ".join(check.summary for check in decisive[: 2 if verdict == "fail" else 1])
-
-
-def _fault(recovery: Recovery) -> FaultResult:
-    hit = recovery.hit
-    assert hit.landed is not None
-    return FaultResult(
-        kind=hit.fault.kind,
-        target=hit.fault.target,
-        landed=True,
-        victim=hit.victim,
-        phase=hit.fault.firing_phase,
-        step=hit.fired.step,
-        at=hit.start,
-        proof="; ".join(event.proof for event in (hit.landed, hit.ended) if event and event.proof),
-        recovery=RecoveryResult(
-            recovery.status,
-            recovery.seconds,
-            recovery.phases,
-            recovery.start,
-            recovery.queued,
-            recovery.noticed_after,
-        ),
-    )
+def by_cause(checks: list[Finding]) -> list[list[Finding]]:
+    """In their order, but with those together that did not pass and say the same."""
+    groups: dict[object, list[Finding]] = {}
+    for each in checks:
+        is_bad = each.verdict in ("fail", "inconclusive")
+        groups.setdefault((each.verdict, each.summary) if is_bad else each.name, []).append(each)
+    return list(groups.values())

@@ -8,14 +8,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainquake.checks.fault_free import compare_with_twin
 from trainquake.checks.finding import Finding, finding, first_of
 from trainquake.checks.resumed_state import StateNotes, compare_state
-from trainquake.checks.states import few, owners, rate_pair
+from trainquake.checks.states import few, learning_rate_pair, owners
 from trainquake.history.layouts import label
-from trainquake.history.lineage import Commit
+from trainquake.history.model import Commit, Round
 from trainquake.history.resumes import Resume, resumes
-from trainquake.history.subjects import Round
 from trainquake.history.timeline import Timeline
+from trainquake.host.plugins import check
 from trainquake.words import counted
 
 
@@ -28,10 +29,11 @@ class _Redone:
     unequal: list[tuple[Commit, str]] = field(default_factory=list)
 
 
-def check(run: Timeline) -> Finding:
+@check("resume-parity", order=10, diagnosis_order=3)
+def resume_parity(run: Timeline) -> Finding:
     old = run.records.started and run.records.started.format < 2
     for rank in () if old else run.records.ranks:
-        from_disk = rank.ready and rank.ready.step and rank.rounds and not rank.rounds[0].quorum.donor
+        from_disk = rank.ready and rank.ready.step and rank.rounds and not rank.rounds[0].started.peer
         if from_disk and not rank.resumed:
             return finding("inconclusive", f"{rank.label} resumed, and did not report what it held")
     if not (judged := _judged(run)):
@@ -50,15 +52,28 @@ def check(run: Timeline) -> Finding:
     figures: dict[str, Any] = {"resumes": len(judged), "warnings": list(warnings)}
     if problems:
         step = next(resume.event.step for resume, notes in judged if notes.problems) + 1
-        return finding("fail", first_of(problems), problems, first_bad_step=step, **figures)
+        cause = next(notes.cause for _, notes in judged if notes.problems) * run.plan.job.terms.is_one_group
+        return finding("fail", first_of(problems), problems, cause=cause, first_bad_step=step, **figures)
     if not compared:
         step = judged[0][0].event.step
         return finding(
             "skipped", f"the job began at step {step}, from a checkpoint that this run did not write"
         )
-    redone = _redone(run, judged)
+    redone = _Redone() if run.plan.job.terms.is_one_group else _redone(run, judged)
     bits = f"{counted(redone.equal, 'redone step')} gave the same bits"
-    if redone.unequal:
+    if run.plan.job.terms.is_one_group:
+        if run.twin is None or run.twin.problem:
+            why = run.twin.problem if run.twin else "it was not made"
+            return finding("inconclusive", f"there is no fault-free run to compare with: {why}", **figures)
+        later = compare_with_twin(run, run.twin, {resume.rank: notes for resume, notes in judged})
+        if later.problem:
+            return finding(
+                "fail", later.problem.text, cause=later.problem.cause, first_bad_step=later.step, **figures
+            )
+        bits = later.summary
+        figures["warnings"] += later.warnings
+        figures["bits_compared"] = later.bits_compared
+    elif redone.unequal:
         first, text = redone.unequal[0]
         if run.twin is None or run.twin.problem:
             why = run.twin.problem if run.twin else "it was not run again"
@@ -90,6 +105,9 @@ def steps_to_repeat(run: Timeline) -> int:
     if "resume-parity" in run.plan.expect.skip or run.gaps:
         return 0
     judged = _judged(run)
+    if run.plan.job.terms.is_one_group and judged and not any(notes.problems for _, notes in judged):
+        # Far enough to see whether the job ended early.
+        return max(each.step for each in run.lineage.commits) + 1
     if any(notes.problems for _, notes in judged) or not (unequal := _redone(run, judged).unequal):
         return 0
     before_any_fault = sum(each.t < run.first_fault for each in run.lineage.commits)
@@ -98,10 +116,10 @@ def steps_to_repeat(run: Timeline) -> int:
 
 def weights_by_step(commits: Iterable[Commit]) -> dict[int, str]:
     return {
-        commit.step: attempt.digest.state.parameters
+        commit.step: round_.digest.state.parameters
         for commit in commits
-        for attempt in commit.rounds
-        if attempt.rank.joined.rank == 0 and attempt.digest and attempt.digest.state
+        for round_ in commit.rounds
+        if round_.rank.joined.rank == 0 and round_.digest and round_.digest.state
     }
 
 
@@ -152,10 +170,12 @@ def _other_batch(resume: Resume) -> str:
     """A warning, for a job whose redone steps cannot be held to their bits."""
     step = resume.event.step + 1
     tries = [
-        each for each in (resume.own(step), resume.redone(step)) if each and each.vote and not each.vote.drawn
+        each
+        for each in (resume.own(step), resume.redone(step))
+        if each and each.ended and not each.ended.drawn
     ]
     batches = [
-        (each.vote and each.vote.batches) or (each.contribution and each.contribution.samples)
+        (each.ended and each.ended.batches) or (each.contribution and each.contribution.samples)
         for each in tries
     ]
     if len(tries) < 2 or not all(batches) or batches[0] == batches[1] or not _follow_on(tries):
@@ -166,12 +186,12 @@ def _other_batch(resume: Resume) -> str:
 
 
 def _follow_on(tries: Iterable[Round]) -> bool:
-    """Whether none of them came just after a refused round, which may have used up a batch."""
+    """Whether none of them came just after an aborted step, which may have used up a batch."""
     return all(each.rank.rounds[max(0, each.rank.rounds.index(each) - 1)].committed for each in tries)
 
 
 def _is_the_same_step(pairs: list[tuple[Round, Round]]) -> bool:
-    """The same ranks contributed, in the same order of summation, and neither try followed a refusal."""
+    """The same ranks contributed, were summed in the same order, and neither try followed an abort."""
     orders = []
     for tries in zip(*pairs, strict=True):
         commit = tries[0].commit
@@ -185,10 +205,11 @@ def _is_the_same_step(pairs: list[tuple[Round, Round]]) -> bool:
 
 def _cause(run: Timeline, pairs: list[tuple[Round, Round]]) -> str:
     for one, other in pairs:
-        assert one.vote and other.vote and one.contribution and other.contribution
-        if one.vote.rates != other.vote.rates:
-            return f"its learning rate was another ({rate_pair(other.vote.rates, one.vote.rates)})"
-        if (one.vote.batches, one.contribution.samples) != (other.vote.batches, other.contribution.samples):
+        assert one.ended and other.ended and one.contribution and other.contribution
+        if one.ended.learning_rates != other.ended.learning_rates:
+            pair = learning_rate_pair(other.ended.learning_rates, one.ended.learning_rates)
+            return f"its learning rate was different ({pair})"
+        if (one.ended.batches, one.contribution.samples) != (other.ended.batches, other.contribution.samples):
             return f"{other.rank.label} was given another batch; is its place in the data saved?"
     for one, other in pairs:
         first, second = run.sharing.digests(one), run.sharing.digests(other)

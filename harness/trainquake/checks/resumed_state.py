@@ -5,17 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from trainquake.history.events import Part
-from trainquake.history.layouts import key_of, label
+from trainquake.history.layouts import digest_at, key_of, label
+from trainquake.history.model import Rank, Round
 from trainquake.history.resumes import Resume
-from trainquake.history.subjects import Round
 from trainquake.history.timeline import Timeline
-from trainquake.wire import combined
+from trainquake.host.protocol import combined
 
 #: A commit's digest is taken as the optimizer has stepped. These kinds are then as a save finds them.
 #: The others are updated later in the step, so it is the next commit that shows them as they were saved.
 _SET_BY_THE_COMMIT = ("parameters", "optimizer", "outer optimizer", "statistics", "random state")
 #: A trainer may work these out anew in each step.
 _OFTEN_DERIVED = ("learning rate", "copy", "non-persistent buffers")
+_NEVER_SAVED = (
+    "is not in the checkpoint, so a resumed job draws other numbers,"
+    " and its redone steps cannot be compared with their first tries"
+)
 _CAUSES = {
     "=": "it was saved, and not loaded",
     "~": "what was saved is not what the job held",
@@ -27,6 +31,8 @@ _CAUSES = {
 @dataclass
 class StateNotes:
     problems: list[str] = field(default_factory=list)
+    #: Of the first problem: the label of its part, and why that is wrong.
+    cause: str = ""
     warnings: list[str] = field(default_factory=list)
     #: Labels of parts, in order.
     compared: dict[str, None] = field(default_factory=dict)
@@ -35,6 +41,10 @@ class StateNotes:
     is_whole: bool = True
     #: The places, in the reference layout, of the parts that are as this very rank had them.
     own: set[int] = field(default_factory=set)
+
+    def add_problem(self, part: Part, text: str, why: str) -> None:
+        self.problems.append(f"{text}: {why}")
+        self.cause = self.cause or f"{label(part)}: {why}"
 
 
 @dataclass
@@ -59,7 +69,7 @@ def compare_state(run: Timeline, resume: Resume) -> StateNotes:
         if is_random and not _is_drawn_from(run, resume, place):
             continue
         # Such as the loaded dict itself.
-        if part.kind == "copy" and not (known.own or known.others):
+        if part.kind == "copy" and (place is None or not (known.own or known.others)):
             continue
         notes.is_whole &= (
             bool(mine & known.own)
@@ -72,27 +82,51 @@ def compare_state(run: Timeline, resume: Resume) -> StateNotes:
         )
         if not (known.own or known.others) or (is_random and not known.own and not mine & known.others):
             notes.not_compared[label(part)] = None
+        elif is_random and rank.start and known.own and not mine & known.own:
+            _not_its_own(run, resume, part, place, bool(mine & known.others), notes)
         elif mine & (known.own | known.others):
             notes.compared[label(part)] = None
             is_own = bool(mine & known.own) or (rank.joined.rank, place) in run.sharing.alike
             if place is not None and is_own and not is_random:
                 notes.own.add(place)
                 if _was_saved_too_soon(run, resume, part, place, combined(items), known.in_file):
-                    notes.problems.append(
-                        f"{label(part)} is not what the job took into step {resume.event.step + 1}:"
-                        " it was saved before its step had updated it"
-                    )
+                    text = f"{label(part)} is not what the job took into step {resume.event.step + 1}"
+                    notes.add_problem(part, text, "it was saved before its step had updated it")
         elif (is_random or known.in_file in "-?") and _is_rebuilt(run, resume, part, place):
             notes.not_compared[label(part)] = None
         elif is_random and known.in_file in "-?":
-            notes.warnings.append(
-                f"{label(part)} is not in the checkpoint, so a resumed job draws other numbers,"
-                " and its redone steps cannot be compared with their first tries"
-            )
+            notes.warnings.append(f"{label(part)} {_NEVER_SAVED}")
         else:
             what = layout.first_difference(index, items, known.items)
-            notes.problems.append(f"{what} is not what was held at the save: {_CAUSES[known.in_file]}")
+            notes.add_problem(part, f"{what} is not what was held at the save", _CAUSES[known.in_file])
     return notes
+
+
+def _not_its_own(
+    run: Timeline, resume: Resume, part: Part, place: int | None, is_anothers: bool, notes: StateNotes
+) -> None:
+    """In a job that is one group, each rank has random numbers of its own."""
+    if _is_rebuilt(run, resume, part, place):
+        notes.not_compared[label(part)] = None
+        return
+    saved_at = set()
+    for rank in (each for each in run.records.ranks if each.label == resume.rank.label):
+        for save in rank.saves:
+            layout = run.records.layouts[save.held.layout]
+            places = (at for at, each in enumerate(layout.parts) if key_of(each) == key_of(part))
+            if any(set(layout.items(save.held.found, at, 1)) == {"="} for at in places):
+                saved_at.add(save.step)
+    if not saved_at:
+        whose = f" of {resume.rank.label}" * any(each.label != resume.rank.label for each, _ in resume.saves)
+        notes.warnings.append(f"{label(part)}{whose} {_NEVER_SAVED}")
+        return
+    why = _CAUSES["="] if resume.event.step in saved_at else "this checkpoint lacks it, though others have it"
+    why = (
+        "it was saved, and another rank's was loaded"
+        if is_anothers and resume.event.step in saved_at
+        else why
+    )
+    notes.add_problem(part, f"{label(part)} is not what was held at the save", why)
 
 
 def _known(run: Timeline, resume: Resume, index: int, place: int | None) -> _Known:
@@ -108,9 +142,12 @@ def _known(run: Timeline, resume: Resume, index: int, place: int | None) -> _Kno
         )
         statuses.add(whole)
         is_its_shard = writer.joined.rank == rank.joined.rank
-        if is_its_shard and (not known.items or writer.replica == rank.replica):
+        is_as_itself = is_its_shard and writer.replica == rank.replica
+        if rank.start and not is_as_itself:
+            is_its_shard = is_as_itself = _were_alike(run, resume, writer, part)
+        if is_its_shard and (not known.items or is_as_itself):
             known.items = items
-        if is_its_shard and writer.replica == rank.replica:
+        if is_as_itself:
             known.own.add(combined(items))
         elif is_its_shard or part.kind in (
             "random state",
@@ -128,13 +165,26 @@ def _known(run: Timeline, resume: Resume, index: int, place: int | None) -> _Kno
         rounds = [
             each for each in resume.earlier(resume.event.step) if not run.sharing.changes(each.rank, place)
         ]
-    for attempt in rounds:
-        if place is not None and (digest := run.sharing.digests(attempt).get(place)):
-            if attempt.rank.replica == rank.replica:
+    for round_ in rounds:
+        if place is not None and (digest := run.sharing.digests(round_).get(place)):
+            if round_.rank.replica == rank.replica:
                 known.own.add(digest)
-            elif not resume.saves or attempt.rank.replica in {writer.replica for writer, _ in resume.saves}:
+            elif rank.start:
+                continue
+            elif not resume.saves or round_.rank.replica in {writer.replica for writer, _ in resume.saves}:
                 known.others.add(digest)
     return known
+
+
+def _were_alike(run: Timeline, resume: Resume, writer: Rank, part: Part) -> bool:
+    """Whether that rank and the writer held the same of this part, at the step that was saved."""
+    commit, found = resume.before.get(resume.event.step), []
+    for round_ in commit.rounds if commit else ():
+        layout = run.sharing.layout_of(round_)
+        if layout and round_.digest and round_.rank.label in (writer.label, resume.rank.label):
+            places = (at for at, each in enumerate(layout.parts) if key_of(each) == key_of(part))
+            found += [digest_at(round_.digest.parts, at) for at in places]
+    return len(found) == 2 and found[0] == found[1]
 
 
 def _was_saved_too_soon(
@@ -147,7 +197,7 @@ def _was_saved_too_soon(
         return False
     if part.kind in _SET_BY_THE_COMMIT or key_of(part) in run.sharing.changed_by_forward:
         return False
-    # A trainer may update them after a refused step too, and a skipped step has its digest later.
+    # A trainer may update them after an aborted step too, and a skipped step has its digest later.
     follows_on = (
         first.rank.rounds[first.rank.rounds.index(first) - 1] is saved and second is resume.rank.rounds[0]
     )
@@ -167,8 +217,8 @@ def _was_saved_too_soon(
 
 
 def _is_drawn_from(run: Timeline, resume: Resume, place: int | None) -> bool:
-    lives = [resume.rank, *(each.rank for each in resume.earlier(resume.event.step)[:1])]
-    return place is not None and any(run.sharing.is_drawn_from(each, place) for each in lives)
+    ranks_so_far = [resume.rank, *(each.rank for each in resume.earlier(resume.event.step)[:1])]
+    return place is not None and any(run.sharing.is_drawn_from(each, place) for each in ranks_so_far)
 
 
 def _is_rebuilt(run: Timeline, resume: Resume, part: Part, place: int | None) -> bool:
@@ -187,5 +237,5 @@ def _is_rebuilt(run: Timeline, resume: Resume, part: Part, place: int | None) ->
     return place not in first or place not in second or any(first.get(at) != second.get(at) for at in weights)
 
 
-def _digests(run: Timeline, attempt: Round | None) -> dict[int, str]:
-    return run.sharing.digests(attempt) if attempt else {}
+def _digests(run: Timeline, round_: Round | None) -> dict[int, str]:
+    return run.sharing.digests(round_) if round_ else {}

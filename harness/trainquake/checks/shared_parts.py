@@ -11,8 +11,7 @@ from trainquake import words
 from trainquake.checks.transfers import transfer_of
 from trainquake.history.events import Part
 from trainquake.history.layouts import WIDTH, key_of, label
-from trainquake.history.lineage import Commit
-from trainquake.history.subjects import Round
+from trainquake.history.model import Commit, Round
 from trainquake.history.timeline import Timeline
 
 #: The kinds that a sync mode itself makes equal, whatever the first steps show.
@@ -22,26 +21,26 @@ _LOCAL = ("parameters", "optimizer", "learning rate", "scheduler", "gradient sca
 
 
 @dataclass
-class Split:
+class PartDifference:
     step: int
     text: str
 
 
 @dataclass
-class Comparison:
+class PartComparison:
     #: For each part that came to differ, the first time.
-    splits: list[Split] = field(default_factory=list)
+    splits: list[PartDifference] = field(default_factory=list)
     #: Labels of parts, in order; and of the others, by the reason.
     compared: dict[str, None] = field(default_factory=dict)
     left_out: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
 
     @property
-    def first(self) -> Split | None:
+    def first(self) -> PartDifference | None:
         return self.splits[0] if self.splits else None
 
 
-def compare_parts(run: Timeline) -> Comparison:
-    found, shared = Comparison(), defaultdict(list)
+def compare_parts(run: Timeline) -> PartComparison:
+    found, shared = PartComparison(), defaultdict(list)
     for number, reference in run.sharing.references.items():
         for place, part in enumerate(reference.parts):
             if why := _why_not(run, number, place, part):
@@ -54,15 +53,15 @@ def compare_parts(run: Timeline) -> Comparison:
     commits = [each for each in run.lineage.commits if len(each.committers) > 1]
     reported: set[tuple[int, int]] = set()
     for index, number, rounds in _disagreements(run, commits, shared):
-        camps = {
-            place: _camps(run, rounds, place) for place in shared[number] if (number, place) not in reported
+        groups = {
+            place: _groups(run, rounds, place) for place in shared[number] if (number, place) not in reported
         }
-        lasting = [place for place, each in camps.items() if _counts(run, commits, index, place, each)]
+        lasting = [place for place, each in groups.items() if _counts(run, commits, index, place, each)]
         reported.update((number, place) for place in lasting)
-        texts = [_describe(run, commits, index, place, camps[place]) for place in lasting]
+        texts = [_describe(run, commits, index, place, groups[place]) for place in lasting]
         # What a heal got wrong comes before its effects.
         found.splits += [
-            Split(commits[index].step, text) for _, text in sorted(texts, key=lambda each: each[0])
+            PartDifference(commits[index].step, text) for _, text in sorted(texts, key=lambda each: each[0])
         ]
     return found
 
@@ -91,8 +90,8 @@ def _disagreements(
     for index, commit in enumerate(commits):
         first: dict[int, object] = {}
         odd = set()
-        for attempt in commit.rounds:
-            if (digest := attempt.digest) is None or digest.layout is None:
+        for round_ in commit.rounds:
+            if (digest := round_.digest) is None or digest.layout is None:
                 continue
             if (pick := pickers.get((digest.rank, digest.layout))) is None:
                 places = run.sharing.references[digest.rank].places_in(run.records.layouts[digest.layout])
@@ -109,62 +108,62 @@ def _of_rank(commit: Commit, number: int) -> list[Round]:
     return [each for each in commit.rounds if each.rank.joined.rank == number]
 
 
-def _camps(run: Timeline, rounds: list[Round], place: int) -> list[list[Round]]:
-    """The rounds that have each value. First is the largest camp, or else the one that healed longest ago."""
-    camps = defaultdict(list)
-    for attempt in rounds:
-        if digest := run.sharing.digests(attempt).get(place):
-            camps[digest].append(attempt)
+def _groups(run: Timeline, rounds: list[Round], place: int) -> list[list[Round]]:
+    """The rounds that have each value. The largest group is first, or else the one healed longest ago."""
+    groups = defaultdict(list)
+    for round_ in rounds:
+        if digest := run.sharing.digests(round_).get(place):
+            groups[digest].append(round_)
 
-    def last_heal(camp: list[Round]) -> float:
-        return min((heal.quorum.t if (heal := _last_heal(each)) else 0) for each in camp)
+    def last_heal(group: list[Round]) -> float:
+        return min((heal.started.t if (heal := _last_heal(each)) else 0) for each in group)
 
-    ordered = list(camps.values())
+    ordered = list(groups.values())
     return (
-        sorted(ordered, key=lambda camp: (-len(camp), last_heal(camp), camp[0].rank.replica))
+        sorted(ordered, key=lambda group: (-len(group), last_heal(group), group[0].rank.replica))
         if ordered[1:]
         else ordered
     )
 
 
-def _last_heal(attempt: Round) -> Round | None:
-    heals = (each for each in reversed(attempt.rank.behind) if each.healed)
-    return next((each for each in heals if each.quorum.t <= attempt.quorum.t), None)
+def _last_heal(round_: Round) -> Round | None:
+    heals = (each for each in reversed(round_.rank.behind) if each.healed)
+    return next((each for each in heals if each.started.t <= round_.started.t), None)
 
 
-def _counts(run: Timeline, commits: list[Commit], index: int, place: int, camps: list[list[Round]]) -> bool:
-    if len(camps) < 2:
+def _counts(run: Timeline, commits: list[Commit], index: int, place: int, groups: list[list[Round]]) -> bool:
+    if len(groups) < 2:
         return False
-    number = camps[0][0].rank.joined.rank
+    number = groups[0][0].rank.joined.rank
     if run.sharing.references[number].parts[place].kind in _SYNCED.get(run.sync, ()):
         return True
     # Where no two agree, the part has only now come into use, and is each replica's own.
-    if len(camps) > 2 and len(camps[0]) == 1:
+    if len(groups) > 2 and len(groups[0]) == 1:
         return False
     # Digests are taken before the trainer's own updates, which may rebuild a part that was not sent.
-    odd = {each.rank for camp in camps[1:] for each in camp}
+    odd = {each.rank for group in groups[1:] for each in group}
     for later in commits[index + 1 : index + 100]:
-        again = _camps(run, _of_rank(later, number), place)
-        if sum(map(len, again)) > 1 and any(each.rank in odd for camp in again for each in camp):
+        again = _groups(run, _of_rank(later, number), place)
+        if sum(map(len, again)) > 1 and any(each.rank in odd for group in again for each in group):
             return len(again) > 1
     return True
 
 
 def _describe(
-    run: Timeline, commits: list[Commit], index: int, place: int, camps: list[list[Round]]
+    run: Timeline, commits: list[Commit], index: int, place: int, groups: list[list[Round]]
 ) -> tuple[bool, str]:
     """Whether it is no heal's own doing, and the sentence."""
-    odd, commit = camps[1][0], commits[index]
+    odd, commit = groups[1][0], commits[index]
     number = odd.rank.joined.rank
-    who = words.replicas(each.rank.replica for camp in camps[1:] for each in camp)
+    who = words.replicas(each.rank.replica for group in groups[1:] for each in group)
     who += f" rank {number}" if odd.rank.joined.ranks > 1 else ""
     heal = _last_heal(odd)
-    since = (each for each in odd.rank.rounds if heal and heal.quorum.t <= each.quorum.t < odd.quorum.t)
+    since = (each for each in odd.rank.rounds if heal and heal.started.t <= each.started.t < odd.started.t)
     if heal and not any(each.committed for each in since) and (transfer := transfer_of(run, heal)):
         for wrong in (each for each in transfer.differences if each.place == place):
             when = f"from step {commit.step}, the first after its heal"
             return False, f"{wrong.what} on {who} differs {when}: {wrong.cause}"
-    what = _itemized(run, commits[index : index + 100], place, odd, camps[0])
+    what = _itemized(run, commits[index : index + 100], place, odd, groups[0])
     after_a_resume = odd.rank.resumed and not heal and odd.rank.resumed.step + 1 == commit.step
     when = ", the first after its resume" if after_a_resume else run.since_fault(commit.t)
     return True, f"{what} on {who} differs from step {commit.step}{when}"
@@ -175,11 +174,11 @@ def _itemized(run: Timeline, commits: list[Commit], place: int, odd: Round, usua
     reference, others = run.sharing.references[odd.rank.joined.rank], {each.rank for each in usual}
     for commit in commits:
         found = {}
-        for attempt in _of_rank(commit, odd.rank.joined.rank):
-            layout = run.sharing.layout_of(attempt)
-            if layout and attempt.digest and attempt.digest.items and place in reference.places_in(layout):
+        for round_ in _of_rank(commit, odd.rank.joined.rank):
+            layout = run.sharing.layout_of(round_)
+            if layout and round_.digest and round_.digest.items and place in reference.places_in(layout):
                 own = reference.places_in(layout)[place]
-                found[attempt.rank] = layout, own, layout.items(attempt.digest.items, own)
+                found[round_.rank] = layout, own, layout.items(round_.digest.items, own)
         for other in others & found.keys() if odd.rank in found else ():
             layout, own, items = found[odd.rank]
             return layout.first_difference(own, items, found[other][2])

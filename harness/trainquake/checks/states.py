@@ -11,8 +11,8 @@ from trainquake.words import listed
 def differences(own: State, other: State) -> str:
     """What differs, in words; nothing if they are the same."""
     parts = []
-    if own.rates != other.rates:
-        parts.append(f"learning rate ({rate_pair(own.rates, other.rates)})")
+    if own.learning_rates != other.learning_rates:
+        parts.append(f"learning rate ({learning_rate_pair(own.learning_rates, other.learning_rates)})")
     if own.parameters != other.parameters:
         parts.append("parameters")
     if own.optimizer != other.optimizer:
@@ -20,7 +20,7 @@ def differences(own: State, other: State) -> str:
     return listed(parts)
 
 
-def rate_pair(own: Sequence[float | None], other: Sequence[float | None]) -> str:
+def learning_rate_pair(own: Sequence[float | None], other: Sequence[float | None]) -> str:
     for mine, theirs in zip(own, other, strict=False):
         if mine != theirs:
             if mine is None or theirs is None:

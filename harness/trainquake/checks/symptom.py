@@ -5,32 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from trainquake.checks.result import Result, in_telling_order
+from trainquake.checks.result import Result, causes_first
 from trainquake.history.timeline import Timeline
-
-#: A check's summary has one of these phrases for each way in which it fails.
-_WAYS = {
-    "livelock": "livelock",
-    "weights are NaN": "weights not finite",
-    "never committed": "never committed",
-    "committed nothing after": "left behind",
-    "left waiting": "left waiting",
-    "forked": "forked lineage",
-    "began again": "began again",
-    "went back": "went back",
-    "progress was lost": "lost progress",
-    "no replica was left": "no replica left",
-    "was committed with": "too few replicas",
-    "is alive, but": "left behind",
-    "stalled": "stall",
-    "learning rate": "learning rate",
-    "stepped its optimizer": "update after a refusal",
-    "without healing": "no heal",
-    "restarted from": "no heal",
-    "never started up": "no restart",
-    "never joined": "never rejoined",
-    "never finished healing": "never healed",
-}
 
 
 class Symptom(NamedTuple):
@@ -46,18 +22,17 @@ class Symptom(NamedTuple):
 
 def first_symptom(run: Timeline, result: Result) -> Symptom | None:
     """The other failures of a run are mostly this one's effects."""
-    for found in in_telling_order([check for check in result.checks if check.verdict == "fail"]):
+    for found in causes_first([check for check in result.checks if check.verdict == "fail"]):
         if found.name == "blast-radius":
-            death = next(death for death in run.deaths if death.aimed is None)
+            crash = next(crash for crash in run.crashes if crash.aimed is None)
             # The line alone: the message has addresses and ids in it, and one line can fail in several ways.
-            where = re.match(r"\w+ (in \S+?:\d+)", death.cause)
+            where = re.match(r"\w+ (in \S+?:\d+)", crash.cause)
             return Symptom(
                 found.name,
-                f"crash {where[1]}" if where else re.sub(r"\d{3,}", "N", death.cause)[:80],
-                death.t,
+                f"crash {where[1]}" if where else re.sub(r"\d{3,}", "N", crash.cause)[:80],
+                crash.t,
             )
-        cause = next((name for phrase, name in _WAYS.items() if phrase in found.summary), "")
-        return Symptom(found.name, cause, _when(run, found.figures.get("first_bad_step"), cause))
+        return Symptom(found.name, found.cause, _when(run, found.figures.get("first_bad_step"), found.cause))
     return None
 
 
@@ -71,7 +46,7 @@ def _when(run: Timeline, step: int | None, cause: str) -> float:
         if not commit.survived and len(commit.committers) == len(commit.members)
     ][-1:]
     times += [
-        each.hit.end + run.plan.expect.max_recovery
+        each.injection.end + run.plan.expect.max_recovery
         for each in run.recoveries
         if each.status in ("late", "never")
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from trainquake.history.layouts import digest_at, item_label, label
-from trainquake.history.subjects import Round
+from trainquake.history.model import Round
 from trainquake.history.timeline import Timeline
 
 NOT_LOADED = "it was sent, and not loaded"
@@ -47,15 +47,15 @@ class Transfer:
         )
 
 
-def transfer_of(run: Timeline, attempt: Round) -> Transfer | None:
+def transfer_of(run: Timeline, round_: Round) -> Transfer | None:
     """None if one of the two did not report its parts."""
-    donor = run.lineage.donor_round(attempt)
-    if not (attempt.healed and (mine := attempt.healed.held) and donor and donor.sent):
+    donor = run.lineage.peer_round(round_)
+    if not (round_.healed and (mine := round_.healed.held) and donor and donor.sent):
         return None
     if not (theirs := donor.sent.held):
         return None
     own, sender = run.records.layouts[mine.layout], run.records.layouts[theirs.layout]
-    number, sharing = attempt.rank.joined.rank, run.sharing
+    number, sharing = round_.rank.joined.rank, run.sharing
     found, places = Transfer(unmatched=list(theirs.unmatched)), sender.places_in(own)
     in_reference = sender.places_in(sharing.references.get(number, sender))
     for index, part in enumerate(sender.parts):
@@ -70,7 +70,7 @@ def transfer_of(run: Timeline, attempt: Round) -> Transfer | None:
             # A replica may keep its own on purpose, unless all were meant to draw the same numbers.
             if was_sent and place is not None and (number, place) in sharing.alike:
                 found.compared[label(part)] = None
-                kept = own.parts[places[index]].owner in attempt.healed.kept
+                kept = own.parts[places[index]].owner in round_.healed.kept
                 if held != wanted and kept and sharing.is_drawn_from(donor.rank, place):
                     found.differences.append(Difference(place, part.kind, label(part), NOT_LOADED))
             continue

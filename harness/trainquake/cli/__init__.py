@@ -9,31 +9,11 @@ from typing import Annotated
 
 import typer
 
-import trainquake
-from trainquake import scratch as scratch
-from trainquake.backends import ledger as ledger
-from trainquake.cli import comparing, machine, running, searching, stored
-from trainquake.cli.options import EXIT_STATUS
-from trainquake.doctor import examine as examine
-from trainquake.errors import BackendError as BackendError
+from trainquake.cli import comparing, machine, resuming, running, searching, starting, stored, tuning
+from trainquake.cli.options import EXIT_STATUS, VerboseOption
 from trainquake.errors import BadInput
-from trainquake.errors import TrainquakeError as TrainquakeError
-from trainquake.render import terminal as terminal
-from trainquake.render.text import printable
-from trainquake.runner import folders as folders
-from trainquake.runner.outcome import Run as Run
-from trainquake.runner.outcome import open_run as open_run
-from trainquake.runner.run import Interrupted as Interrupted
-from trainquake.runner.run import carry_out as carry_out
-from trainquake.runner.run import prepare as prepare
-from trainquake.runner.secrets import Redactor as Redactor
-from trainquake.scenario.faults import KINDS as KINDS
-from trainquake.scenario.loading import load_profile as load_profile
-from trainquake.scenario.loading import load_scenario as load_scenario
-from trainquake.scenario.loading import ready_scenarios as ready_scenarios
-from trainquake.scenario.loading import with_settings as with_settings
-from trainquake.scenario.plan import Plan as Plan
-from trainquake.words import counted as counted
+from trainquake.host import __version__
+from trainquake.report.text import printable
 
 BAD_INPUT = 2
 
@@ -47,18 +27,24 @@ app = typer.Typer(
 )
 
 for command in (
-    *(running.run, running.plan, running.rerun, searching.search),
+    *(running.run, running.plan, running.rerun, searching.search, tuning.tune),
     *(stored.check, stored.report, stored.goodput, comparing.compare),
-    *(machine.init, machine.doctor, machine.cleanup, machine.schema),
+    *(machine.doctor, machine.cleanup, machine.schema),
 ):
     app.command()(command)
+# What follows the program's name is the job's, with or without the two dashes.
+app.command(context_settings={"allow_interspersed_args": False})(resuming.resume)
+app.command(cls=starting.WithCommand)(starting.init)
 app.command("list")(machine.list_ready)
 
 
 @app.callback(invoke_without_command=True)
-def _version(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+def _version(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    verbose: VerboseOption = False,
+) -> None:
     if version:
-        print(f"trainquake {trainquake.__version__}")
+        print(f"trainquake {__version__}")
         raise typer.Exit
 
 

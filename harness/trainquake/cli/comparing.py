@@ -8,7 +8,6 @@ from typing import Annotated
 import msgspec
 import typer
 
-from trainquake import comparison
 from trainquake.checks.result import Result
 from trainquake.cli.options import (
     EXIT_STATUS,
@@ -18,15 +17,16 @@ from trainquake.cli.options import (
     SeedOption,
     SetOption,
     TimeScaleOption,
+    VerboseOption,
 )
 from trainquake.cli.running import plan_of, watch
+from trainquake.controller import folders
+from trainquake.controller.run import open_run
 from trainquake.errors import BadInput
 from trainquake.history import store
 from trainquake.history.events import FORMAT
-from trainquake.render import html, terminal
-from trainquake.render.text import printable
-from trainquake.runner import folders
-from trainquake.runner.outcome import open_run
+from trainquake.report import html, terminal, trends
+from trainquake.report.text import printable
 
 
 def compare(
@@ -39,13 +39,14 @@ def compare(
     seed: SeedOption = None,
     time_scale: TimeScaleOption = 1.0,
     settings: SetOption = None,
+    verbose: VerboseOption = False,
 ) -> None:
     """Show trends over stored runs, and exit 1 on a regression. Or run a scenario both with peer healing and
     with checkpoint-restart, and set the two side by side.
     """
     if len(sources) == 1 and not Path(sources[0]).is_dir():
         healing = plan_of(sources[0], backend, cluster, seed, time_scale, settings)
-        if healing.job.orchestrator not in ("restart", "monarch"):
+        if not healing.job.restart_policy.heals_from_peers:
             raise BadInput("is to be the one that heals from peers: restart or monarch", "job.orchestrator")
         whole = plan_of(
             sources[0],
@@ -58,7 +59,7 @@ def compare(
         folder = folders.claim(out, f"compare-{healing.name}")
         (folder / store.LOGS).rmdir()
         runs = [watch(plan, folders.claim(folder / plan.job.orchestrator, "")) for plan in (healing, whole)]
-        found = comparison.compare([(healing.name, run._result) for run in runs])
+        found = trends.compare([(healing.name, run._result) for run in runs])
         status = next(
             (EXIT_STATUS[each] for each in ("fail", "inconclusive") if each in {run.verdict for run in runs}),
             0,
@@ -66,7 +67,7 @@ def compare(
     else:
         if backend or cluster or settings or seed is not None or time_scale != 1:
             raise BadInput("stored runs take no option but --out")
-        found = comparison.compare(_stored(list(map(Path, sources))))
+        found = trends.compare(_stored(list(map(Path, sources))))
         if not (found.series or found.rivals):
             raise BadInput("no two of these runs are of the same scenario, so there is nothing to compare")
         folder = folders.claim(out, "compare")

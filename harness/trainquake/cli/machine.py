@@ -11,20 +11,29 @@ from typing import Annotated, Any
 
 import typer
 
-from trainquake import scratch, starter
-from trainquake.backends import ledger
-from trainquake.cli.options import EXIT_STATUS, BackendOption, ClusterOption, OutOption, stop_on_signals
-from trainquake.doctor import Line, examine
+from trainquake.backends import reaper
+from trainquake.cli.options import (
+    EXIT_STATUS,
+    BackendOption,
+    ClusterOption,
+    OutOption,
+    VerboseOption,
+    stop_on_signals,
+)
+from trainquake.controller import folders
+from trainquake.controller.progress import Lines
+from trainquake.controller.running import carry_out
 from trainquake.errors import BackendError, BadInput, TrainquakeError
+from trainquake.explore.doctor.cluster import examine_cluster
+from trainquake.explore.doctor.machine import Line, examine
 from trainquake.history import store
-from trainquake.preflight import examine_cluster
-from trainquake.render import terminal
-from trainquake.render.text import printable
-from trainquake.runner import folders
-from trainquake.runner.run import carry_out
+from trainquake.host.system import scratch
+from trainquake.report import terminal
+from trainquake.report.text import printable
 from trainquake.scenario.faults import KINDS
 from trainquake.scenario.loading import load_profile, load_scenario, ready_scenarios
 from trainquake.scenario.models import Profile
+from trainquake.scenario.plugins import declared
 from trainquake.scenario.schema import scenario_schema
 from trainquake.words import counted
 
@@ -43,9 +52,18 @@ def list_ready() -> None:
     print("Kinds of fault:")
     for kind, model in KINDS.items():
         print(f"  {kind:<34}{(model.__doc__ or '').splitlines()[0]}")
+    if checks := declared([]).checks:
+        print("Checks of installed plug-ins:")
+        for name, check in checks.items():
+            print(f"  {name:<34}{check.file}")
 
 
-def doctor(cluster: ClusterOption = None, backend: BackendOption = None, out: OutOption = None) -> None:
+def doctor(
+    cluster: ClusterOption = None,
+    backend: BackendOption = None,
+    out: OutOption = None,
+    verbose: VerboseOption = False,
+) -> None:
     """Say what works on this machine, or with --cluster try a short job there, and say what to change."""
     if cluster is None and backend is None:
         if out is not None:
@@ -65,7 +83,7 @@ def doctor(cluster: ClusterOption = None, backend: BackendOption = None, out: Ou
 def _try_cluster(profile: Profile, out: Path | None) -> list[Line]:
     folder = folders.claim(out, "doctor")
     (folder / store.LOGS).rmdir()
-    progress = terminal.Lines(terminal.console(stderr=True).print)
+    progress = Lines(terminal.console(stderr=True).print)
     stop_on_signals()
     try:
         return list(
@@ -85,12 +103,12 @@ def cleanup(
     folders_left, stuck = list(scratch.abandoned()), False
     for folder in folders_left:
         what = f"{folder} and {counted(len(scratch.strays(folder)), 'process', 'processes')}"
-        what += f", and whatever the {run} holds" if (run := ledger.holder(folder)) else ""
+        what += f", and whatever the {run} holds" if (run := reaper.holder(folder)) else ""
         try:
             if dry_run:
                 print(f"would remove {what}")
                 continue
-            ledger.sweep(folder)
+            reaper.sweep(folder)
             if not scratch.remove(folder):
                 raise BackendError("a process does not die")
             print(f"removed {what}")
@@ -100,19 +118,6 @@ def cleanup(
     if not folders_left:
         print("nothing was left behind")
     raise typer.Exit(int(stuck))
-
-
-def init(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The top of your repository.")] = Path(),
-) -> None:
-    """Copy starter suites, scenarios and a profile into your own repository."""
-    for name in (made := starter.write(folder)):
-        print(printable(f"made {folder / name}"))
-    if not made:
-        print("all the starter files are there already")
-    print(f"pytest reads {starter.PROFILE} by itself; give it to `trainquake run` with --cluster.")
-    print("Runs go to reports/, which belongs in .gitignore.")
-    print("Now run, in that folder: pytest suites/ -k recovery")
 
 
 def schema() -> None:

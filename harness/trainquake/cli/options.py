@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import signal
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
-from trainquake.render import terminal
-from trainquake.runner.outcome import Run
+from trainquake.controller.run import Run
+from trainquake.host.protocol import LOG_FORMAT
+from trainquake.report import terminal
+from trainquake.report.text import printable
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -29,9 +32,32 @@ SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Changes a key, as in job.replicas=4.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+VerboseOption = Annotated[
+    bool,
+    typer.Option(
+        "--verbose",
+        "-v",
+        callback=lambda wanted: wanted and log_verbosely(),
+        help="Show the controller's log, and keep it and the agents' in each run's logs/.",
+    ),
+]
 OutOption = Annotated[
     Path | None, typer.Option(metavar="DIR", help="A new folder. The default is in reports/.")
 ]
+
+
+def say(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+def log_verbosely() -> None:
+    logger = logging.getLogger("trainquake")
+    if not logger.handlers:
+        handler = logging.StreamHandler()
+        handler.setLevel(logging.INFO)
+        handler.setFormatter(logging.Formatter(LOG_FORMAT))
+        logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
 
 
 def stop_on_signals() -> None:

@@ -17,15 +17,17 @@ from trainquake.cli.options import (
     SeedOption,
     SetOption,
     TimeScaleOption,
+    VerboseOption,
     conclude,
     stop_on_signals,
 )
-from trainquake.render import terminal
-from trainquake.runner import folders
-from trainquake.runner.outcome import Run
-from trainquake.runner.rerun import plan_to_repeat
-from trainquake.runner.run import Interrupted, carry_out, prepare
-from trainquake.runner.secrets import Redactor
+from trainquake.controller import folders
+from trainquake.controller.progress import Lines, LiveLines
+from trainquake.controller.rerun import plan_to_repeat
+from trainquake.controller.run import Run
+from trainquake.controller.running import Interrupted, carry_out, prepare
+from trainquake.controller.secrets import Redactor
+from trainquake.report import terminal
 from trainquake.scenario.loading import load_profile, load_scenario, with_settings
 from trainquake.scenario.plan import Plan
 
@@ -38,6 +40,7 @@ def run(
     seed: SeedOption = None,
     time_scale: TimeScaleOption = 1.0,
     settings: SetOption = None,
+    verbose: VerboseOption = False,
 ) -> None:
     """Run a scenario, judge it and write its reports."""
     resolved = plan_of(scenario, backend, cluster, seed, time_scale, settings)
@@ -50,6 +53,7 @@ def rerun(
     out: OutOption = None,
     backend: BackendOption = None,
     cluster: ClusterOption = None,
+    verbose: VerboseOption = False,
 ) -> None:
     """Repeat a stored run, with each fault at the step and phase where it landed."""
     resolved = plan_to_repeat(folder, load_profile(cluster, backend) if cluster or backend else None)
@@ -67,7 +71,7 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Show what a run would do, and start nothing."""
-    resolved = plan_of(scenario, backend, cluster, seed, time_scale, settings, reach=False)
+    resolved = plan_of(scenario, backend, cluster, seed, time_scale, settings, preflight=False)
     shown = Redactor.of(resolved).plan(resolved.model_dump(mode="json"))
     if as_json:
         print(json.dumps(shown, indent=1))
@@ -82,7 +86,7 @@ def plan_of(
     seed: int | None,
     time_scale: float,
     settings: list[str] | None,
-    reach: bool = True,
+    preflight: bool = True,
 ) -> Plan:
     scenario = with_settings(load_scenario(source), settings or [])
     repeat = ["trainquake", "run", source, "--seed", str(scenario.seed if seed is None else seed)]
@@ -95,7 +99,7 @@ def plan_of(
     repeat += ["--time-scale", f"{time_scale:g}"] if time_scale != 1 else []
     profile = load_profile(cluster, backend)
     resolved = prepare(
-        scenario, profile, seed=seed, time_scale=time_scale, repeat=shlex.join(repeat), reach=reach
+        scenario, profile, seed=seed, time_scale=time_scale, repeat=shlex.join(repeat), preflight=preflight
     )
     for warning in resolved.warnings:
         terminal.console(stderr=True).print(f"warning: {warning}", style="yellow")
@@ -106,7 +110,7 @@ def watch(resolved: Plan, folder: Path) -> Run:
     """Carry out a plan, showing its progress. After Ctrl-C, say what there is and leave."""
     stop_on_signals()
     console = terminal.console()
-    progress = terminal.LiveLines(console) if console.is_interactive else terminal.Lines(console.print)
+    progress = LiveLines(console) if console.is_interactive else Lines(console.print)
     try:
         with contextlib.closing(progress):
             return carry_out(resolved, folder, progress)

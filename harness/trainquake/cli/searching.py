@@ -13,15 +13,15 @@ from trainquake.cli.options import (
     OutOption,
     ScenarioArgument,
     SetOption,
+    VerboseOption,
     stop_on_signals,
 )
-from trainquake.errors import BadInput
+from trainquake.controller import folders
+from trainquake.explore.search.searcher import Searcher
 from trainquake.history import store
-from trainquake.render.text import printable
-from trainquake.runner import folders
+from trainquake.report.text import printable
 from trainquake.scenario.loading import load_profile, load_scenario, with_settings
-from trainquake.scenario.values import parse_duration, positive
-from trainquake.search.searcher import Searcher
+from trainquake.scenario.values import parse_budget
 from trainquake.words import counted
 
 
@@ -33,12 +33,10 @@ def search(
     backend: BackendOption = None,
     cluster: ClusterOption = None,
     settings: SetOption = None,
+    verbose: VerboseOption = False,
 ) -> None:
     """Look for faults that the scenario's job does not survive. Exit 1 if there are findings."""
-    try:
-        limit = positive(parse_duration(budget))
-    except ValueError as error:
-        raise BadInput(str(error), "--budget") from None
+    limit = parse_budget(budget)
     source = with_settings(load_scenario(scenario), settings or [])
     flags = ["--backend", backend] if backend else ["--cluster", str(cluster)] if cluster else []
     searcher = Searcher(

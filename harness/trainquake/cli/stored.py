@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -11,20 +12,26 @@ import msgspec
 import typer
 
 from trainquake.cli.options import EXIT_STATUS, FolderArgument, JsonOption, conclude
+from trainquake.controller.run import Run, open_run
 from trainquake.errors import BadInput
 from trainquake.history.goodput import FAILURES_PER_NODE_DAY, GPUS_PER_NODE, mttf, project
-from trainquake.render import terminal
-from trainquake.runner.outcome import Run, open_run
+from trainquake.report import terminal
 from trainquake.words import counted, seconds
 
 
-def check(folder: FolderArgument, as_json: JsonOption = False) -> None:
+def check(
+    folder: FolderArgument,
+    as_json: JsonOption = False,
+    plugins: Annotated[
+        list[Path] | None, typer.Option("--plugin", metavar="FILE", help="Run this file's checks on it too.")
+    ] = None,
+) -> None:
     """Judge a stored run again. Nothing in its folder changes."""
-    outcome = _open_for_good(folder)
+    outcome = _open_for_good(folder, plugins or [])
     if as_json:
         print(json.dumps(msgspec.to_builtins(outcome._result), indent=1))
         raise typer.Exit(EXIT_STATUS[outcome.verdict])
-    conclude(outcome, outcome.report if outcome.report.exists() else None)
+    conclude(outcome, outcome.report if outcome.report.exists() and not plugins else None)
 
 
 def report(folder: FolderArgument) -> None:
@@ -70,9 +77,9 @@ def goodput(
         )
 
 
-def _open_for_good(folder: Path) -> Run:
+def _open_for_good(folder: Path, plugins: Iterable[Path] = ()) -> Run:
     """Collecting a large history's objects, now or at exit, would take seconds and free nothing of use."""
     gc.disable()
-    outcome = open_run(folder)
+    outcome = open_run(folder, plugins=plugins)
     gc.freeze()
     return outcome

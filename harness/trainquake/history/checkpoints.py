@@ -1,43 +1,156 @@
-"""Which of a job's saves it could have resumed from."""
+"""Which of a job's saves it could have resumed from, and which have failed."""
 
 from __future__ import annotations
 
+import math
+import os
+import re
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from trainquake.history.events import Saved
+from trainquake.history.events import FileOperation, Saved
+from trainquake.history.model import Rank
 from trainquake.history.records import Records
-from trainquake.history.subjects import Rank
 
 
-def last_complete(records: Records, before: float, resumed_from: int) -> int:
-    """The step of the last checkpoint that was surely whole at that time, or 0."""
+class FailedSave(NamedTuple):
+    operation: FileOperation
+    #: Whether the job went on as if it had not failed.
+    carried_on: bool
+
+
+class _Save(NamedTuple):
+    """One rank's part of a checkpoint."""
+
+    rank: Rank
+    step: int
+    t: float
+    #: With N for each number.
+    name: str
+    in_background: bool
+
+
+def last_complete(records: Records, before: float, resumed_from: int, unread: int = 0) -> int:
+    """The step of the last checkpoint that was surely whole at that time, or 0. `unread` is left out."""
+    lost = {(each.operation.step, each.operation.attempt) for each in failed_saves(records)}
+    damage = [each for each in records.file_operations if each.kind == "corrupt" and each.t < before]
+
+    def is_sound(step: int, attempt: int, t: float) -> bool:
+        is_damaged = any(each.step == step and each.t >= t for each in damage)
+        return t < before and step != unread and (step, attempt) not in lost and not is_damaged
+
     if records.checkpoints:
         # A built-in workload says so itself.
-        return max((each.step for each in records.checkpoints if each.t < before), default=0)
-    saves = [
+        return max(
+            (each.step for each in records.checkpoints if is_sound(each.step, each.attempt, each.t)),
+            default=0,
+        )
+    saves = [each for each in saves_of(records) if is_sound(each.step, each.rank.joined.attempt, each.t)]
+    # Files of another name, such as the best model so far, are not meant to be resumed from.
+    names = {each.name for each in saves}
+    read = {name_pattern(each.path) for each in records.disk_reads}
+    names = names & read or {each.name for each in saves if each.step == resumed_from} or names
+    done: dict[tuple[int, str], list[bool]] = defaultdict(list)
+    for each in (each for each in saves if each.name in names):
+        done[each.step, each.rank.start].append(
+            all(_went_on(records, rank, each) for rank in _party(records, each.rank))
+        )
+    return max((step for (step, _), writers in done.items() if all(writers)), default=0)
+
+
+def saves_of(records: Records) -> list[_Save]:
+    """Those with an optimizer or a count of steps; or else those with weights; or else all that wrote."""
+    written = {(each.attempt, each.step) for each in records.file_operations}
+    seen = [
         (rank, each)
         for rank in records.ranks
         for each in rank.saves
-        if each.t < before and each.file and _holds_training_state(records, each)
+        # Lightning saves to memory, and then writes that out.
+        if each.file or (each.attempt, each.step) in written
     ]
-    # Files of another name, such as the best model so far, are not meant to be resumed from.
-    files = {each.file for _, each in saves if each.step == resumed_from} or {each.file for _, each in saves}
-    done: dict[int, list[bool]] = defaultdict(list)
-    for rank, each in saves:
-        if each.file in files:
-            done[each.step].append(_is_done(rank, each))
-    return max((step for step, writers in done.items() if all(writers)), default=0)
+    found = [(rank, each) for rank, each in seen if each.has_step or _holds(records, each, "optimizer")]
+    if not records.plan.job.terms.is_one_group:
+        return [_Save(rank, each.step, each.t, each.file, each.in_background) for rank, each in found]
+    found = found or [(rank, each) for rank, each in seen if _holds(records, each, "parameters")]
+    saves = [_Save(rank, each.step, each.t, each.file, each.in_background) for rank, each in found]
+    return saves or list(_from_file_operations(records))
 
 
-def _holds_training_state(records: Records, save: Saved) -> bool:
+def failed_saves(records: Records) -> Iterator[FailedSave]:
+    """Each save's last error, unless that operation was tried again. A failure to delete spoils none."""
+    errors: dict[tuple[int, int, int, int], dict[tuple[str, str], FileOperation]] = defaultdict(dict)
+    for each in records.file_operations:
+        if each.step >= 0 and each.kind not in ("open", "read", "delete", "corrupt"):
+            of_its_save = errors[each.replica, each.attempt, each.rank, each.step]
+            # `shutil.move` copies what it could not rename.
+            what = "create" if each.kind == "rename" else each.kind, name_pattern(each.to or each.path)
+            if each.error:
+                of_its_save[what] = each
+            else:
+                of_its_save.pop(what, None)
+    for operation in (min(each.values(), key=lambda each: each.t) for each in errors.values() if each):
+        rank = rank_of(records, operation)
+        save = rank and _Save(rank, operation.step, operation.t, "", operation.background)
+        yield FailedSave(operation, bool(save and _went_on(records, save.rank, save)))
+
+
+def rank_of(records: Records, operation: FileOperation) -> Rank | None:
+    who = operation.replica, operation.attempt, operation.rank
+    alike = (
+        each
+        for each in reversed(records.ranks)
+        if (each.replica, each.joined.attempt, each.joined.rank) == who
+    )
+    return next((each for each in alike if each.joined.t <= operation.t), None)
+
+
+def _from_file_operations(records: Records) -> Iterator[_Save]:
+    """For a job that saves with pickle, say, or on a thread of its own: each step's files, taken together."""
+    steps: dict[tuple[int, int], list[FileOperation]] = defaultdict(list)
+    for each in records.file_operations:
+        if each.step > 0 and each.kind in ("create", "rename"):
+            steps[each.attempt, each.step].append(each)
+    names = {key: {name_pattern(each.to or each.path) for each in own} for key, own in steps.items()}
+    read = {name_pattern(each.path) for each in records.file_operations if each.kind == "open"}
+    needed, previous = read & set[str]().union(*names.values()), 0
+    for key, (*_, last) in steps.items():
+        if needed <= names[key] and (rank := rank_of(records, last)):
+            # The state that a thread writes is older than its writing, and no older than the save before.
+            yield _Save(rank, previous if last.background else last.step, last.t, "", last.background)
+            previous = last.step
+
+
+def name_pattern(path: str) -> str:
+    """A file's name, with N for each number."""
+    return re.sub(r"\d+", "N", os.path.basename(path))
+
+
+def _holds(records: Records, save: Saved, kind: str) -> bool:
     layout = records.layouts[save.held.layout]
-    optimizers = (place for place, part in enumerate(layout.parts) if part.kind == "optimizer")
-    return save.has_step or any("=" in layout.items(save.held.found, place, 1) for place in optimizers)
+    places = (place for place, part in enumerate(layout.parts) if part.kind == kind)
+    return any("=" in layout.items(save.held.found, place, 1) for place in places)
 
 
-def _is_done(rank: Rank, save: Saved) -> bool:
-    """A file is often renamed after it is written, so the writer has to have gone on to commit a step."""
+def _party(records: Records, rank: Rank) -> list[Rank]:
+    """The ranks that may have a part in that one's save."""
+    return [each for each in records.ranks if each.start == rank.start] if rank.start else [rank]
+
+
+def _went_on(records: Records, rank: Rank, save: _Save) -> bool:
+    """A file is often renamed after it is written, so the writer has to have gone on to its next step."""
     since = save.t
     if save.in_background:
-        since = min((each.t for each in rank.saves if each.step > save.step), default=float("inf"))
-    return any(each.committed and each.quorum.t > since for each in reversed(rank.rounds))
+        later = (each.t for each in save.rank.saves if each.step > save.step)
+        since = min(later, default=math.inf if save.rank.saves else since)
+    if not rank.start:
+        return any(each.committed and each.started.t > since for each in reversed(rank.rounds))
+    # A handler of SIGTERM may exit from inside a save.
+    faults, ended = (each.fired.t for each in records.injections.values()), rank.ended
+    if ended and ended.clean and not any(save.t <= t <= ended.t for t in faults):
+        return True
+    # Another rank may be through with its part before the writer is.
+    since = since if rank is save.rank or save.in_background else 0.0
+    return any(
+        each.started.max_step >= save.step and each.started.t > since for each in reversed(rank.rounds)
+    )

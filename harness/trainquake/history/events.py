@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
+from trainquake.host.protocol import Component, Mechanism, MissCode
+
 #: Of a run folder's files, but for the history.
 FORMAT = 1
-#: A history of format 1 has no layouts, saves, resumes or batches.
-HISTORY_FORMAT = 2
+#: `migration.py` says how the earlier ones differ.
+HISTORY_FORMAT = 3
 
 
 def _tag(name: str) -> str:
@@ -22,7 +24,7 @@ class Event(msgspec.Struct, tag_field="type", tag=_tag, kw_only=True, omit_defau
     t: float
 
 
-Rates = tuple[float | None, ...]
+LearningRates = tuple[float | None, ...]
 
 
 class State(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -31,7 +33,7 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     parameters: str
     optimizer: str
     #: None for one that is NaN or infinite.
-    rates: Rates = ()
+    learning_rates: LearningRates = ()
 
 
 class Part(msgspec.Struct, frozen=True):
@@ -64,6 +66,26 @@ class Held(msgspec.Struct, omit_defaults=True):
     unmatched: list[str] = []
 
 
+class Frame(msgspec.Struct, frozen=True):
+    file: str
+    line: int
+    function: str
+    code: str = ""
+
+
+class RecordedCollective(msgspec.Struct, frozen=True):
+    """An entry of torch's flight recorder."""
+
+    name: str
+    #: Its place among its process group's collectives.
+    number: int
+    sizes: tuple[tuple[int, ...], ...]
+    finished: bool
+    #: Both in seconds.
+    age: float
+    timeout: float
+
+
 # From the controller
 
 
@@ -79,44 +101,46 @@ class HostReady(Event):
     isolated: bool
     clock_offset: float
     versions: dict[str, str]
-    replica: int | None = None
+    component: Component | None = None
     #: The name that it gives itself.
     machine: str = ""
     gpus: list[str] = []
     #: Whether it has an RDMA device.
     rdma: bool = False
+    #: Whether network faults reach the job's queue pairs there.
+    rdma_watched: bool = False
 
 
 class HostWanted(Event):
-    """The backend has been asked for a replica's hosts."""
+    """The backend has been asked for the hosts of a replica or a service."""
 
-    replica: int
+    component: Component
 
 
 class HostPending(Event):
     """Why they are not there yet."""
 
-    replica: int
+    component: Component
     reason: str
 
 
 class HostGranted(Event):
-    replica: int
+    component: Component
 
 
 class Reattached(Event):
     """A channel dropped, and came back with nothing lost."""
 
-    replica: int
+    component: Component
     host: str
     since: float
 
 
 class Noticed(Event):
-    """Monarch reported that an incarnation has failed."""
+    """Monarch reported that an attempt has failed."""
 
-    replica: int
-    incarnation: int
+    component: Component
+    attempt: int
     report: str
     #: False for a duplicate, or a report that came after the restart.
     acted: bool
@@ -125,7 +149,7 @@ class Noticed(Event):
 class Escalated(Event):
     """Monarch gave up a replica's hosts."""
 
-    replica: int
+    component: Component
     reason: str
 
 
@@ -138,14 +162,28 @@ class FaultDue(Event):
 
 
 class FaultFired(Event):
-    """The start of a hit: one occurrence on one victim."""
+    """The start of an injection: one occurrence on one victim."""
 
-    hit: int
+    injection: int
     occurrence: int
-    replica: int
-    incarnation: int
+    component: Component
+    attempt: int
     rank: int | None
     step: int
+
+
+class StacksWanted(Event):
+    """The job stands still, or these replicas alone do."""
+
+    number: int
+    left_behind: list[int] = []
+
+
+class ServiceFound(Event):
+    """A service that the job's own launcher has started, with the settings that it was given."""
+
+    component: Component
+    settings: dict[str, float]
 
 
 class Warned(Event):
@@ -172,6 +210,9 @@ class Ending(Event):
     detail: str = ""
     #: The end of the log that best explains it.
     tail: list[str] = []
+    #: For a caller to act on: "start-timeout", "saved-outside", "no-torchft", "own-launcher",
+    #: "host-lacks:KIND" or "refused:KIND".
+    code: str = ""
 
 
 class RunEnded(Event):
@@ -183,9 +224,9 @@ class RunEnded(Event):
 
 
 class ProcessEvent(Event):
-    replica: int
-    incarnation: int
-    #: None for a process that is a whole replica, or the lighthouse.
+    component: Component
+    attempt: int
+    #: None for a process that is a whole replica, or a service.
     rank: int | None
 
 
@@ -196,7 +237,7 @@ class Spawned(ProcessEvent):
 
 
 class Listening(ProcessEvent):
-    """The lighthouse accepts connections."""
+    """A service accepts connections."""
 
 
 class Exited(ProcessEvent):
@@ -205,25 +246,25 @@ class Exited(ProcessEvent):
     #: Whether the orchestrator or the run's end stopped it.
     requested: bool
     tail: list[str] = []
-    #: False if the status went to Monarch alone. `code` is then 1.
+    #: False if the status went to another parent. `code` is then 0 after an orderly exit, and otherwise 1.
     known: bool = True
 
 
 class FaultLanded(Event):
-    hit: int
+    injection: int
     proof: str
+    mechanism: Mechanism | None = None
 
 
 class FaultEnded(Event):
-    hit: int
+    injection: int
     proof: str
 
 
 class FaultMissed(Event):
-    hit: int
+    injection: int
     reason: str
-    #: The victim was not there, so the occurrence is aimed again.
-    gone: bool
+    code: MissCode = "failed"
 
 
 # From probes
@@ -231,21 +272,29 @@ class FaultMissed(Event):
 
 class RankEvent(Event):
     replica: int
-    incarnation: int
+    attempt: int
     rank: int
 
 
 class Joined(RankEvent):
-    """The rank built a Manager."""
+    """The rank has joined the job."""
 
+    #: The name of this attempt of its replica, as `StepStarted` has it.
     replica_id: str
     ranks: int
     group: str
     collective_timeout: float | None = None
+    #: Of a job that is one group: its number in that, their count, and whether DDP spans them all.
+    global_rank: int | None = None
+    world: int = 0
+    ddp: bool = False
+    #: Of torchft's Manager.
+    quorum_timeout: float | None = None
+    manager_timeout: float | None = None
 
 
 class Ready(RankEvent):
-    """The rank is about to ask for its first quorum."""
+    """The rank is about to start its first step."""
 
     sync: str
     device: str
@@ -264,39 +313,58 @@ class Layout(RankEvent):
     parts: tuple[Part, ...]
 
 
-class AwaitingQuorum(RankEvent):
+class WaitingForPeers(RankEvent):
     """Asked for once a replica has finished."""
 
     step: int
     seconds: float
 
 
-class Quorum(RankEvent):
-    quorum_id: int
+class StepStarted(RankEvent):
+    """The rank knows with which replicas it will make a step."""
+
+    #: It changes whenever that group is formed anew.
+    group_id: int
     #: The steps that this rank has committed, and the most that any member has.
     step: int
     max_step: int
-    #: torchft's replica ids. None means the same as in this rank's last quorum.
+    #: Their replica ids. None means the same as in this rank's last step.
     members: list[str] | None = None
-    #: Set if this rank has to heal.
-    donor: str | None = None
+    #: Set if this rank is behind, and has to take the state of that member.
+    peer: str | None = None
 
 
 class Sent(RankEvent):
+    """The rank has sent its state to a peer."""
+
     state: State | None
     #: As its contribution will have them, if it lives to make one.
     samples: tuple[int, ...] = ()
     batch_ends: tuple[int, ...] = ()
     held: Held | None = None
+    #: How long the job's `state_dict` took.
+    seconds: float | None = None
+
+
+class Received(RankEvent):
+    """A peer's state has arrived, that long after the rank asked for it."""
+
+    seconds: float
+    #: Of its tensors.
+    bytes: int
 
 
 class Healed(RankEvent):
+    """The rank has loaded the state of a peer."""
+
     state: State | None
     #: The keys of the state dicts that it was given.
     parts: list[str] = []
     held: Held | None = None
     #: The random generators that loading left as they were.
     kept: list[str] = []
+    #: How long the job's `load_state_dict` took.
+    seconds: float | None = None
 
 
 class Saved(RankEvent):
@@ -307,10 +375,48 @@ class Saved(RankEvent):
     file: str
     seconds: float
     held: Held
-    #: Whether torchft's step is in it.
+    #: Whether the job's count of steps is in it.
     has_step: bool = False
     #: The writing goes on after this event.
     in_background: bool = False
+    path: str = ""
+    #: By the top-level key: a digest of the tensors under it that are shaped like weights, or its number.
+    weights: dict[str, str] = {}
+    numbers: dict[str, str] = {}
+
+
+class SaveFinished(RankEvent):
+    """A save has ended that went on in the background."""
+
+    step: int
+    failed: bool
+
+
+class FileOperation(RankEvent):
+    """Under the checkpoint folder. It is about to be made, unless it has an `error`. The agent reports it."""
+
+    #: The steps that the job had committed when its save began. -1 while the rank is starting.
+    step: int
+    #: Its place in that rank's save or load, from 1.
+    number: int
+    #: In a load, "open" or "read". "corrupt" is a fault's. Any other is of a save.
+    kind: str
+    #: From the checkpoint folder.
+    path: str
+    to: str = ""
+    global_rank: int = 0
+    #: In the user's code.
+    line: str = ""
+    background: bool = False
+    error: str = ""
+
+
+class Began(RankEvent):
+    """The rank has started at step 0, and is about to train."""
+
+    step: int
+    held: Held
+    restored: list[str] = []
 
 
 class Resumed(RankEvent):
@@ -326,6 +432,7 @@ class DiskRead(RankEvent):
     """The rank loaded a checkpoint from a file."""
 
     parts: list[str]
+    path: str = ""
 
 
 class CheckpointWritten(RankEvent):
@@ -340,7 +447,7 @@ class LossEvent(RankEvent, kw_only=True):
 
 
 class Contribution(LossEvent):
-    """The rank entered the round's first allreduce. Its gradient `counts` unless torchft zeroed it."""
+    """The rank entered the round's first allreduce. Its gradient `counts` unless it was zeroed."""
 
     counts: bool
     samples: tuple[int, ...] = ()
@@ -348,18 +455,22 @@ class Contribution(LossEvent):
     batch_ends: tuple[int, ...] = ()
 
 
-class Vote(LossEvent):
+class StepEnded(LossEvent):
+    """The step was committed, or else aborted."""
+
     committed: bool
     step: int
-    #: What torchft divided by.
+    #: What the sum of the gradients was divided by.
     participants: int
-    #: The inner optimizer's steps in this round, before the vote: 0 under DDP.
+    #: The inner optimizer's steps in this round, before its end: 0 under DDP.
     updates: int = 0
-    rates: Rates = ()
+    learning_rates: LearningRates = ()
     #: Where no sample ids are recorded, a digest of each batch that a model was called with.
     batches: tuple[int, ...] = ()
     #: Whether a random generator was drawn from on the way to one of those calls.
     drawn: bool = False
+    #: If the controller has asked, a digest of each sample of those batches.
+    rows: tuple[int, ...] = ()
 
 
 class Digest(RankEvent):
@@ -370,7 +481,7 @@ class Digest(RankEvent):
     step: int | None = None
     #: `job.digest_every` left it out.
     sampled_out: bool = False
-    #: For exact-replay: see `probe/sketch.py`.
+    #: For exact-replay: see `host/replay/sketch.py`.
     sketch: dict[str, list[float]] | None = None
     layout: int | None = None
     #: Eight hex digits for each part; and if the controller has asked, for each of their items.
@@ -384,8 +495,14 @@ class HeldOut(LossEvent):
     pass
 
 
+class Metrics(RankEvent):
+    """What the trainer has recorded in its latest step. NaN and infinity are given as text."""
+
+    values: dict[str, float | str]
+
+
 class StrayUpdate(RankEvent):
-    """An optimizer stepped after a refused DDP commit."""
+    """An optimizer stepped after an aborted DDP step."""
 
 
 class Inputs(RankEvent):
@@ -395,6 +512,17 @@ class Inputs(RankEvent):
 class Crashed(RankEvent):
     error: str
     traceback: str
+
+
+class Stacks(RankEvent):
+    """The answer to that `StacksWanted`. Each stack begins with its innermost frame."""
+
+    number: int
+    state: Literal["running", "holds-gil", "stopped", "silent"]
+    #: Of the thread that trains, and of the others.
+    frames: tuple[Frame, ...] = ()
+    others: tuple[tuple[Frame, ...], ...] = ()
+    collectives: tuple[RecordedCollective, ...] = ()
 
 
 class RankEnded(RankEvent):
@@ -429,18 +557,28 @@ AnyEvent = (
     | Joined
     | Ready
     | Layout
-    | AwaitingQuorum
+    | WaitingForPeers
     | Saved
+    | SaveFinished
+    | FileOperation
+    | Began
     | Resumed
-    | Quorum
+    | StepStarted
     | Sent
     | Healed
     | Contribution
-    | Vote
+    | StepEnded
     | Digest
     | HeldOut
+    | Metrics
     | StrayUpdate
     | Inputs
     | Crashed
     | RankEnded
+    | Received
+    | ServiceFound
+    | Stacks
+    | StacksWanted
 )
+#: Converting to the union would work out its tags anew for each event.
+BY_TAG: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(AnyEvent)}

@@ -64,7 +64,7 @@ def mttf(gpus: int, per_node_day: float = FAILURES_PER_NODE_DAY) -> float:
 
 def goodput(run: Timeline) -> Goodput:
     commits, replicas = run.surviving, run.plan.job.replicas
-    attempts = len(run.lineage.commits) + len(run.lineage.refused)
+    attempts = len(run.lineage.commits) + len(run.lineage.aborted)
     mean = statistics.fmean(len(commit.contributors) for commit in commits) if commits else 0.0
     step, participation, training = efficiencies(len(commits), attempts, mean, replicas)
     spent = _account(run)
@@ -98,37 +98,41 @@ def _account(run: Timeline) -> dict[str, float]:
     commits, records, usual = run.lineage.commits, run.records, run.usual_interval
     if not commits:
         return dict.fromkeys(CAUSES, 0.0) | {"start-up": run.end}
-    troubled = Spans((recovery.hit.start, recovery.until) for recovery in run.recoveries)
+    disrupted = Spans((recovery.injection.start, recovery.until) for recovery in run.recoveries)
     saves = (each for rank in records.ranks for each in rank.saves if each.file)
     writes: list[CheckpointWritten | Saved] = [*records.checkpoints, *saves]
-    excuses = {
+    spent_on = {
         "checkpoint writes": Spans((each.t - each.seconds, each.t) for each in writes),
-        "healing": Spans((each.quorum.t, each.healed.t) for each in run.lineage.heals if each.healed),
+        "healing": Spans((each.started.t, each.healed.t) for each in run.lineage.heals if each.healed),
         "waiting for hosts": Spans(wait for waits in records.host_waits.values() for wait in waits),
     }
     total: dict[str, float] = dict.fromkeys(("productive", *CAUSES), 0.0)
     began = total["start-up"] = max(0.0, commits[0].t - usual)
-    refused = [t for t, _ in run.lineage.refused]
+    aborted_at = [t for t, _ in run.lineage.aborted]
     times = itertools.pairwise([began, *(commit.t for commit in commits), run.end])
     for (start, end), commit in zip(times, [*commits, None], strict=True):
         left = max(0.0, end - start)
-        total["checkpoint writes"] += (writing := min(left, excuses["checkpoint writes"].overlap(start, end)))
+        total["checkpoint writes"] += (
+            writing := min(left, spent_on["checkpoint writes"].overlap(start, end))
+        )
         left -= writing
-        futile = bisect.bisect_right(refused, end) - bisect.bisect_right(refused, start)
-        calm = not (futile or troubled.overlap(start, end))
+        aborted = bisect.bisect_right(aborted_at, end) - bisect.bisect_right(aborted_at, start)
+        undisturbed = not (aborted or disrupted.overlap(start, end))
         if commit is not None:
             # With no fault about, a slow step is the job's own pace. A long pause is not.
-            work = min(left, 3 * usual if calm else usual) if usual else left
+            work = min(left, 3 * usual if undisturbed else usual) if usual else left
             share = len(commit.contributors) / run.plan.job.replicas
             total["productive" if commit.survived else "redone steps"] += work * share
             total["absent replicas" if commit.survived else "redone steps"] += work * (1 - share)
             left -= work
-        elif calm and records.ending is not None and records.ending.reason in ("completed", "job-ended"):
+        elif (
+            undisturbed and records.ending is not None and records.ending.reason in ("completed", "job-ended")
+        ):
             total["stopping"], left = left, 0.0
         bounds = {
-            "refused steps": futile * usual,
+            "refused steps": aborted * usual,
             **{
-                cause: excuses[cause].overlap(start, end)
+                cause: spent_on[cause].overlap(start, end)
                 for cause in ("healing", "waiting for hosts")
                 if left
             },
@@ -138,3 +142,8 @@ def _account(run: Timeline) -> dict[str, float]:
             left -= min(left, most)
         total["idling"] += left
     return total
+
+
+def label_of(cause: str) -> str:
+    """What reports call a key of `Goodput.lost`."""
+    return "aborted steps" if cause == "refused steps" else cause

@@ -12,17 +12,17 @@ WIDTH = 8
 _SAYS_WHAT_IT_IS = ("optimizer", "outer optimizer", "scheduler", "gradient scaler", "learning rate")
 
 
-class Layout:
+class PartIndex:
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts
         self._starts = list(itertools.accumulate((len(part.items) for part in parts), initial=0))
-        self._pairs: dict[Layout, dict[int, int]] = {}
+        self._pairs: dict[PartIndex, dict[int, int]] = {}
 
     def items(self, text: str, part: int, width: int = WIDTH) -> str:
         """A part's stretch of a text that has `width` characters for each item."""
         return text[width * self._starts[part] : width * self._starts[part + 1]]
 
-    def places_in(self, other: Layout) -> dict[int, int]:
+    def places_in(self, other: PartIndex) -> dict[int, int]:
         """For each of these parts that the other layout has too, its place there."""
         if other not in self._pairs:
             places = {key_of(part): place for place, part in enumerate(other.parts)}

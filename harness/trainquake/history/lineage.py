@@ -5,47 +5,13 @@ from __future__ import annotations
 import math
 import sys
 from collections import defaultdict
-from dataclasses import dataclass, field
 from operator import attrgetter
 
+from trainquake.history.model import Commit, Rank, Round, RoundKey
 from trainquake.history.records import Records
-from trainquake.history.subjects import Rank, Round, RoundKey
 
 #: One copy of each set of replicas, for all commits.
 _Known = dict[frozenset[int], frozenset[int]]
-
-
-@dataclass(eq=False, slots=True)
-class Commit:
-    """A step that at least one replica committed, in one quorum."""
-
-    key: RoundKey
-    #: The round of each rank in that quorum, whatever it then voted.
-    rounds: list[Round]
-    #: The first vote to commit.
-    t: float
-    #: The commits whose weights its replicas came in with. More than one means that a fork was merged.
-    parents: list[Commit] = field(default_factory=list)
-    #: Committers that came in with no committed weights from this run.
-    fresh: list[Rank] = field(default_factory=list)
-    survived: bool = False
-    committers: frozenset[int] = frozenset()
-    contributors: frozenset[int] = frozenset()
-    #: As torchft counted them.
-    participants: int = 0
-    #: The mean loss over its contributors' ranks, and each contributor's own.
-    loss: float | None = None
-    losses: dict[int, float] = field(default_factory=dict)
-    held_out: float | None = None
-    held_outs: dict[int, float] = field(default_factory=dict)
-
-    @property
-    def step(self) -> int:
-        return self.key[2]
-
-    @property
-    def members(self) -> tuple[str, ...]:
-        return self.key[1]
 
 
 def _commit_of(key: RoundKey, rounds: list[Round], known: _Known) -> Commit | None:
@@ -55,20 +21,20 @@ def _commit_of(key: RoundKey, rounds: list[Round], known: _Known) -> Commit | No
     held_out: dict[int, list[float]] = defaultdict(list)
     sums: dict[int, float] = {}
     counts: dict[int, int] = {}
-    for attempt in rounds:
-        vote, sent = attempt.vote, attempt.contribution
-        if vote and attempt.committed:
-            committers.append(vote.replica)
-            if vote.t < first:
-                first = vote.t
-            if vote.participants < fewest:
-                fewest = vote.participants
-        if held := attempt.held_out:
+    for round_ in rounds:
+        ended, sent = round_.ended, round_.contribution
+        if ended and round_.committed:
+            committers.append(ended.replica)
+            if ended.t < first:
+                first = ended.t
+            if ended.participants < fewest:
+                fewest = ended.participants
+        if held := round_.held_out:
             held_out[held.replica].append((held.loss or 0.0) if held.finite else math.nan)
-        if sent and sent.counts and attempt.quorum.donor is None:
+        if sent and sent.counts and round_.started.peer is None:
             contributors.append(replica := sent.replica)
-            # A rank that died before its vote has still reported with its contribution.
-            told = vote if vote and (vote.loss is not None or not vote.finite) else sent
+            # A rank that died before its commit has still reported with its contribution.
+            told = ended if ended and (ended.loss is not None or not ended.finite) else sent
             if (loss := told.loss if told.finite else math.nan) is not None:
                 sums[replica], counts[replica] = sums.get(replica, 0.0) + loss, counts.get(replica, 0) + 1
     if not committers:
@@ -99,16 +65,16 @@ class Lineage:
         groups: dict[tuple[int, int, int], list[Round]] = defaultdict(list)
         displaced, healed = [], []
         for rank in records.ranks:
-            for attempt in rank.rounds:
-                quorum, vote = attempt.quorum, attempt.vote
-                step = vote.step if vote and attempt.committed else quorum.max_step + 1
-                group = groups[quorum.quorum_id, id(attempt.members), step]
-                # A restarted lighthouse can give a refused round's key again. The later round is the one.
+            for round_ in rank.rounds:
+                started, ended = round_.started, round_.ended
+                step = ended.step if ended and round_.committed else started.max_step + 1
+                group = groups[started.group_id, id(round_.members), step]
+                # A restarted service can give an aborted round's key again. The later round is the one.
                 if group and group[-1].rank is rank:
                     displaced.append(group.pop())
-                group.append(attempt)
-                if attempt.healed is not None and quorum.max_step > 0 and attempt.healed.t <= end:
-                    healed.append(attempt)
+                group.append(round_)
+                if round_.healed is not None and started.max_step > 0 and round_.healed.t <= end:
+                    healed.append(round_)
         self.rounds = {group[0].key: group for group in groups.values()}
         known: _Known = {}
         commits = (_commit_of(key, rounds, known) for key, rounds in self.rounds.items())
@@ -116,23 +82,23 @@ class Lineage:
             (each for each in commits if each and each.t <= end), key=lambda commit: commit.t
         )
         for commit in self.commits:
-            for attempt in commit.rounds:
-                attempt.commit = commit
+            for round_ in commit.rounds:
+                round_.commit = commit
         self.by_key = {commit.key: commit for commit in self.commits}
-        # A job that rolls itself back within one quorum commits the same key twice.
-        for attempt in displaced:
-            attempt.commit = self.by_key.get(attempt.key)
-        #: The time and the step of each round that was voted on and that nobody committed.
-        self.refused = sorted(
-            (min(votes), key[2])
+        # A job that rolls itself back within one group commits the same key twice.
+        for round_ in displaced:
+            round_.commit = self.by_key.get(round_.key)
+        #: The time and the step of each round that came to an end and that nobody committed.
+        self.aborted = sorted(
+            (min(ends), key[2])
             for key, rounds in self.rounds.items()
             if key not in self.by_key
-            and (votes := [each.vote.t for each in rounds if each.vote and not each.committed])
+            and (ends := [each.ended.t for each in rounds if each.ended and not each.committed])
         )
-        self.refused_steps = [step for _, step in self.refused]
+        self.aborted_steps = [step for _, step in self.aborted]
         #: Rounds in which a rank that had fallen behind took a peer's state. At step 0 nobody is behind.
         self.heals = healed
-        #: Rounds whose whole quorum was behind a step that their own rank had committed, with that step.
+        #: Rounds whose whole group was behind a step that their own rank had committed, with that step.
         self.rollbacks: list[tuple[Round, int]] = []
         self._link(records)
         #: The ancestors of the last commit, oldest first.
@@ -144,40 +110,40 @@ class Lineage:
             last = last.parents[0] if last.parents else None
         self.surviving.reverse()
 
-    def donor_round(self, attempt: Round) -> Round | None:
-        """The donor's side of a healer's round."""
-        wanted = attempt.quorum.donor, attempt.rank.joined.rank
-        key = attempt.quorum.quorum_id, attempt.members, attempt.quorum.max_step + 1
+    def peer_round(self, round_: Round) -> Round | None:
+        """The round of the peer whose state this one took."""
+        wanted = round_.started.peer, round_.rank.joined.rank
+        key = round_.started.group_id, round_.members, round_.started.max_step + 1
         rounds = self.rounds.get(key, [])
         return next((r for r in rounds if (r.rank.joined.replica_id, r.rank.joined.rank) == wanted), None)
 
     def _link(self, records: Records) -> None:
-        # What a replica holds, by its torchft id. Its ranks vote as one, so any of them speaks for it.
+        # What a replica holds, by its replica id. Its ranks commit as one, so any of them speaks for it.
         holds: dict[str, Commit | None] = {}
         came_with: dict[tuple[int, int, int], dict[str, Commit | None]] = defaultdict(dict)
         latest_at_step: dict[int, Commit] = {}
         # Another rank may already have spoken for a replica that went back, so each remembers for itself.
         reached: dict[Rank, Commit | None] = {}
-        attempts = [attempt for rank in records.ranks for attempt in rank.rounds]
-        attempts.sort(key=attrgetter("quorum.t"))
-        for attempt in attempts:
-            rank, quorum, commit = attempt.rank, attempt.quorum, attempt.commit
-            name, step = rank.joined.replica_id, commit.key[2] if commit else attempt.step
+        every_round = [round_ for rank in records.ranks for round_ in rank.rounds]
+        every_round.sort(key=attrgetter("started.t"))
+        for round_ in every_round:
+            rank, started, commit = round_.rank, round_.started, round_.commit
+            name, step = rank.joined.replica_id, commit.key[2] if commit else round_.step
             held = holds.setdefault(name, None)
-            brought = came_with[quorum.quorum_id, id(attempt.members), step]
+            brought = came_with[started.group_id, id(round_.members), step]
             before = brought.setdefault(name, held)
-            if held and held.key[2] > step and quorum.rank == 0:
+            if held and held.key[2] > step and started.rank == 0:
                 before = held
-            if (own := reached.get(rank)) and own.key[2] > quorum.step:
+            if (own := reached.get(rank)) and own.key[2] > started.step:
                 before, reached[rank] = own, None
-            if before is not None and before.key[2] > quorum.step:
+            if before is not None and before.key[2] > started.step:
                 # The trainer has loaded an earlier state by itself.
-                if before.step > quorum.max_step and quorum.t <= self._end:
-                    self.rollbacks.append((attempt, before.step))
-                before = holds[name] = brought[name] = latest_at_step.get(quorum.step)
-            if attempt.healed and quorum.donor is not None:
-                before = holds[name] = brought.get(quorum.donor, holds.get(quorum.donor))
-            if commit is None or not attempt.committed:
+                if before.step > started.max_step and started.t <= self._end:
+                    self.rollbacks.append((round_, before.step))
+                before = holds[name] = brought[name] = latest_at_step.get(started.step)
+            if round_.healed and started.peer is not None:
+                before = holds[name] = brought.get(started.peer, holds.get(started.peer))
+            if commit is None or not round_.committed:
                 continue
             if before is None:
                 commit.fresh.append(rank)

@@ -1,7 +1,7 @@
-"""Sorts events, as they arrive, into ranks, rounds and hits.
+"""Sorts events, as they arrive, into ranks, rounds and injections.
 
 Events from one process arrive in order; those of different hosts need not.
-The runner steers by these records, and the checks judge by the same ones.
+The controller steers by these records, and the checks judge by the same ones.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ from typing import Any
 import msgspec
 
 from trainquake.history import events as ev
-from trainquake.history.layouts import Layout
-from trainquake.history.subjects import Hit, Incarnation, Rank, Round
+from trainquake.history.layouts import PartIndex
+from trainquake.history.model import Attempt, InjectionRecord, Rank, Round
+from trainquake.host.protocol import Component
 from trainquake.scenario.plan import Plan
 
 #: All of a digest but who sent it, and when.
@@ -25,17 +26,17 @@ _content = operator.attrgetter(*set(ev.Digest.__struct_fields__) - set(ev.RankEv
 
 def _committed(rounds: list[Round], step: int) -> Round:
     """The latest that committed that step, or else the last."""
-    for attempt in reversed(rounds):
-        if attempt.committed and attempt.step == step:
-            return attempt
+    for round_ in reversed(rounds):
+        if round_.committed and round_.step == step:
+            return round_
     return rounds[-1]
 
 
 class Records:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        #: By replica, incarnation and rank. Three lookups are quicker than making one key.
-        self._live: dict[int, dict[int, dict[int, Rank]]] = {}
+        #: By replica, attempt and rank. Three lookups are quicker than making one key.
+        self._live: dict[Component, dict[int, dict[int, Rank]]] = {}
         #: One tuple for each list of members, so that its identity can stand for it.
         self._members: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._last_members: tuple[str, ...] = ()
@@ -45,20 +46,26 @@ class Records:
         self.started: ev.RunStarted | None = None
         self.hosts: list[ev.HostReady] = []
         #: For each replica, from when until when it was waiting for the backend to give it a host.
-        self.host_waits: dict[int, list[tuple[float, float]]] = defaultdict(list)
+        self.host_waits: dict[Component, list[tuple[float, float]]] = defaultdict(list)
         self.reattached: list[ev.Reattached] = []
         self.escalations: list[ev.Escalated] = []
         self.disk_reads: list[ev.DiskRead] = []
+        self.file_operations: list[ev.FileOperation] = []
         self.checkpoints: list[ev.CheckpointWritten] = []
-        self.incarnations: dict[int, dict[int, Incarnation]] = defaultdict(dict)
+        self.attempts: dict[Component, dict[int, Attempt]] = defaultdict(dict)
         self.ranks: list[Rank] = []
-        #: Rank 0 of each replica, through all its lives. It stands for the replica.
-        self.leaders: dict[int, list[Rank]] = defaultdict(list)
-        self.layouts: dict[int, Layout] = {}
-        self.hits: dict[int, Hit] = {}
+        #: Rank 0 of each replica, through all its attempts. It stands for the replica.
+        self.first_ranks: dict[Component, list[Rank]] = defaultdict(list)
+        self.layouts: dict[int, PartIndex] = {}
+        self.injections: dict[int, InjectionRecord] = {}
+        #: The names of the metrics that the trainer has recorded.
+        self.metric_names: dict[str, None] = {}
         self.due: dict[int, float] = {}
         self.clock: float | None = None
         self.fingerprints: dict[tuple[int, int], str] = {}
+        #: Each request for stacks by its number, with what the ranks answered.
+        self.stack_dumps: dict[int, tuple[ev.StacksWanted, dict[Rank, ev.Stacks]]] = {}
+        self.service_settings: dict[str, float] = {}
         self.warnings: list[str] = []
         self.gaps: list[str] = []
         #: The first sign that lines of the history are garbled or gone.
@@ -69,56 +76,64 @@ class Records:
 
     @property
     def latest(self) -> float:
-        """The time of the latest event. Of a round, only its quorum and its vote count."""
+        """The time of the latest event. Of a round, only its start and its end count."""
         rounds = (each for rank in self.ranks for each in rank.rounds[-2:])
-        return max([self._latest, *((each.vote or each.quorum).t for each in rounds)])
+        return max([self._latest, *((each.ended or each.started).t for each in rounds)])
 
-    def incarnation(self, replica: int, number: int) -> Incarnation:
-        known = self.incarnations[replica]
+    @property
+    def services_have_started(self) -> bool:
+        return all(self.attempt(name, 0).listening is not None for name in self.plan.services)
+
+    def attempt(self, component: Component, number: int) -> Attempt:
+        known = self.attempts[component]
         if number not in known:
-            known[number] = Incarnation(replica, number)
-            self._live.setdefault(replica, {})[number] = known[number].ranks
+            known[number] = Attempt(component, number)
+            self._live.setdefault(component, {})[number] = known[number].ranks
         return known[number]
 
-    def current(self, replica: int) -> Incarnation:
-        return self.incarnation(replica, max(self.incarnations[replica], default=0))
+    def current(self, component: Component) -> Attempt:
+        return self.attempt(component, max(self.attempts[component], default=0))
 
-    def queued(self, replica: int, start: float, end: float) -> float:
-        """How much of that time the replica was waiting for a host."""
-        return sum(max(0.0, min(end, until) - max(start, since)) for since, until in self.host_waits[replica])
+    def queued(self, component: Component, start: float, end: float) -> float:
+        """How much of that time the component was waiting for a host."""
+        return sum(
+            max(0.0, min(end, until) - max(start, since)) for since, until in self.host_waits[component]
+        )
 
     def add(self, event: ev.Event) -> None:
         self.add_all((event,))
 
     def add_all(self, events: Iterable[Any]) -> None:
         """The four events of an ordinary round are handled in line: a large run has millions."""
-        live, digests, shared, rates = self._live, self._digests, self._numbers.setdefault, None
-        quorum, contribution, vote, digest = ev.Quorum, ev.Contribution, ev.Vote, ev.Digest
+        live, digests, shared, learning_rates = self._live, self._digests, self._numbers.setdefault, None
+        started, contribution, ended, digest = ev.StepStarted, ev.Contribution, ev.StepEnded, ev.Digest
         for event in events:
             kind = type(event)
             try:
                 if kind is contribution:
-                    live[event.replica][event.incarnation][event.rank].rounds[-1].contribution = event
-                elif kind is vote:
-                    attempt = live[event.replica][event.incarnation][event.rank].rounds[-1]
-                    attempt.vote, attempt.committed = event, event.committed
+                    live[event.replica][event.attempt][event.rank].rounds[-1].contribution = event
+                elif kind is ended:
+                    round_ = live[event.replica][event.attempt][event.rank].rounds[-1]
+                    round_.ended, round_.committed = event, event.committed
                     # Equal values share one copy, here and below, to save memory.
-                    event.rates = rates = rates if event.rates == rates else event.rates
+                    event.learning_rates = learning_rates = (
+                        learning_rates if event.learning_rates == learning_rates else event.learning_rates
+                    )
                     event.step = shared(event.step, event.step)
-                elif kind is quorum:
-                    event.quorum_id = shared(event.quorum_id, event.quorum_id)
+                elif kind is started:
+                    event.group_id = shared(event.group_id, event.group_id)
                     event.step = shared(event.step, event.step)
                     event.max_step = shared(event.max_step, event.max_step)
-                    self._begin_round(live[event.replica][event.incarnation][event.rank], event)
+                    self._begin_round(live[event.replica][event.attempt][event.rank], event)
                 elif kind is digest:
-                    rounds = live[event.replica][event.incarnation][event.rank].rounds
+                    rounds = live[event.replica][event.attempt][event.rank].rounds
                     if (known := digests.get(event.rank)) and _content(known) == _content(event):
                         event = known
                     digests[event.rank] = event
                     (rounds[-1] if event.step is None else _committed(rounds, event.step)).digest = event
                 else:
                     self._add_other(event)
-            except LookupError:
+            except (LookupError, ValueError):
                 # A rank that was refused at start-up ends without ever having joined.
                 if self.ending is None or self.ending.reason != "start-failed":
                     reason = f"a {event.__struct_config__.tag} event lacks the events before it"
@@ -130,53 +145,70 @@ class Records:
         if isinstance(event, ev.RankEvent):
             self._add_to_rank(event)
         elif isinstance(event, ev.ProcessEvent):
-            self._add_to_incarnation(event)
+            self._add_to_attempt(event)
         else:
             self._add_to_run(event)
 
-    def _begin_round(self, rank: Rank, quorum: ev.Quorum) -> None:
-        if quorum.members is None:
+    def _begin_round(self, rank: Rank, started: ev.StepStarted) -> None:
+        if started.members is None:
             members = rank.rounds[-1].members
         else:
             # Every rank reports the same change, and comparing is quicker than hashing.
-            if (members := tuple(quorum.members)) != self._last_members:
+            if (members := tuple(started.members)) != self._last_members:
                 self._last_members = self._members.setdefault(members, members)
             members = self._last_members
             # Each rank's own copy of the names would take more room than all else.
-            quorum = msgspec.structs.replace(quorum, members=None)
+            started = msgspec.structs.replace(started, members=None)
         last = rank.rounds[-1] if rank.rounds else None
-        began = rank.joined.t if last is None else (last.vote or last.quorum).t
-        rank.rounds.append(attempt := Round(rank, began, quorum, members))
-        if quorum.step < quorum.max_step:
-            rank.behind.append(attempt)
+        began = rank.joined.t if last is None else (last.ended or last.started).t
+        rank.rounds.append(round_ := Round(rank, began, started, members))
+        if started.step < started.max_step:
+            rank.behind.append(round_)
 
     def _add_to_rank(self, event: ev.RankEvent) -> None:
-        ranks = self.incarnation(event.replica, event.incarnation).ranks
+        ranks = self.attempt(event.replica, event.attempt).ranks
         if isinstance(event, ev.Joined):
             rank = ranks[event.rank] = Rank(event)
             self.ranks.append(rank)
             if event.rank == 0:
-                self.leaders[event.replica].append(rank)
+                self.first_ranks[event.replica].append(rank)
             return
         if isinstance(event, ev.DiskRead):
-            # It may come before the rank has a Manager.
+            # It may come before the rank has joined.
             self.disk_reads.append(event)
+            return
+        if isinstance(event, ev.FileOperation):
+            self.file_operations.append(event)
+            return
+        if isinstance(event, ev.Stacks) and event.rank not in ranks:
             return
         rank = ranks[event.rank]
         match event:
             case ev.Layout():
                 if event.id not in self.layouts:
-                    self.layouts[event.id] = Layout(event.parts)
+                    self.layouts[event.id] = PartIndex(event.parts)
             case ev.Saved():
                 rank.saves.append(event)
+            case ev.SaveFinished():
+                rank.finished_saves.append(event)
+            case ev.Began():
+                rank.began = event
             case ev.Resumed():
                 rank.resumed = event
-            case ev.AwaitingQuorum():
+            case ev.WaitingForPeers():
                 rank.awaiting = event
             case ev.Sent():
                 rank.rounds[-1].sent = event
+            case ev.Received():
+                rank.received[rank.rounds[-1]] = event
+            case ev.Stacks():
+                self.stack_dumps[event.number][1][rank] = event
             case ev.Healed():
                 rank.rounds[-1].healed = event
+            case ev.Metrics():
+                values = {name: float(value) for name, value in event.values.items()}
+                rank.rounds[-1].metrics = (rank.rounds[-1].metrics or {}) | values
+                self.metric_names |= dict.fromkeys(values)
             case ev.HeldOut():
                 if last := next((each for each in reversed(rank.rounds) if each.committed), None):
                     last.held_out = event
@@ -193,15 +225,15 @@ class Records:
             case ev.RankEnded():
                 rank.ended = event
 
-    def _add_to_incarnation(self, event: ev.ProcessEvent) -> None:
-        incarnation = self.incarnation(event.replica, event.incarnation)
+    def _add_to_attempt(self, event: ev.ProcessEvent) -> None:
+        attempt = self.attempt(event.component, event.attempt)
         match event:
             case ev.Spawned():
-                incarnation.spawned.append(event)
+                attempt.spawned.append(event)
             case ev.Listening():
-                incarnation.listening = event.t
+                attempt.listening = event.t
             case ev.Exited():
-                incarnation.exits.append(event)
+                attempt.exits.append(event)
 
     def _add_to_run(self, event: ev.Event) -> None:
         match event:
@@ -210,12 +242,12 @@ class Records:
             case ev.HostReady():
                 self.hosts.append(event)
             case ev.HostWanted():
-                self.host_waits[event.replica].append((event.t, math.inf))
+                self.host_waits[event.component].append((event.t, math.inf))
             case ev.HostGranted():
-                waits = self.host_waits[event.replica]
-                waits[-1] = waits[-1][0], event.t
+                waits = self.host_waits[event.component]
+                waits[:] = [(since, min(until, event.t)) for since, until in waits]
             case ev.Noticed() if event.acted:
-                self.incarnation(event.replica, event.incarnation).noticed = event
+                self.attempt(event.component, event.attempt).noticed = event
             case ev.Escalated():
                 self.escalations.append(event)
             case ev.Reattached():
@@ -225,15 +257,21 @@ class Records:
             case ev.FaultDue():
                 self.due.setdefault(event.occurrence, event.t)
             case ev.FaultFired():
-                self.hits[event.hit] = Hit(self.plan.fault_of(event.occurrence), event)
+                self.injections[event.injection] = InjectionRecord(
+                    self.plan.fault_of(event.occurrence), event, self.plan.job.terms.replica
+                )
             case ev.FaultLanded():
-                self.hits[event.hit].landed = event
+                self.injections[event.injection].landed = event
             case ev.FaultEnded():
                 # The run's end undoes every fault, which gives the victim no chance to recover.
                 if self.ending is None or event.t <= self.ending.t:
-                    self.hits[event.hit].ended = event
+                    self.injections[event.injection].ended = event
             case ev.FaultMissed():
-                self.hits[event.hit].missed = event
+                self.injections[event.injection].missed = event
+            case ev.StacksWanted():
+                self.stack_dumps[event.number] = event, {}
+            case ev.ServiceFound():
+                self.service_settings = event.settings
             case ev.Warned():
                 self._note(self.warnings, event.text)
             case ev.Gap():

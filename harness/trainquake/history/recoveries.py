@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from trainquake.history.lineage import Lineage
+from trainquake.history.model import Attempt, InjectionRecord, Round
 from trainquake.history.records import Records
-from trainquake.history.subjects import Hit, Incarnation, Round
-from trainquake.wire import LIGHTHOUSE
+from trainquake.host.protocol import Component, is_service
 
 PHASES = ("detect", "restart", "rejoin", "heal", "first commit")
 
 
 @dataclass
 class Recovery:
-    hit: Hit
+    injection: InjectionRecord
     status: Literal["recovered", "late", "never", "undecided", "superseded", "not owed"]
     #: Until when the victim was not healthy.
     until: float = math.inf
@@ -34,129 +34,142 @@ class Recovery:
 
     @property
     def seconds(self) -> float | None:
-        return self.until - self.hit.end - self.queued if self.step is not None else None
+        return self.until - self.injection.end - self.queued if self.step is not None else None
 
 
-def first_round_back(records: Records, hit: Hit, counts: Callable[[Round], bool]) -> Round | None:
+def first_round_back(
+    records: Records, injection: InjectionRecord, counts: Callable[[Round], bool]
+) -> Round | None:
     """The first round that `counts` and has the victim's own gradient, computed wholly after the fault."""
-    if hit.ended is None:
+    if injection.ended is None:
         return None
-    if hit.replica == LIGHTHOUSE:
-        since = _lighthouse_back(records, hit)
-        ranks = [rank for leaders in records.leaders.values() for rank in leaders]
+    if is_service(injection.component):
+        since = _service_back(records, injection)
+        ranks = [rank for first_ranks in records.first_ranks.values() for rank in first_ranks]
     else:
-        since = hit.end
+        since = injection.end
         # A dying rank may get through a few more rounds.
         ranks = [
-            rank for rank in records.leaders[hit.replica] if not hit.fault.fatal or rank.joined.t > since
+            rank
+            for rank in records.first_ranks[injection.component]
+            if not injection.fault.fatal or rank.joined.t > since
         ]
     found = []
     for rank in ranks:
-        time_of = (lambda r: r.quorum.t) if hit.replica == LIGHTHOUSE else (lambda r: r.began)
+        time_of = (lambda r: r.started.t) if is_service(injection.component) else (lambda r: r.work_began)
         for index in range(bisect.bisect_left(rank.rounds, since, key=time_of), len(rank.rounds)):
             if rank.rounds[index].own_gradient and counts(rank.rounds[index]):
                 found.append(rank.rounds[index])
                 break
-    return min(found, key=lambda attempt: attempt.quorum.t, default=None)
+    return min(found, key=lambda round_: round_.started.t, default=None)
 
 
-def _lighthouse_back(records: Records, hit: Hit) -> float:
-    if not hit.fault.fatal:
-        return hit.end
+def _service_back(records: Records, injection: InjectionRecord) -> float:
+    if not injection.fault.fatal:
+        return injection.end
     later = [
-        each for each in records.incarnations[LIGHTHOUSE].values() if each.number > hit.fired.incarnation
+        each
+        for each in records.attempts[injection.component].values()
+        if each.number > injection.fired.attempt
     ]
     return min((each.spawned[0].t for each in later if each.spawned), default=math.inf)
 
 
-def is_owed(records: Records, hit: Hit) -> bool:
+def is_expected(records: Records, injection: InjectionRecord) -> bool:
     """Whether the fault ends, and the victim is alive or restartable."""
-    if math.isinf(hit.fault.lasts):
+    if math.isinf(injection.fault.lasts):
         return False
-    if records.plan.job.orchestrator != "none":
+    if records.plan.job.restart_policy.restarts:
         return True
-    victim = records.incarnation(hit.replica, hit.fired.incarnation)
+    victim = records.attempt(injection.component, injection.fired.attempt)
     return not any(end.code != 0 and not end.requested for end in victim.exits) and not (
-        hit.fault.fatal and victim.exits
+        injection.fault.fatal and victim.exits
     )
 
 
 def recoveries(records: Records, lineage: Lineage, end: float) -> list[Recovery]:
-    by_victim: dict[int, list[Hit]] = defaultdict(list)
-    for hit in sorted(records.hits.values(), key=lambda hit: hit.start):
-        if hit.landed is not None:
-            by_victim[hit.replica].append(hit)
+    by_victim: dict[Component, list[InjectionRecord]] = defaultdict(list)
+    for injection in sorted(records.injections.values(), key=lambda injection: injection.start):
+        if injection.landed is not None:
+            by_victim[injection.component].append(injection)
     found = []
-    for hits in by_victim.values():
-        own = [_recovery(records, lineage, hit, end) for hit in hits]
+    for injections in by_victim.values():
+        own = [_recovery(records, lineage, injection, end) for injection in injections]
         _restart_clocks(own, records.plan.expect.max_recovery)
         found += own
-    return sorted(found, key=lambda recovery: recovery.hit.start)
+    return sorted(found, key=lambda recovery: recovery.injection.start)
 
 
 def _restart_clocks(own: list[Recovery], budget: float) -> None:
-    """Of one victim's overlapping hits, the one that ends last carries the clock."""
-    own = sorted(own, key=lambda recovery: (recovery.hit.end, recovery.hit.start))
+    """Of one victim's overlapping injections, the one that ends last carries the clock."""
+    own = sorted(own, key=lambda recovery: (recovery.injection.end, recovery.injection.start))
     earliest_later: Recovery | None = None
     for recovery in reversed(own):
         if earliest_later is not None and recovery.status != "not owed":
-            hit_again = earliest_later.hit.start
-            if hit_again < recovery.until and hit_again <= recovery.hit.end + recovery.queued + budget:
+            injection_again = earliest_later.injection.start
+            if (
+                injection_again < recovery.until
+                and injection_again <= recovery.injection.end + recovery.queued + budget
+            ):
                 recovery.status, recovery.until = "superseded", earliest_later.until
                 recovery.step, recovery.phases, recovery.start = None, {}, None
         # A little latency is no reason for a killed replica to stay away.
-        if recovery.hit.fault.blocks and (
-            earliest_later is None or recovery.hit.start <= earliest_later.hit.start
+        if recovery.injection.fault.blocks and (
+            earliest_later is None or recovery.injection.start <= earliest_later.injection.start
         ):
             earliest_later = recovery
 
 
-def _recovery(records: Records, lineage: Lineage, hit: Hit, end: float) -> Recovery:
-    def survived(attempt: Round) -> bool:
-        return attempt.commit is not None and attempt.commit.survived
+def _recovery(records: Records, lineage: Lineage, injection: InjectionRecord, end: float) -> Recovery:
+    def survived(round_: Round) -> bool:
+        return round_.commit is not None and round_.commit.survived
 
-    back = first_round_back(records, hit, survived)
-    queued = records.queued(hit.replica, hit.end, lineage.by_key[back.key].t if back else end)
-    deadline = hit.end + queued + records.plan.expect.max_recovery
+    back = first_round_back(records, injection, survived)
+    queued = records.queued(injection.component, injection.end, lineage.by_key[back.key].t if back else end)
+    deadline = injection.end + queued + records.plan.expect.max_recovery
     if back is None:
-        if not is_owed(records, hit):
-            return Recovery(hit, "not owed")
-        return Recovery(hit, "never" if end >= deadline else "undecided", queued=queued)
+        if not is_expected(records, injection):
+            return Recovery(injection, "not owed")
+        return Recovery(injection, "never" if end >= deadline else "undecided", queued=queued)
     until = lineage.by_key[back.key].t
-    incarnation = records.incarnation(back.rank.replica, back.rank.joined.incarnation)
-    if hit.replica == LIGHTHOUSE:
-        alive = records.incarnations[LIGHTHOUSE].values()
-        incarnation = [each for each in alive if each.spawned and each.spawned[0].t <= back.quorum.t][-1]
-    restarted = hit.fault.fatal if hit.replica == LIGHTHOUSE else back.rank.joined.t > hit.start
-    noticed = records.incarnation(hit.replica, hit.fired.incarnation).noticed
+    attempt = records.attempt(back.rank.replica, back.rank.joined.attempt)
+    if is_service(injection.component):
+        alive = records.attempts[injection.component].values()
+        attempt = [each for each in alive if each.spawned and each.spawned[0].t <= back.started.t][-1]
+    restarted = (
+        injection.fault.fatal if is_service(injection.component) else back.rank.joined.t > injection.start
+    )
+    noticed = records.attempt(injection.component, injection.fired.attempt).noticed
     return Recovery(
-        hit,
+        injection,
         "recovered" if until <= deadline else "late",
         until,
         back.step,
-        _phases(records, hit, back, incarnation if restarted else None, until),
-        None if not restarted else "warm" if any(each.warm for each in incarnation.spawned) else "cold",
+        _phases(records, injection, back, attempt if restarted else None, until),
+        None if not restarted else "warm" if any(each.warm for each in attempt.spawned) else "cold",
         queued,
-        noticed.t - hit.start if noticed and hit.start <= noticed.t <= until else None,
+        noticed.t - injection.start if noticed and injection.start <= noticed.t <= until else None,
     )
 
 
 def _phases(
-    records: Records, hit: Hit, back: Round, new: Incarnation | None, until: float
+    records: Records, injection: InjectionRecord, back: Round, new: Attempt | None, until: float
 ) -> dict[str, float]:
     so_far = back.rank.rounds[: back.rank.rounds.index(back) + 1]
-    rounds = [each for each in so_far if each.quorum.t >= hit.end]
-    marks = dict.fromkeys(PHASES, hit.end)
+    rounds = [each for each in so_far if each.started.t >= injection.end]
+    marks = dict.fromkeys(PHASES, injection.end)
     if new is not None:
-        old = records.incarnation(hit.replica, hit.fired.incarnation)
-        marks["detect"] = old.noticed.t if old.noticed else min((end.t for end in old.exits), default=hit.end)
+        old = records.attempt(injection.component, injection.fired.attempt)
+        marks["detect"] = (
+            old.noticed.t if old.noticed else min((end.t for end in old.exits), default=injection.end)
+        )
         marks["restart"] = new.listening or back.rank.joined.t
-    marks["rejoin"] = rounds[0].quorum.t
-    if hit.replica != LIGHTHOUSE:
-        marks["heal"] = max((each.healed.t for each in rounds if each.healed), default=hit.end)
+    marks["rejoin"] = rounds[0].started.t
+    if not is_service(injection.component):
+        marks["heal"] = max((each.healed.t for each in rounds if each.healed), default=injection.end)
     marks["first commit"] = until
-    phases, reached = {}, hit.end
+    phases, reached = {}, injection.end
     for name, mark in marks.items():
         mark = min(max(mark, reached), until)
-        phases[name], reached = mark - reached - records.queued(hit.replica, reached, mark), mark
+        phases[name], reached = mark - reached - records.queued(injection.component, reached, mark), mark
     return phases

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from trainquake.history.events import Resumed, Saved
-from trainquake.history.lineage import Commit
-from trainquake.history.subjects import Rank, Round
+from trainquake.history.model import Commit, Rank, Round
 from trainquake.history.timeline import Timeline
 
 
@@ -37,7 +36,7 @@ def resumes(run: Timeline) -> list[Resume]:
     for rank in run.records.ranks:
         event = rank.resumed
         # A load that a heal follows is no resume.
-        if event is None or not rank.rounds or rank.rounds[0].quorum.donor or event.t > run.end:
+        if event is None or not rank.rounds or rank.rounds[0].started.peer or event.t > run.end:
             continue
         saves = [
             (writer, save)
@@ -57,3 +56,27 @@ def _from_step(commits: list[Commit], step: int) -> dict[int, Commit]:
         if commit.step not in chain and chain.get(commit.step - 1) in commit.parents:
             chain[commit.step] = commit
     return chain
+
+
+@dataclass
+class JobRestart:
+    """The whole job has started again, with no rank left that held its state."""
+
+    step: int
+    ranks: list[Rank]
+
+    @property
+    def t(self) -> float:
+        return min(rank.joined.t for rank in self.ranks)
+
+
+def restarts(run: Timeline) -> list[JobRestart]:
+    commits, found = run.lineage.commits, dict[object, JobRestart]()
+    for rank in run.records.ranks:
+        if rank.start and (event := rank.resumed or rank.began) and commits[0].t < rank.joined.t <= run.end:
+            found.setdefault(rank.start, JobRestart(event.step, [])).ranks.append(rank)
+    for commit in () if run.plan.job.terms.is_one_group else commits[1:]:
+        ranks = [each.rank for each in commit.rounds if each.committed]
+        if all(each in commit.fresh and each.joined.t > commits[0].t for each in ranks):
+            found[commit.key] = JobRestart(commit.step - 1, ranks)
+    return list(found.values())

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from trainquake.history.lineage import Commit
+from trainquake.history.model import Commit
 from trainquake.history.records import Records
 from trainquake.history.recoveries import Recovery
-from trainquake.wire import LIGHTHOUSE
+from trainquake.host.protocol import Component, is_service
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Stall:
     until: float
     #: Its length while enough replicas were able to train, less the usual interval.
     seconds: float
-    #: What did not count, for want of such replicas or of the lighthouse.
+    #: What did not count, for want of such replicas or of a service.
     excused: float
     #: Whether the job ever advanced again.
     ended: bool
@@ -49,9 +49,9 @@ class Spans:
 
 def usual_interval(surviving: list[Commit], recoveries: list[Recovery]) -> float:
     """The median time between commits while no fault or recovery was under way."""
-    troubled = Spans((recovery.hit.start, recovery.until) for recovery in recoveries)
+    disrupted = Spans((recovery.injection.start, recovery.until) for recovery in recoveries)
     pairs = itertools.pairwise(commit.t for commit in surviving)
-    quiet = [end - start for start, end in pairs if not troubled.overlap(start, end)]
+    quiet = [end - start for start, end in pairs if not disrupted.overlap(start, end)]
     return statistics.median(quiet) if quiet else 0.0
 
 
@@ -60,7 +60,7 @@ def stalls(records: Records, surviving: list[Commit], recoveries: list[Recovery]
     if records.ending is not None and records.ending.reason == "job-ended":
         # What a job does after its last round, such as saving a model, is no stall.
         last_rounds = (rank.rounds[-1] for rank in records.ranks if rank.rounds)
-        end = min(end, max(((each.vote or each.quorum).t for each in last_rounds), default=end))
+        end = min(end, max(((each.ended or each.started).t for each in last_rounds), default=end))
     found = []
     for commit, following in itertools.zip_longest(surviving, surviving[1:]):
         until = following.t if following else end
@@ -71,38 +71,48 @@ def stalls(records: Records, surviving: list[Commit], recoveries: list[Recovery]
 
 
 def _too_few_able(records: Records, recoveries: list[Recovery]) -> Spans:
-    """When nothing could have committed: the lighthouse was out, or too many replicas were."""
+    """When nothing could have committed: a service was out, or too many replicas were."""
     spans, changes = [], []
     for recovery in recoveries:
-        hit = recovery.hit
-        if hit.replica != LIGHTHOUSE:
+        injection = recovery.injection
+        if not is_service(injection.component):
             for start, end in _unable_to_train(records, recovery):
-                changes += [(start, 1, hit.replica), (end, -1, hit.replica)]
-        elif hit.fault.fatal:
-            later = (each.listening for each in records.incarnations[LIGHTHOUSE].values())
-            spans.append((hit.start, min((t for t in later if t and t > hit.start), default=math.inf)))
-        elif hit.fault.blocks:
-            spans.append((hit.start, hit.end))
+                changes += [(start, 1, injection.component), (end, -1, injection.component)]
+        elif injection.fault.fatal:
+            later = (each.listening for each in records.attempts[injection.component].values())
+            spans.append(
+                (injection.start, min((t for t in later if t and t > injection.start), default=math.inf))
+            )
+        elif injection.fault.blocks:
+            spans.append((injection.start, injection.end))
     spare = records.plan.job.replicas - records.plan.min_replicas
-    troubles: Counter[int] = Counter()
-    for (time, change, replica), (following, _, _) in itertools.pairwise(sorted(changes)):
-        troubles[replica] += change
-        if len(+troubles) > spare and time < following:
+    disruptions: Counter[Component] = Counter()
+    for (time, change, replica), (following, _, _) in itertools.pairwise(
+        sorted(changes, key=lambda each: each[:2])
+    ):
+        disruptions[replica] += change
+        if len(+disruptions) > spare and time < following:
             spans.append((time, following))
     return Spans(spans)
 
 
 def _unable_to_train(records: Records, recovery: Recovery) -> Iterator[tuple[float, float]]:
     """While the fault lasts, while its victim is down, and during its first heal. Not while it waits."""
-    hit, lives = recovery.hit, records.leaders[recovery.hit.replica]
+    injection, ranks_so_far = recovery.injection, records.first_ranks[recovery.injection.component]
     until = recovery.until
-    yield hit.start, min(hit.end, until)
+    yield injection.start, min(injection.end, until)
     # A victim may also die of a fault that is not fatal.
-    ends = [life.ended.t for life in lives if life.ended and hit.start <= life.ended.t < until]
-    for down in [hit.start] * hit.fault.fatal + ends:
-        yield down, min([until, *(life.ready.t for life in lives if life.ready and life.joined.t > down)])
+    ends = [rank.ended.t for rank in ranks_so_far if rank.ended and injection.start <= rank.ended.t < until]
+    for down in [injection.start] * injection.fault.fatal + ends:
+        yield (
+            down,
+            min([until, *(rank.ready.t for rank in ranks_so_far if rank.ready and rank.joined.t > down)]),
+        )
     heals = (
-        each for life in lives for each in life.behind if each.healed and hit.start < each.quorum.t < until
+        each
+        for rank in ranks_so_far
+        for each in rank.behind
+        if each.healed and injection.start < each.started.t < until
     )
     if (first := next(heals, None)) and first.healed:
-        yield first.quorum.t, min(first.healed.t, until)
+        yield first.started.t, min(first.healed.t, until)

@@ -10,14 +10,24 @@ import itertools
 import json
 import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 
 from trainquake.errors import BadInput
-from trainquake.history.events import FORMAT, HISTORY_FORMAT, AnyEvent, Event, Gap, RunEnded, RunStarted
+from trainquake.history import migration
+from trainquake.history.events import (
+    FORMAT,
+    HISTORY_FORMAT,
+    AnyEvent,
+    Event,
+    Gap,
+    LearningRates,
+    RunEnded,
+    RunStarted,
+)
 from trainquake.scenario.plan import Plan
 
 PLAN = "plan.json"
@@ -26,6 +36,8 @@ BASELINE = "baseline.json"
 RESULT = "result.json"
 REPLAY = "replay.json"
 TWIN = "twin.json"
+PLUGIN_CHECKS = "plugin-checks.json"
+TEST_FAILURE = "test-failure.json"
 LOGS = "logs"
 WEIGHTS = "weights"
 #: Of the history, in bytes. The events of a larger one leave the CPU's cache before they are used.
@@ -51,6 +63,8 @@ class Baseline(msgspec.Struct, kw_only=True):
     source: str = ""
     #: Why there are no curves.
     problem: str = ""
+    #: None was made, since another check had failed.
+    left_out: bool = False
 
 
 class Replay(msgspec.Struct, kw_only=True):
@@ -65,26 +79,77 @@ class Replay(msgspec.Struct, kw_only=True):
     unfit: str = ""
 
 
+class StepMarks(msgspec.Struct, omit_defaults=True):
+    """What went into one rank's step, and what came of it."""
+
+    batch: str
+    #: Whether a random generator was drawn from on the way to that batch.
+    drawn: bool
+    loss: float | None
+    learning_rates: LearningRates
+    #: The digest of each part of its state, by its label.
+    parts: dict[str, str]
+
+
+class SaveMarks(msgspec.Struct):
+    """As in the event `Saved`."""
+
+    weights: dict[str, str]
+    numbers: dict[str, str]
+
+
 class Twin(msgspec.Struct, kw_only=True):
     """The job's first steps, run again with the same seed, which show whether it is deterministic."""
 
     format: int = FORMAT
     #: At each step, the digest of the weights of rank 0.
     weights: dict[int, str] = {}
+    #: Of a job that is one group, by step and by rank.
+    steps: dict[int, dict[int, StepMarks]] = {}
+    #: By step, and then by the rank and the file's name.
+    saves: dict[int, dict[str, SaveMarks]] = {}
+    #: Whether the job ended by itself after those.
+    is_whole: bool = False
     #: Why there are none.
     problem: str = ""
 
 
-_Stored = TypeVar("_Stored", Baseline, Replay, Twin)
+Verdict = Literal["pass", "fail", "inconclusive", "skipped"]
 
 
-def weights_path(folder: Path, replica: int, quorum: int, step: int) -> Path:
-    return folder / WEIGHTS / f"step-{step}.quorum-{quorum}.replica-{replica}.f32"
+class PluginVerdict(msgspec.Struct):
+    verdict: Verdict
+    summary: str
+    evidence: list[str] = []
 
 
-def write_weights(folder: Path, replica: int, quorum: int, step: int, encoded: str) -> None:
+class PluginVerdicts(msgspec.Struct, kw_only=True):
+    """What the users' own checks said. It is stored, since opening a run never executes their code."""
+
+    format: int = FORMAT
+    checks: dict[str, PluginVerdict] = {}
+    #: Why there are none.
+    problem: str = ""
+
+
+class TestFailure(msgspec.Struct, kw_only=True):
+    """The test that made the run has failed, for a reason that no check knows of."""
+
+    format: int = FORMAT
+    message: str = ""
+    problem: str = ""
+
+
+_Stored = TypeVar("_Stored", Baseline, Replay, Twin, PluginVerdicts, TestFailure)
+
+
+def weights_path(folder: Path, replica: int, group_id: int, step: int) -> Path:
+    return folder / WEIGHTS / f"step-{step}.quorum-{group_id}.replica-{replica}.f32"
+
+
+def write_weights(folder: Path, replica: int, group_id: int, step: int, encoded: str) -> None:
     (folder / WEIGHTS).mkdir(exist_ok=True)
-    with naming(path := weights_path(folder, replica, quorum, step)):
+    with naming(path := weights_path(folder, replica, group_id, step)):
         path.write_bytes(base64.b64decode(encoded))
 
 
@@ -123,7 +188,7 @@ def read_history(folder: Path) -> Iterator[Event]:
     return itertools.chain.from_iterable(_batches(folder / HISTORY))
 
 
-def _batches(path: Path) -> Iterator[list[Event]]:
+def _batches(path: Path) -> Iterator[Iterable[Event]]:
     if not path.is_file():
         return
     decode, count = msgspec.json.Decoder(AnyEvent).decode, 0
@@ -133,6 +198,11 @@ def _batches(path: Path) -> Iterator[list[Event]]:
     )
     decode_ordinary = msgspec.json.Decoder(ordinary).decode_lines
     with path.open("rb", buffering=1 << 16) as file:
+        if _is_of_an_earlier_format(file.readline()):
+            file.seek(0)
+            yield _line_by_line(migration.from_format_2, file, 0, path)
+            return
+        file.seek(0)
         while chunk := file.read(_CHUNK) + file.readline():
             try:
                 events: list[Event] = decode_ordinary(chunk)
@@ -147,13 +217,20 @@ def _batches(path: Path) -> Iterator[list[Event]]:
                 count += len(lines)
 
 
+def _is_of_an_earlier_format(first_line: bytes) -> bool:
+    try:
+        return msgspec.json.decode(first_line, type=RunStarted).format < HISTORY_FORMAT
+    except ValueError:
+        return False
+
+
 def _newlines(chunk: bytes) -> int:
     # Ten times as fast as `count`, which does not use memchr.
     return len(chunk) - len(chunk.replace(b"\n", b""))
 
 
 def _line_by_line(
-    decode: Callable[[bytes], Event], lines: list[bytes], first: int, path: Path
+    decode: Callable[[bytes], Event], lines: Iterable[bytes], first: int, path: Path
 ) -> Iterator[Event]:
     for number, line in enumerate(lines, first):
         try:

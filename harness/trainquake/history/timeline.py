@@ -11,19 +11,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainquake.history import store
-from trainquake.history.deaths import deaths
+from trainquake.history.crashes import crashes
 from trainquake.history.events import Event
 from trainquake.history.lineage import Lineage
+from trainquake.history.model import InjectionRecord
 from trainquake.history.records import Records
 from trainquake.history.recoveries import recoveries
 from trainquake.history.sharing import Sharing
 from trainquake.history.stalls import stalls, usual_interval
-from trainquake.history.store import Baseline, Curve, Replay, Twin
-from trainquake.history.subjects import Hit
+from trainquake.history.store import Baseline, Curve, PluginVerdicts, Replay, Twin
 from trainquake.scenario.plan import Plan
 from trainquake.words import listed, seconds
 
-#: Endings after which the history tells the job's whole story.
+#: Endings after which the history is complete.
 _WHOLE = ("completed", "job-ended")
 #: Of its length, for a job that ends by itself.
 _NEARLY_ALL = 0.9
@@ -47,6 +47,8 @@ class Timeline:
         self.baseline = baseline
         self.replay: Replay | None = None
         self.twin: Twin | None = None
+        self.plugin_verdicts: PluginVerdicts | None = None
+        self.test_failure: store.TestFailure | None = None
         self._curve: Curve | None = None
         self.records = records = Records(plan)
         records.add_all(events)
@@ -56,7 +58,7 @@ class Timeline:
         self.surviving = self.lineage.surviving
         self.last_step = self.surviving[-1].step if self.surviving else 0
         self.recoveries = recoveries(records, self.lineage, self.end)
-        self.deaths = deaths(records, self.recoveries, self.last_step, self.end)
+        self.crashes = crashes(records, self.recoveries, self.last_step, self.end)
         self.usual_interval = usual_interval(self.surviving, self.recoveries)
         self.stalls = stalls(records, self.surviving, self.recoveries, self.end)
         #: Reasons why no check of this run can pass.
@@ -70,6 +72,8 @@ class Timeline:
             )
         run.replay = store.read_optional(folder / store.REPLAY, Replay)
         run.twin = store.read_optional(folder / store.TWIN, Twin)
+        run.plugin_verdicts = store.read_optional(folder / store.PLUGIN_CHECKS, PluginVerdicts)
+        run.test_failure = store.read_optional(folder / store.TEST_FAILURE, store.TestFailure)
         return run
 
     @property
@@ -78,12 +82,12 @@ class Timeline:
 
     @property
     def process_group(self) -> str:
-        """torchft's class of the group between the replicas."""
+        """The class of the process group between the replicas."""
         return listed(sorted({rank.joined.group for rank in self.records.ranks}))
 
     @functools.cached_property
     def first_fault(self) -> float:
-        return min((hit.fired.t for hit in self.records.hits.values()), default=math.inf)
+        return min((injection.fired.t for injection in self.records.injections.values()), default=math.inf)
 
     @functools.cached_property
     def sharing(self) -> Sharing:
@@ -94,7 +98,7 @@ class Timeline:
         if self._curve is None:
             self._curve = curve = Curve(seed=self.plan.seed, loss={})
             curve.inferred = any(
-                each.vote.inferred for commit in self.surviving[:1] for each in commit.rounds if each.vote
+                each.ended.inferred for commit in self.surviving[:1] for each in commit.rounds if each.ended
             )
             for commit in self.surviving:
                 curve.by_replica[commit.step] = commit.losses
@@ -105,14 +109,14 @@ class Timeline:
                     curve.held_out_by_replica[commit.step] = commit.held_outs
         return self._curve
 
-    def hit_before(self, t: float) -> Hit | None:
-        index = bisect.bisect_right(self.recoveries, t, key=lambda recovery: recovery.hit.start)
-        return self.recoveries[index - 1].hit if index else None
+    def injection_before(self, t: float) -> InjectionRecord | None:
+        index = bisect.bisect_right(self.recoveries, t, key=lambda recovery: recovery.injection.start)
+        return self.recoveries[index - 1].injection if index else None
 
     def since_fault(self, t: float) -> str:
         """Such as ", 0.3 s after kill(replica:2)", or nothing if no fault came before `t`."""
-        hit = self.hit_before(t)
-        return f", {seconds(t - hit.start)} after {hit.label}" if hit else ""
+        injection = self.injection_before(t)
+        return f", {seconds(t - injection.start)} after {injection.label}" if injection else ""
 
     def was_held_up(self, start: float, end: float) -> str:
         """A rank that waits at a phase, and a restart, both wait for a channel that is down."""
@@ -122,18 +126,20 @@ class Timeline:
         return ""
 
     def _broke_down(self) -> bool:
-        """Whether the job died or hung for good. That is a whole story too, which quorum-continuity fails."""
+        """Whether the job died or hung for good. Such a history is complete too, and fails."""
         expect, ending = self.plan.expect, self.records.ending
-        if ending is None or "quorum-continuity" in expect.skip or not self.surviving:
+        if ending is None or self.plan.job.terms.continuity_check in expect.skip or not self.surviving:
             return False
+        if self.plan.job.terms.is_one_group:
+            return ending.reason in ("job-died", "stalled")
         hung = any(not stall.ended and stall.seconds > expect.max_stall for stall in self.stalls)
         return ending.reason == "job-died" or (ending.reason == "stalled" and hung)
 
     def _ended_early(self) -> Iterator[str]:
         """Status 0 is no proof that a job is done. The first of its `steps` and `duration` would end it."""
         job, lasted = self.plan.job, self.end - (self.records.clock or self.surviving[0].t)
-        # A trainer that counts attempts loses a step to each refusal.
-        attempts = self.last_step + len(self.lineage.refused_steps) + 2
+        # A trainer that counts attempts loses one to each aborted step.
+        attempts = self.last_step + len(self.lineage.aborted_steps) + 2
         if (furthest := max(each.step for each in self.lineage.commits)) > self.last_step:
             yield f"the job had once reached step {furthest:,}, and exited at step {self.last_step:,}"
         short = {}

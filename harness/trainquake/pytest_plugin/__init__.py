@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 from collections.abc import Generator
@@ -37,6 +38,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=[],
         help="changes a key of every scenario",
     )
+    add(
+        "--chaos-verbose",
+        action="store_true",
+        help="keep the controller's and the agents' logs in each run's folder",
+    )
     parser.addini("chaos_cluster", "the profile to use when there is no --chaos-cluster")
 
 
@@ -45,6 +51,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "chaos_expect(fail=[], inconclusive=[]): checks that must end that way"
     )
+    if config.getoption("chaos_verbose"):
+        logging.getLogger("trainquake").setLevel(logging.DEBUG)
     if hasattr(config, "workerinput"):
         config.stash[_FOLDER] = Path(config.workerinput["chaos_folder"])
         return
@@ -86,7 +94,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     yield
     if _CHAOS in item.stash:
-        item.stash[_CHAOS]._hold_to_account()
+        item.stash[_CHAOS]._fail_unless_declared()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -94,7 +102,7 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     yield
     if _CHAOS in item.stash:
-        item.stash[_CHAOS]._hold_to_account(late=True)
+        item.stash[_CHAOS]._fail_unless_declared(late=True)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -102,6 +110,9 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     report = yield
     if _CHAOS in item.stash and (report.failed or hasattr(report, "wasxfail")):
         item.stash[_CHAOS]._excuse()
+    if _CHAOS in item.stash and report.failed:
+        crash = getattr(report.longrepr, "reprcrash", None)
+        item.stash[_CHAOS]._note_failure(crash.message if crash else report.longreprtext)
     if _CHAOS in item.stash or _uses_our_fixture(item):
         # xdist carries a report's attributes from the worker.
         report.chaos_runs = item.stash[_CHAOS]._judged() if _CHAOS in item.stash else []  # type: ignore[attr-defined]

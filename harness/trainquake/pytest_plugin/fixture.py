@@ -4,33 +4,44 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import pytest
 
+from trainquake.controller import folders
+from trainquake.controller.progress import Lines
+from trainquake.controller.run import Run
+from trainquake.controller.running import carry_out, prepare
 from trainquake.errors import BadInput, Unsupported
-from trainquake.render.invocation import JudgedRun
-from trainquake.render.terminal import Lines
-from trainquake.runner import folders
-from trainquake.runner.outcome import Run
-from trainquake.runner.run import carry_out, prepare
+from trainquake.explore.resume.explorer import DEFAULT_BUDGET, Explorer
+from trainquake.pytest_plugin.resuming import ResumeReport
+from trainquake.report.invocation import JudgedRun
 from trainquake.scenario.faults import Fault
 from trainquake.scenario.loading import load_profile, load_scenario, with_settings
 from trainquake.scenario.models import Expect, Job, Profile, Scenario, Timeouts
+from trainquake.scenario.starter import PROFILE
 from trainquake.scenario.timeouts import resolve_timeouts
-from trainquake.starter import PROFILE
+from trainquake.scenario.values import parse_budget
 
 _MARKER_KEYS = {"chaos": ("seed", "time_scale"), "chaos_expect": ("fail", "inconclusive")}
 
 
 class Chaos:
+    """The `chaos` fixture.
+
+    Attributes:
+        profile: Where jobs run, with the defaults and budgets that go with the place.
+    """
+
     def __init__(self, item: pytest.Item, folder: Path) -> None:
         self._item = item
         self._config = item.config
         self._folder = folder
         self._runs: list[Run] = []
+        self._resumes: list[ResumeReport] = []
         self._accounted = 0
         named, backend = self._config.getoption("chaos_cluster"), self._config.getoption("chaos_backend")
         cluster = self._config.invocation_params.dir / named if named else None
@@ -38,7 +49,6 @@ class Chaos:
             cluster = self._config.rootpath / default
         elif cluster is None and backend is None and (self._config.rootpath / PROFILE).is_file():
             cluster = self._config.rootpath / PROFILE
-        #: Where jobs run, with the defaults and budgets that go with the place.
         self.profile: Profile = load_profile(cluster, backend)
 
     @property
@@ -49,12 +59,20 @@ class Chaos:
     def run(
         self,
         job: Job | Scenario | str | os.PathLike[str] | None = None,
-        *faults: Fault,
+        *faults: Fault | dict[str, Any],
         expect: Expect | None = None,
         seed: int | None = None,
         time_scale: float | None = None,
     ) -> Run:
-        """Run a job, or a whole scenario, under these faults. Paths are relative to the test's file."""
+        """Run a job under faults, and return the judged run. Paths are relative to the test's file.
+
+        Args:
+            job: A `Job`, a whole `Scenario`, a scenario's path, or the name of a ready one.
+            faults: Faults to add, such as `Kill(...)`.
+            expect: Budgets that replace the scenario's and the profile's.
+            seed: Replaces the scenario's seed.
+            time_scale: Divides the times in the fault schedule, and the job's duration.
+        """
         __tracebackhide__ = True
         option, marked = self._config.getoption, self._marker("chaos")
         seed = _first(option("chaos_seed"), seed, marked.get("seed"))
@@ -67,14 +85,55 @@ class Chaos:
             pytest.skip(str(error))
         except BadInput as error:
             raise error.with_traceback(None) from None
-        folder = folders.new_folder(
+        checks = [each for each in plan.plugins.checks if self._applies(Path(each.file), scenario)]
+        plan = plan.model_copy(update={"plugins": plan.plugins.model_copy(update={"checks": checks})})
+        run = carry_out(plan, self._new_folder(), Lines(print))
+        ending = run._timeline.records.ending
+        if ending and ending.code.startswith("refused:") and run.verdict != "fail":
+            pytest.skip(ending.detail)
+        self._runs.append(run)
+        return run
+
+    def resume(
+        self, command: str | Sequence[str], *, strict: bool = False, budget: float | str = DEFAULT_BUDGET
+    ) -> ResumeReport:
+        """Do what `trainquake resume` does. The test fails unless the job passes, or it asserts a failure.
+
+        Args:
+            command: What starts the job, in the test's folder. It has to save under `{run_dir}`.
+            strict: Whether what only a power loss or a damaged checkpoint shows is a failure too.
+            budget: No try is begun after this long.
+        """
+        __tracebackhide__ = True
+        words = shlex.split(command) if isinstance(command, str) else list(map(os.fspath, command))
+        try:
+            explorer = Explorer(words, self._item.path.parent, strict, parse_budget(budget), print)
+        except Unsupported as error:
+            pytest.skip(str(error))
+        folder = self._new_folder()
+        self._resumes.append(ResumeReport(folder, explorer.explore(folder)))
+        if explorer.was_interrupted:
+            raise KeyboardInterrupt
+        return self._resumes[-1]
+
+    def _new_folder(self) -> Path:
+        return folders.new_folder(
             self._folder, folders.file_name(f"{self._item.path.stem}.{self._item.name}")
         )
-        self._runs.append(carry_out(plan, folder, Lines(print)))
-        return self._runs[-1]
 
-    def _scenario(self, job: Any, faults: tuple[Fault, ...], expect: Expect | None) -> Scenario:
-        if isinstance(job, Fault):
+    def _applies(self, file: Path, scenario: Scenario) -> bool:
+        """A check in a conftest.py or in a file of tests has the scope that a fixture there would have."""
+        test = self._item.path.resolve()
+        if file in [path.resolve() for path in scenario.plugin_files]:
+            return True
+        if file.name == "conftest.py":
+            return test.is_relative_to(file.parent)
+        return file == test or not any(map(file.match, self._config.getini("python_files")))
+
+    def _scenario(
+        self, job: Any, faults: tuple[Fault | dict[str, Any], ...], expect: Expect | None
+    ) -> Scenario:
+        if isinstance(job, Fault) or (isinstance(job, dict) and "kind" in job):
             faults, job = (job, *faults), None
         if isinstance(job, str | os.PathLike):
             beside = self._item.path.parent / job
@@ -106,10 +165,13 @@ class Chaos:
             settings = {**marker.kwargs, **settings}
         return settings
 
-    def _hold_to_account(self, late: bool = False) -> None:
+    def _fail_unless_declared(self, late: bool = False) -> None:
         """Fail the test for each check that did not pass, unless it declared that outcome."""
         __tracebackhide__ = True
         runs, self._accounted = self._runs[self._accounted :], len(self._runs)
+        resumes, self._resumes = self._resumes, []
+        for each in (each for each in resumes if not each._declared):
+            each.assert_passed()
         expected = self._marker("chaos_expect")
         if expected and not late and not self._runs:
             pytest.fail("the test is marked chaos_expect, but it made no run", pytrace=False)
@@ -118,13 +180,23 @@ class Chaos:
                 names = expected.get(verdict, [])
                 for name in [names] if isinstance(names, str) else names:
                     declare(name)
+            if all(check.name in run._declared for check in run._not_passed()):
+                # The failure was expected, so the loss can still decide the test.
+                run._complete()
             if undeclared := [check for check in run._not_passed() if check.name not in run._declared]:
                 headline = undeclared[0].summary if run._declared else ""
                 raise AssertionError(run._diagnosis(undeclared, headline))
 
     def _excuse(self) -> None:
         """The test has failed already, so its runs so far need no second failure."""
-        self._accounted = len(self._runs)
+        self._accounted, self._resumes = len(self._runs), []
+
+    def _note_failure(self, message: str) -> None:
+        """A run's own reports must not say PASS if its test has failed, and no other run says why."""
+        if not any(check.name not in run._declared for run in self._runs for check in run._not_passed()):
+            for run in self._runs:
+                if run.verdict == "pass":
+                    run._note_test_failure(message)
 
     def _judged(self) -> list[Any]:
         return [

@@ -35,10 +35,10 @@ class Reporter:
             return
         import msgspec
 
+        from trainquake.controller.secrets import Redactor
         from trainquake.history.store import write_file
-        from trainquake.render import html, junit, markdown
-        from trainquake.render.invocation import TestRecord
-        from trainquake.runner.secrets import Redactor
+        from trainquake.report import html, junit, markdown
+        from trainquake.report.invocation import TestRecord
 
         redactor = Redactor(dict(_job_variables(self._config.getoption("chaos_set"))))
         tests = msgspec.convert(list(self._tests.values()), list[TestRecord])

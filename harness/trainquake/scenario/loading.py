@@ -35,7 +35,11 @@ def ready_scenarios() -> dict[str, Path]:
 
 
 def load_scenario(source: str | os.PathLike[str]) -> Scenario:
-    """Read a scenario from a path, or by the name of a ready one."""
+    """Read a scenario, and import the plug-ins that it names. Raises `BadInput` if it has a mistake.
+
+    Args:
+        source: The path of a TOML file, or the name of a ready scenario.
+    """
     path = _find(os.fspath(source))
     try:
         data = _read_toml(path)
@@ -47,15 +51,22 @@ def load_scenario(source: str | os.PathLike[str]) -> Scenario:
 
 
 def load_profile(cluster: str | os.PathLike[str] | None = None, backend: str | None = None) -> Profile:
-    """The profile that `--cluster FILE` or `--backend NAME` asks for."""
+    """The profile that `--cluster FILE` or `--backend NAME` would give. With neither, the local one.
+
+    Args:
+        cluster: The path of a profile's TOML file.
+        backend: The name of a backend, to use with its defaults.
+    """
     if cluster is not None and backend is not None:
         raise BadInput("give a backend or a cluster profile, not both: a profile names its backend")
     if cluster is None:
         return Profile() if backend is None else Profile(backend=backend)
     try:
-        return Profile(**_read_toml(Path(cluster)))
+        profile = Profile(**_read_toml(Path(cluster)))
     except BadInput as error:
         raise error.inside(cluster) from None
+    profile._folder = Path(cluster).absolute().parent
+    return profile
 
 
 def with_settings(scenario: Scenario, settings: Iterable[str]) -> Scenario:

@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, field_validator, model_validator
 
 from trainquake.errors import BadInput
-from trainquake.scenario.base import Model
-from trainquake.scenario.faults import AnyFault
-from trainquake.scenario.places import BACKENDS, Absolute, Docker, Kubernetes, Local, Place, Slurm, Ssh
+from trainquake.host.adapters import TERMS
+from trainquake.host.plugins.registry import IMPORTED
+from trainquake.host.protocol.terms import Terms
+from trainquake.scenario.backend_configs import (
+    BACKENDS,
+    BackendConfig,
+    DockerConfig,
+    KubernetesConfig,
+    LocalConfig,
+    SlurmConfig,
+    SshConfig,
+    Words,
+)
+from trainquake.scenario.base import Model, field_name
+from trainquake.scenario.faults import KINDS, AnyFault
+from trainquake.scenario.plugins import declared, models_of
+from trainquake.scenario.restarts import POLICIES, RestartPolicy
 from trainquake.scenario.values import (
     Count,
     Duration,
@@ -22,26 +38,16 @@ from trainquake.scenario.values import (
     Text,
     Whole,
     brief,
+    choose,
     one_of,
     parse_share,
     slug,
 )
+from trainquake.words import suggestion
 
 FORMAT = 1
 MAX_REPLICAS = 1024
 MAX_ENTRIES = 1000
-CHECKS = (
-    "faults-landed",
-    "quorum-continuity",
-    "recovery-time",
-    "loss-parity",
-    "replica-agreement",
-    "blast-radius",
-    "peer-heal",
-    "data-accounting",
-    "exact-replay",
-    "resume-parity",
-)
 
 
 def _known_format(value: int) -> int:
@@ -54,9 +60,25 @@ def _tolerance(value: object) -> float | str:
     return "auto" if isinstance(value, str) and slug(value) == "auto" else parse_share(value)
 
 
+def _check_name(value: object) -> object:
+    """A plug-in's check is not known until its scenario is, so `refuse_unknown_checks` comes later."""
+    try:
+        return choose(value, IMPORTED.checks, "check")
+    except ValueError:
+        return slug(value) if isinstance(value, str) else value
+
+
 def _names_a_function(value: str) -> str:
     if not re.fullmatch(r".+\.py:\w+", value):
         raise ValueError(f'{brief(value)} does not name a function; write "train.py:replayable"')
+    return value
+
+
+def _checkpoint_folder(value: str) -> str:
+    if not re.match(r"/|\{run_dir\}(/|$)", value):
+        raise ValueError(
+            f'{brief(value)} must be an absolute path, or begin with {{run_dir}}, as "{{run_dir}}/ck"'
+        )
     return value
 
 
@@ -68,7 +90,16 @@ Format = Annotated[int, BeforeValidator(_known_format)]
 
 
 class Timeouts(Model):
-    """Those left out get their defaults in the plan."""
+    """A job's timeouts, each in seconds or as text such as "1m30s". Those left out get defaults.
+
+    Args:
+        heartbeat: The lighthouse drops a replica that has been silent for this long.
+        join: How long a quorum waits for a replica that still sends heartbeats.
+        collective: A collective between replicas fails after this.
+        quorum: A replica gives up waiting for a quorum after this.
+        start: The job must commit its first step within this.
+        run: The whole run is ended after this, and is inconclusive.
+    """
 
     heartbeat: Interval | None = None
     join: Interval | None = None
@@ -88,7 +119,31 @@ class MonarchSettings(Model):
 
 
 class Job(Model):
-    """The training job: a built-in `workload`, or your own `command`."""
+    """The training job: a built-in `workload`, or your own `command`. docs/scenarios.md has the defaults.
+
+    Args:
+        workload: "tiny-llama" or "titan".
+        command: What starts one replica of your own trainer, as a list of words.
+        folder: What paths are relative to, and where the command runs.
+        replicas: How many copies of the model train together.
+        ranks_per_replica: How many processes each replica has.
+        min_replicas: The fewest replicas that may go on training.
+        sync: "ddp", "diloco" or "local-sgd". For a command, it says what the command does.
+        sync_every: For a workload, the updates between two syncs.
+        duration: How long the job runs.
+        steps: How many steps it makes. Whichever of these two comes first ends it.
+        stack: "torchft", or "pytorch" for a command that resumes from its checkpoints and has no torchft.
+        nodes: For "pytorch", how many hosts run the command.
+        orchestrator: What restarts the job: "restart", "monarch", "checkpoint-restart", "own" or "none".
+        restart_delay: The wait before each restart.
+        monarch: Monarch's `restarts_in_place`, `poll` and `patience`.
+        digest_every: The steps between two digests of a rank's state.
+        checkpoint_every: Under "checkpoint-restart", the steps between a workload's checkpoints.
+        checkpoint_folder: Where checkpoints go, and storage faults act. It may begin with `{run_dir}`.
+        env: Variables for every rank.
+        options: The workload's own settings.
+        timeouts: A `Timeouts`, or a dict of its keys.
+    """
 
     workload: Annotated[str, BeforeValidator(lambda v: slug(v) if isinstance(v, str) else v)] | None = None
     command: list[Text] | None = Field(default=None, repr=False)
@@ -101,15 +156,15 @@ class Job(Model):
     sync_every: Count | None = None
     duration: Interval | None = None
     steps: Count | None = None
-    orchestrator: Annotated[
-        str, one_of(("restart", "monarch", "checkpoint-restart", "none"), "orchestrator")
-    ] = "restart"
+    stack: Annotated[str, one_of(TERMS, "stack")] = "torchft"
+    nodes: Annotated[Count, Field(le=MAX_REPLICAS)] | None = None
+    orchestrator: Annotated[str, one_of(POLICIES, "orchestrator")] = "restart"
     restart_delay: Duration = 0.0
     monarch: MonarchSettings = Field(default_factory=MonarchSettings)
     digest_every: Count = 1
     #: For checkpoint-restart of a built-in workload.
     checkpoint_every: Count = 10
-    checkpoint_folder: Absolute | None = None
+    checkpoint_folder: Annotated[Text, AfterValidator(_checkpoint_folder)] | None = None
     env: dict[str, Text] = Field(default_factory=dict, repr=False)
     options: dict[str, Any] = Field(default_factory=dict)
     timeouts: Timeouts = Field(default_factory=Timeouts)
@@ -128,14 +183,47 @@ class Job(Model):
             return self
         if not self.command or not self.command[0]:
             raise BadInput('is empty; write for instance ["torchrun", "train.py"]', "command")
-        for name in ("workload", "sync", "sync_every", "options"):
+        for name in ("workload", "sync_every", "options"):
             if getattr(self, name):
                 raise BadInput("is for built-in workloads only; remove it, or remove command", name)
         return self
 
+    @property
+    def restart_policy(self) -> RestartPolicy:
+        """What `orchestrator` means."""
+        policy = POLICIES[self.orchestrator]
+        return dataclasses.replace(policy, restarts_whole_job=True) if self.terms.is_one_group else policy
+
+    @property
+    def is_launcher(self) -> bool:
+        """Whether the command starts the services and all the replicas, and not one replica or one node."""
+        return self.restart_policy.is_the_jobs_own and not self.terms.is_one_group
+
+    def takes(self, placeholder: str) -> bool:
+        """Whether the command has that placeholder, such as `seed`."""
+        return any(f"{{{placeholder}}}" in word for word in self.command or ())
+
+    @property
+    def terms(self) -> Terms:
+        """The services, roles and phases of the job's stack."""
+        return TERMS[self.stack]
+
 
 class Expect(Model):
-    """The budgets that the checks hold the job to."""
+    """The budgets that the checks hold the job to. A share is written as 0.02 or "2%".
+
+    Args:
+        max_stall: The longest that the job may stand still while enough replicas are able to train.
+        max_recovery: The longest that a fault's victim may take to contribute to a step again.
+        loss_tolerance: The share by which the loss may differ from the baseline's, or "auto".
+        min_participants: The fewest replicas whose gradients may make up a step.
+        min_loss_drop: The share by which the loss must fall.
+        baseline: The folder of a fault-free run, or a log of TorchTitan's, to compare the loss with.
+        max_repeated: The share of samples that may be trained on twice.
+        max_dropped: The share of samples that may be used and never trained on.
+        replay: "file.py:function", which returns the `Replayable` of your own command.
+        skip: The names of checks to leave out.
+    """
 
     max_stall: Interval = 10.0
     max_recovery: Interval = 30.0
@@ -148,7 +236,7 @@ class Expect(Model):
     max_dropped: Budget | None = None
     #: For exact-replay of a command: "file.py:function".
     replay: Annotated[Text, AfterValidator(_names_a_function)] | None = None
-    skip: list[Annotated[str, one_of(CHECKS, "check")]] = Field(default_factory=list)
+    skip: list[Annotated[str, BeforeValidator(_check_name)]] = Field(default_factory=list)
 
     @field_validator("skip", mode="before")
     @classmethod
@@ -162,27 +250,69 @@ class Expect(Model):
             raise ValueError("faults-landed cannot be skipped: without it a pass would mean nothing")
         return names
 
+    def refuse_unknown_checks(self, of_plugins: Iterable[str]) -> None:
+        """Raise `BadInput` if `skip` names a check that is neither built in nor among these."""
+        known = dict.fromkeys([*IMPORTED.checks, *of_plugins])
+        for index, name in enumerate(self.skip):
+            if name not in known:
+                raise BadInput(
+                    f"unknown check {brief(name)}; {suggestion(name, known)}", f"expect.skip[{index}]"
+                )
+
 
 class Schedule(Model):
-    """The table `[schedule]`."""
+    """Limits on the faults as a whole.
 
-    #: A fault waits while this many replicas are under a fault or recovering.
+    Args:
+        max_down: A fault waits while it would put more replicas than this under a fault or in recovery.
+    """
+
     max_down: Count | None = None
 
 
 class Scenario(Model):
-    """A job, the faults to inject and what to expect."""
+    """A job, the faults to inject and what to expect.
+
+    Args:
+        name: What reports call it.
+        description: A sentence for the reports.
+        seed: Decides random victims and times, and is passed to the job.
+        plugins: Python files that declare your own checks and faults.
+        job: A `Job`.
+        faults: Faults such as `Kill(...)`, or dicts with a `kind`.
+        schedule: A `Schedule`.
+        expect: An `Expect`.
+        source: The file that it was read from, whose folder paths are relative to.
+        format: The version of the scenario format, which is 1.
+    """
 
     format: Format = FORMAT
     name: Annotated[str, Field(min_length=1)] = "scenario"
     description: str = ""
     seed: Seed = 0
+    plugins: Words = Field(default_factory=list)
     job: Job = Field(default_factory=Job)
     faults: list[AnyFault] = Field(default_factory=list)
     schedule: Schedule = Field(default_factory=Schedule)
     expect: Expect = Field(default_factory=Expect)
     #: The file it was read from. Commands run in that file's folder, and paths are relative to it.
     source: Path | None = None
+
+    def __init__(self, /, **given: Any) -> None:
+        __tracebackhide__ = True
+        # The plug-ins come first, since the other keys may name their faults and checks.
+        head = {key: value for key, value in given.items() if field_name(key) in ("plugins", "job", "source")}
+        files = []
+        if "plugins" in map(field_name, head):
+            super().__init__(**head)
+            files = self.plugin_files
+        # Without a source, a test's fixture may yet say which folder the paths are relative to.
+        at_hand = [path for path in files if self.source or path.exists()]
+        found = declared(at_hand)
+        with KINDS.including(models_of(found)):
+            super().__init__(**given)
+        if at_hand == files:
+            self.expect.refuse_unknown_checks(found.checks)
 
     @field_validator("faults", mode="before")
     @classmethod
@@ -197,15 +327,32 @@ class Scenario(Model):
 
     @property
     def folder(self) -> Path:
+        """What paths are relative to, and where commands run."""
         own = self.source.absolute().parent if self.source else Path.cwd()
         return own / os.path.expanduser(self.job.folder) if self.job.folder else own
+
+    @property
+    def plugin_files(self) -> list[Path]:
+        """The paths of `plugins`."""
+        return [self.folder / os.path.expanduser(name) for name in self.plugins]
 
     def given(self) -> dict[str, Any]:
         return {**super().given(), "faults": [fault.given() for fault in self.faults]}
 
 
 class Profile(Model):
-    """Where a job runs, with defaults and budgets that suit the place."""
+    """Where a job runs, with defaults and budgets that suit the place.
+
+    Args:
+        backend: "local", "docker", "slurm", "kubernetes" or "ssh".
+        device: "cpu", "rocm" or "cuda".
+        baseline_runs: How many fault-free runs may be made to measure the loss's spread.
+        time_scale: What the suites divide their long schedules by.
+        job: Defaults for every scenario's `Job`.
+        expect: Defaults for every scenario's `Expect`.
+        local, docker, slurm, kubernetes, ssh: That backend's settings, as in docs/backends.md.
+        format: The version of the profile format, which is 1.
+    """
 
     format: Format = FORMAT
     backend: Annotated[str, one_of(BACKENDS, "backend")] = "local"
@@ -215,16 +362,18 @@ class Profile(Model):
     time_scale: Annotated[float, Field(gt=0)] = 1.0
     job: Job = Field(default_factory=Job)
     expect: Expect = Field(default_factory=Expect)
-    local: Local = Field(default_factory=Local)
-    docker: Docker = Field(default_factory=Docker)
-    slurm: Slurm = Field(default_factory=Slurm)
-    kubernetes: Kubernetes = Field(default_factory=Kubernetes)
-    ssh: Ssh = Field(default_factory=Ssh)
+    local: LocalConfig = Field(default_factory=LocalConfig)
+    docker: DockerConfig = Field(default_factory=DockerConfig)
+    slurm: SlurmConfig = Field(default_factory=SlurmConfig)
+    kubernetes: KubernetesConfig = Field(default_factory=KubernetesConfig)
+    ssh: SshConfig = Field(default_factory=SshConfig)
+    #: The folder of the file that it was read from.
+    _folder: Path | None = None
 
     @model_validator(mode="after")
     def _names_its_backend(self) -> Self:
         # Otherwise a forgotten line would test this machine, and pass.
-        tables = [name for name in BACKENDS[1:] if name in self.model_fields_set]
+        tables = [name for name in BACKENDS if name != "local" and name in self.model_fields_set]
         if tables and "backend" not in self.model_fields_set:
             raise BadInput(
                 f'is missing; for [{tables[0]}] to count, write backend = "{tables[0]}" at the top', "backend"
@@ -232,7 +381,12 @@ class Profile(Model):
         return self
 
     @property
-    def place(self) -> Place:
+    def backend_config(self) -> BackendConfig:
         """The table of the backend in use."""
-        place: Place = getattr(self, self.backend)
-        return place
+        config: BackendConfig = getattr(self, self.backend)
+        return config
+
+    @property
+    def place(self) -> BackendConfig:
+        """The older name of `backend_config`."""
+        return self.backend_config

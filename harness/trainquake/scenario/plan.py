@@ -13,15 +13,18 @@ from pydantic import Field
 
 from trainquake import words
 from trainquake.errors import BadInput
-from trainquake.scenario import vetting
+from trainquake.host.protocol import Component
+from trainquake.scenario import validation
+from trainquake.scenario.backend_configs import BACKENDS
 from trainquake.scenario.base import Model, merged
-from trainquake.scenario.faults import AnyFault, Fault
+from trainquake.scenario.faults import KINDS, AnyFault, Fault
 from trainquake.scenario.models import FORMAT, Expect, Format, Job, Profile, Scenario, Schedule
-from trainquake.scenario.places import BACKENDS
+from trainquake.scenario.plugins import PluginCheck, PluginFault, Plugins, declared
+from trainquake.scenario.profile_commands import fitted
 from trainquake.scenario.schedules import Entry
 from trainquake.scenario.timeouts import monarch_patience, resolve_timeouts
 from trainquake.scenario.values import LONGEST
-from trainquake.workloads import DEFAULT_WORKLOAD, workload_named
+from trainquake.scenario.workloads import DEFAULT_WORKLOAD, workload_named
 
 MAX_OCCURRENCES = 100_000
 DEFAULT_STEPS = 50
@@ -70,6 +73,23 @@ class Plan(Model):
     notes: list[str] = Field(default_factory=list)
     #: The command that repeats the run.
     repeat: str = ""
+    plugins: Plugins = Field(default_factory=Plugins)
+
+    def __init__(self, /, **given: Any) -> None:
+        __tracebackhide__ = True
+        # A stored plan describes its plug-ins' faults, and their files are not read.
+        described = given.get("plugins")
+        faults = Plugins(**described).faults if isinstance(described, dict) else []
+        with KINDS.including({each.name: each.model() for each in faults}):
+            super().__init__(**given)
+
+    @property
+    def services(self) -> tuple[str, ...]:
+        return self.job.terms.services
+
+    @property
+    def components(self) -> list[Component]:
+        return [*self.services, *range(self.job.replicas)]
 
     @property
     def min_replicas(self) -> int:
@@ -92,14 +112,29 @@ class Plan(Model):
         return any(fault.kind == "host-loss" for _, fault in self.kinds())
 
     @property
+    def needs_file_operations(self) -> bool:
+        return any(fault.needs_file_operations for _, fault in self.kinds())
+
+    def name_of(self, component: Component) -> str:
+        """Such as "replica 2", "node 0" or "the lighthouse"."""
+        if self.job.terms.is_one_group:
+            return "the job" if self.job.replicas == 1 else f"node {component}"
+        return words.component(component)
+
+    @property
+    def runs_commands(self) -> bool:
+        """Whether a fault runs a command of the user's on the hosts."""
+        return any(fault.kind == "command" for _, fault in self.kinds())
+
+    @property
     def hosts_per_replica(self) -> int:
-        return getattr(self.profile.place, "nodes_per_replica", 1)
+        return getattr(self.profile.backend_config, "nodes_per_replica", 1)
 
     @property
     def gpus_per_host(self) -> int:
         if self.profile.device == "cpu":
             return 0
-        return self.profile.place.gpus_per_host or max(
+        return self.profile.backend_config.gpus_per_host or max(
             1, (self.job.ranks_per_replica or 1) // self.hosts_per_replica
         )
 
@@ -108,10 +143,10 @@ class Plan(Model):
         """What the user has set for the job, in the profile and in the scenario."""
         passed = {
             name: os.environ[name]
-            for name in getattr(self.profile.place, "pass_env", ())
+            for name in getattr(self.profile.backend_config, "pass_env", ())
             if name in os.environ
         }
-        return passed | self.profile.place.env | self.job.env
+        return passed | self.profile.backend_config.env | self.job.env
 
     @property
     def workload_settings(self) -> dict[str, Any]:
@@ -143,32 +178,70 @@ def make_plan(
     try:
         if not scenario.folder.is_dir() and scenario.job.folder:
             raise BadInput(f"there is no folder {scenario.folder}", "job.folder")
+        scenario, folder = fitted(scenario, profile)
+        scenario, profile = _with_nodes_as_replicas(scenario, profile)
         entries = list(_entries(scenario, profile, seed, time_scale))
         job = _resolve_job(scenario, profile, time_scale, entries)
         expect = scenario.expect.over(profile.expect)
-        vetting.refuse_mismatches(job, scenario.faults, expect, scenario.schedule.max_down)
+        checks = declared(scenario.plugin_files).checks
+        expect.refuse_unknown_checks(checks)
+        validation.refuse_mismatches(job, scenario.faults, expect, scenario.schedule.max_down)
         occurrences = _occurrences(entries, job)
     except BadInput as error:
         raise (error.inside(scenario.source) if scenario.source else error) from None
     first_due = {occurrence.entry: occurrence.at for occurrence in reversed(occurrences)}
     outages = sorted((each.duration, each.entry) for each in occurrences if each.duration is not None)
     longest_outage = {entry: duration for duration, entry in outages}
+    own_kinds = {
+        fault.kind: PluginFault.of(fault)
+        for entry in scenario.faults
+        for fault, _ in entry.choices
+        if fault.plugin
+    }
     return Plan(
         name=scenario.name,
         description=scenario.description,
         seed=seed,
         time_scale=time_scale,
-        folder=str(scenario.folder),
+        folder=str(folder),
         # Its defaults are in `job` and `expect` by now, and the other backends' tables play no part.
         profile=Profile(**profile.model_dump(exclude={"job", "expect", *set(BACKENDS) - {profile.backend}})),
         job=job,
         expect=expect,
         faults=scenario.faults,
         occurrences=occurrences,
-        warnings=list(vetting.warnings(job, scenario.faults, expect, first_due, longest_outage)),
+        warnings=list(validation.warnings(job, scenario.faults, expect, first_due, longest_outage)),
         schedule=scenario.schedule,
         notes=[f"faults[{index}]: {entry.note}" for index, entry in enumerate(entries) if entry.note],
         repeat=repeat,
+        plugins=Plugins(
+            checks=[PluginCheck(name=each.name, file=each.file) for each in checks.values()],
+            faults=list(own_kinds.values()),
+        ),
+    )
+
+
+def _with_nodes_as_replicas(scenario: Scenario, profile: Profile) -> tuple[Scenario, Profile]:
+    """Each node of a job that is one group gets a host of its own, as a replica does."""
+    own, defaults = scenario.job.given(), profile.job.given()
+    job = Job(**{key: defaults[key] for key in ("stack", "nodes") if key in defaults} | own)
+    try:
+        has_command = job.workload is None and profile.job.command
+        validation.refuse_keys_of_another_stack(
+            job.model_copy(update={"command": job.command or has_command or None})
+        )
+    except BadInput as error:
+        raise BadInput(problems=[(f"job.{key}", text) for key, text in error.problems]) from None
+    if not job.terms.is_one_group:
+        return scenario, profile
+    own["replicas"] = job.nodes or 1
+    if profile.job.restart_policy.uses_monarch:
+        own.setdefault("orchestrator", "restart")
+    config = profile.backend_config
+    if hasattr(config, "nodes_per_replica"):
+        config = config.model_copy(update={"nodes_per_replica": 1})
+    return scenario.model_copy(update={"job": Job(**own)}), profile.model_copy(
+        update={profile.backend: config}
     )
 
 
@@ -194,7 +267,10 @@ def _resolve_job(scenario: Scenario, profile: Profile, time_scale: float, entrie
     try:
         job = Job(**merged(defaults, own.given()))
         filled: dict[str, Any] = {"min_replicas": job.min_replicas or job.replicas // 2 + 1}
-        if job.orchestrator == "checkpoint-restart":
+        if job.is_launcher:
+            # Its lighthouse has its own.
+            filled["min_replicas"] = job.min_replicas or 1
+        if job.restart_policy.restarts_whole_job:
             filled["min_replicas"] = job.replicas
         if job.duration is not None:
             filled["duration"] = job.duration / time_scale
@@ -216,6 +292,8 @@ def _overridden(own: Job, defaults: Job) -> Iterator[str]:
         yield from ("workload", "sync", "sync_every", "options", "ranks_per_replica")
     elif own.workload is not None:
         yield "command"
+        if defaults.command is not None:
+            yield from ("sync", "ranks_per_replica", "folder", *["orchestrator"] * defaults.is_launcher)
         if own.workload != (defaults.workload or DEFAULT_WORKLOAD):
             yield "options"
     if own.steps is not None or own.duration is not None:

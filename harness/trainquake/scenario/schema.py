@@ -7,7 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel
 
-from trainquake.scenario.faults import KINDS, Fault
+from trainquake.host.plugins.registry import IMPORTED
+from trainquake.scenario.faults import Fault
+from trainquake.scenario.faults.base import BUILT_IN
 from trainquake.scenario.models import Scenario
 
 Schema = dict[str, Any]
@@ -20,15 +22,27 @@ _PLAIN: dict[object, Schema] = {
     str: {"type": "string"},
 }
 #: Keys that take more forms than their type says.
-_LOOSE = ("command", "env", "mix", "target", "cut_from", "skip", "duration", "loss_tolerance")
+_LOOSE = (
+    "command",
+    "env",
+    "mix",
+    "target",
+    "cut_from",
+    "skip",
+    "duration",
+    "loss_tolerance",
+    "plugins",
+    "run",
+    "undo",
+)
 
 
 def scenario_schema() -> Schema:
     schema = _table(Scenario)
     del schema["properties"]["source"]
-    shared = _table(Fault)["properties"] | {"kind": {"enum": list(KINDS)}}
+    shared = _table(Fault)["properties"] | {"kind": {"enum": list(BUILT_IN)}}
     by_kind = []
-    for kind, model in KINDS.items():
+    for kind, model in BUILT_IN.items():
         own: Schema = {
             key: {} if key in shared else each for key, each in _table(model)["properties"].items()
         }
@@ -41,6 +55,17 @@ def scenario_schema() -> Schema:
             }
         )
     schema["properties"]["faults"]["items"] = {"type": "object", "properties": shared, "allOf": by_kind}
+    # With plug-ins there are other kinds and checks.
+    kinds = {"items": {"properties": {"kind": shared["kind"]}}}
+    checks = {
+        "properties": {
+            "skip": {
+                "items": {"enum": sorted(name for name, each in IMPORTED.checks.items() if each.is_built_in)}
+            }
+        }
+    }
+    schema |= {"if": {"required": ["plugins"]}, "else": {"properties": {"faults": kinds, "expect": checks}}}
+    shared["kind"] = {"type": "string"}
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A trainquake scenario", **schema}
 
 

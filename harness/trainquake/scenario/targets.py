@@ -6,12 +6,15 @@ import functools
 import re
 from dataclasses import dataclass
 
+from trainquake.host.adapters import TERMS
 from trainquake.scenario.values import brief, slug
 from trainquake.words import suggestion
 
-ROLES = ("donor", "healer", "store-host")
-_SELECTORS = ("random", "lighthouse", "all", *ROLES)
-_REPLICAS = r"replicas?[:-]*\d{1,9}(?:-?,-?(?:replica[:-]*)?\d{1,9})*"
+ROLES = [role for terms in TERMS.values() for role in terms.roles]
+SERVICES = [name for terms in TERMS.values() for name in terms.services]
+_SELECTORS = ("random", *SERVICES, "all", *ROLES)
+_REPLICAS = r"(?:replica|node)s?[:-]*\d{1,9}(?:-?,-?(?:(?:replica|node)[:-]*)?\d{1,9})*"
+_RANK = re.compile(r"rank[:-]*(\d{1,9})")
 _TARGET = re.compile(rf"(?:({_REPLICAS})|([a-z-]+?))(?:-?/-?rank[:-]*(\d{{1,9}}))?")
 
 
@@ -30,8 +33,19 @@ class Target:
         return _parse(value)
 
     def __str__(self) -> str:
-        name = f"replica:{','.join(map(str, self.replicas))}" if self.replicas else self.selector
+        if self.is_global_rank:
+            return f"rank:{self.rank}"
+        name = f"{self.selector}:{','.join(map(str, self.replicas))}" if self.replicas else self.selector
         return name if self.rank is None else f"{name}/rank:{self.rank}"
+
+    @property
+    def is_global_rank(self) -> bool:
+        """Whether `rank` counts over the whole job, and not within a replica."""
+        return self.selector == "rank"
+
+    @property
+    def service(self) -> str | None:
+        return self.selector if self.selector in SERVICES else None
 
     def group(self, replicas: int) -> set[int]:
         """The replicas that are all hit by one occurrence; none if it has a single victim."""
@@ -40,15 +54,19 @@ class Target:
 
 @functools.lru_cache(maxsize=4096)
 def _parse(value: str) -> Target:
+    if alone := _RANK.fullmatch(slug(value)):
+        return Target("rank", (), int(alone[1]))
     match = _TARGET.fullmatch(slug(value))
     if match is None or (match[2] is not None and match[2] not in _SELECTORS):
-        forms = ("replica:0", "replica:0/rank:0", *_SELECTORS)
+        forms = ("replica:0", "replica:0/rank:0", "node:0", "rank:0", *_SELECTORS)
         raise ValueError(f"unknown target {brief(value)}; {suggestion(slug(value), forms)}")
     rank = None if match[3] is None else int(match[3])
     if match[2] is None:
         return Target(
-            "replica", tuple(sorted({int(number) for number in re.findall(r"\d+", match[1])})), rank
+            "node" if match[1].startswith("node") else "replica",
+            tuple(sorted({int(number) for number in re.findall(r"\d+", match[1])})),
+            rank,
         )
-    if rank is not None and match[2] == "lighthouse":
-        raise ValueError('the lighthouse has no ranks; write "lighthouse"')
+    if rank is not None and match[2] in SERVICES:
+        raise ValueError(f'the {match[2]} has no ranks; write "{match[2]}"')
     return Target(match[2], (), rank)

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from trainquake.errors import BadInput
 from trainquake.words import suggestion
 
 LONGEST = 400 * 86400.0
@@ -138,3 +139,10 @@ def _process_group(value: object) -> str:
 
 
 ProcessGroup = Annotated[str, BeforeValidator(_process_group)]
+
+
+def parse_budget(value: object, option: str = "--budget") -> float:
+    try:
+        return positive(parse_duration(value))
+    except ValueError as error:
+        raise BadInput(str(error), option) from None

@@ -1,7 +1,10 @@
-"""The faults that a scenario can ask for, a module to each family. `injectors/` applies them."""
+"""The faults that a scenario can ask for. Most are declared beside their code, in `host/injectors/`."""
 
-# Importing a family enters its kinds in KINDS.
-from trainquake.scenario.faults import process, collective, network, hardware, mix  # noqa: F401, I001
-from trainquake.scenario.faults.base import KINDS, AnyFault, Fault
+from trainquake.scenario.faults import host_loss, mix
+from trainquake.scenario.faults.base import Fault
+from trainquake.scenario.faults.kinds import KINDS, AnyFault
+
+KINDS.add(host_loss.HostLoss)
+KINDS.add(mix.Mix)
 
 __all__ = ["KINDS", "AnyFault", "Fault"]

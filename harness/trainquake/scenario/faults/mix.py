@@ -10,7 +10,8 @@ from pydantic import Field, field_validator, model_validator
 
 from trainquake.errors import BadInput
 from trainquake.scenario.base import field_name
-from trainquake.scenario.faults.base import KINDS, Fault, FaultSpan, kind_of, parse_fault
+from trainquake.scenario.faults.base import Fault, FaultLength
+from trainquake.scenario.faults.kinds import KINDS, kind_of, parse_fault
 from trainquake.scenario.faults.trigger import Trigger
 from trainquake.scenario.values import brief, choose, one_of
 
@@ -36,28 +37,37 @@ LLAMA3 = (
     ("CPU", 2, "host-loss", "host-loss"),
     ("system memory", 2, "segfault", "segfault"),
 )
-_READY = {"llama3-gpu": 2, "llama3": 3}
+_READY = {
+    "llama3-gpu": [(on_gpus, count) for _, count, on_gpus, _ in LLAMA3],
+    "llama3": [(anywhere, count) for _, count, _, anywhere in LLAMA3],
+}
 _MOST_MEMBERS = 100
 
 
 class Mix(Fault):
-    """Each occurrence is one of several kinds, chosen by weight."""
+    """Each occurrence is one of several kinds, chosen by weight.
+
+    Args:
+        mix: The kinds with their weights, as in `{"kill": 3, "freeze": 1}`; or a list of tables, each with a
+            `kind`, a `weight` and that kind's own keys; or the name of a ready mix, such as "llama3".
+        without: Kinds to leave out of a ready mix.
+        duration: For the members that take one and give none.
+        target, phase, at_step, at, every, mtbf, per_node_day, trace: As for any fault, such as `Kill`.
+    """
 
     kind: str = "mix"
     #: Each member's own keys, and its `weight`.
     mix: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=_MOST_MEMBERS)]
     without: list[Annotated[str, one_of(KINDS, "kind")]] = Field(default_factory=list)
     #: For the members that take one and give none.
-    duration: FaultSpan | None = None
+    duration: FaultLength | None = None
 
     @field_validator("mix", mode="before")
     @classmethod
     def _spelled_out(cls, value: object) -> object:
         if isinstance(value, str):
-            column = _READY[choose(value, _READY, "ready mix")]
-            value = {
-                row[column]: sum(each[1] for each in LLAMA3 if each[column] == row[column]) for row in LLAMA3
-            }
+            rows = _READY[choose(value, _READY, "ready mix")]
+            value = {kind: sum(count for each, count in rows if each == kind) for kind, _ in rows}
         if isinstance(value, dict):
             return [{"kind": kind, "weight": weight} for kind, weight in value.items()]
         return value

@@ -11,8 +11,17 @@ from trainquake.scenario.base import Model
 from trainquake.scenario.values import Count, Duration, Interval, Share, Text, Unit, one_of
 from trainquake.words import listed
 
-TRIGGERS = ("at_step", "at", "every", "mtbf", "per_node_day", "trace")
-_REPEATING = TRIGGERS[2:]
+_RANDOM = ("mtbf", "per_node_day")
+_REPEATING = ("every", *_RANDOM, "trace")
+TRIGGERS = ("at_step", "at", *_REPEATING)
+AFTER_RECOVERY, DURING_RECOVERY = "after-recovery", "during-recovery"
+#: Each spelling of `when`, and what it stands for.
+CONDITIONS = {
+    AFTER_RECOVERY: AFTER_RECOVERY,
+    DURING_RECOVERY: DURING_RECOVERY,
+    "calm": AFTER_RECOVERY,
+    "trouble": DURING_RECOVERY,
+}
 #: The triggers that each of the other keys goes with.
 _GOES_WITH = {
     "when": ("at_step",),
@@ -20,9 +29,9 @@ _GOES_WITH = {
     "nodes": ("per_node_day", "trace"),
     "trace_unit": ("trace",),
     "trace_dates": ("trace",),
-    "burst": TRIGGERS[:-1],
-    "burst_within": TRIGGERS[1:-1],
-    "burst_chance": _REPEATING[:-1],
+    "burst": ("at_step", "at", "every", *_RANDOM),
+    "burst_within": ("at", "every", *_RANDOM),
+    "burst_chance": ("every", *_RANDOM),
 }
 
 
@@ -34,8 +43,8 @@ class Trigger(Model):
     per_node_day: Annotated[float, Field(gt=0, le=1e6)] | None = None
     trace: Text | None = None
 
-    #: "calm" also waits until the entries above are over, and "trouble" until the one above has landed.
-    when: Annotated[str, one_of(("calm", "trouble"), "condition")] | None = None
+    #: Also wait until the job has recovered from the entries above, or until the one above has landed.
+    when: Annotated[str, one_of(CONDITIONS, "condition")] | None = None
     count: Count | None = None
     nodes: Annotated[Count, Field(le=10**7)] | None = None
     trace_unit: Unit | None = None
@@ -62,6 +71,11 @@ class Trigger(Model):
         if self.per_node_day is not None and self.nodes is None:
             raise BadInput("is missing; per_node_day needs the size of the cluster to stand in for", "nodes")
         return self
+
+    @property
+    def condition(self) -> str | None:
+        """`when`, in one spelling."""
+        return CONDITIONS.get(self.when or "")
 
     @property
     def mean_gap(self) -> float | None:

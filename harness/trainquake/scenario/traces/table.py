@@ -20,7 +20,7 @@ _TIME_OF_DAY = re.compile(r"\d\d?:\d\d")
 _NOTHING = {"", "-", "na", "n/a", "nan", "none", "null", "#n/a"}
 
 
-class _Entry(NamedTuple):
+class _TraceRow(NamedTuple):
     line: int
     start: str
     end: str
@@ -74,7 +74,7 @@ def read(text: str, unit: float | None, dates: str | None) -> list[Outage]:
     return [Outage(each.start - origin, each.node, each.end and each.end - origin) for each in outages]
 
 
-def _entry(table: Table, row: Row) -> _Entry:
+def _entry(table: Table, row: Row) -> _TraceRow:
     cells = row.cells
     given = {
         name: cells[place]
@@ -100,10 +100,10 @@ def _entry(table: Table, row: Row) -> _Entry:
         end = f"{date} {end}"
     if zone := given.get("zone"):
         start, end = f"{start} {zone}", end and f"{end} {zone}"
-    return _Entry(row.line, start, end, given.get("duration", ""), node.casefold(), given.get("event", ""))
+    return _TraceRow(row.line, start, end, given.get("duration", ""), node.casefold(), given.get("event", ""))
 
 
-def _change(entry: _Entry, time: float, kind: str, fallen: set[str]) -> Change:
+def _change(entry: _TraceRow, time: float, kind: str, fallen: set[str]) -> Change:
     if kind not in _EVENTS:
         raise ValueError(f"has the event {brief(entry.event)}; write down or up, or remove or add")
     if kind.startswith(("re", "end", "faultend")) and _EVENTS[kind] and entry.node not in fallen:
@@ -111,7 +111,7 @@ def _change(entry: _Entry, time: float, kind: str, fallen: set[str]) -> Change:
     return Change(time, entry.node, _EVENTS[kind])
 
 
-def _refuse_an_unread_half(table: Table, first: _Entry, start: float) -> None:
+def _refuse_an_unread_half(table: Table, first: _TraceRow, start: float) -> None:
     """A date and a time of day may be in two columns, of which only one was understood."""
     cells = next(row.cells for row in table.rows if row.line == first.line)
     read = {column.place for name, column in table.columns.items() if name != "date"}

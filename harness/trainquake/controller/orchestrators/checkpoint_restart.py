@@ -1,0 +1,54 @@
+"""The usual way: on any failure the whole job stops, and starts again from its last checkpoint."""
+
+from __future__ import annotations
+
+from trainquake.controller.orchestrators.restart import Restart
+from trainquake.history.events import Event, Exited, StepEnded
+from trainquake.host.protocol import Component, is_service
+
+
+class CheckpointRestart(Restart):
+    def observe(self, event: Event) -> None:
+        super().observe(event)
+        is_due = (
+            isinstance(event, Exited) and event.component in self._due and not is_service(event.component)
+        )
+        if is_due and isinstance(event, Exited) and self._records.plan.services:
+            # Until then the dead would still be counted as members, and the job would fail again.
+            forgotten = event.t + self._records.plan.timeout("heartbeat")
+            self._due[event.component] = max(self._due[event.component], forgotten)
+        # A job without fault tolerance would die of the collective that failed.
+        if (
+            isinstance(event, StepEnded)
+            and not event.committed
+            and event.attempt == self._attempt[event.replica]
+        ):
+            self._take_all_down()
+
+    def tick(self, now: float) -> None:
+        # They start together, after the last one's delay.
+        waiting = [each for each in self._due if not is_service(each)]
+        self._due |= dict.fromkeys(waiting, max((self._due[each] for each in waiting), default=now))
+        super().tick(now)
+
+    def will_run(self, component: Component) -> bool:
+        return super().will_run(component) and not self._is_stuck()
+
+    def _is_stuck(self) -> bool:
+        return any(map(self._crash_loops.is_crash_looping, range(self._job.replicas)))
+
+    def _may_start(self, component: Component) -> bool:
+        if is_service(component):
+            return super()._may_start(component)
+        replicas = range(self._job.replicas)
+        return all(self._spawner.has_host(each) and not self._running[each] for each in replicas)
+
+    def _take_down(self, component: Component) -> None:
+        super()._take_down(component)
+        if not is_service(component):
+            self._take_all_down()
+
+    def _take_all_down(self) -> None:
+        for component in range(self._job.replicas):
+            if self._running[component] and component not in self._failed:
+                super()._take_down(component)

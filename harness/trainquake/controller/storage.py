@@ -1,0 +1,45 @@
+"""Where a job keeps its checkpoints, and how its hosts are to watch that folder."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from trainquake.backends.interposer import storage_interposer, why_not_built
+from trainquake.errors import Unsupported
+from trainquake.host.protocol.messages import WatchStorage
+from trainquake.scenario.plan import Plan
+
+
+def validate(plan: Plan) -> None:
+    for entry, fault in plan.kinds():
+        if fault.needs_file_operations and (reason := why_not_built(storage_interposer)):
+            raise Unsupported(f"{fault.label()} has to see file operations, but {reason}", f"faults[{entry}]")
+
+
+def checkpoint_folder(plan: Plan, run_dir: Path) -> Path:
+    given = plan.job.checkpoint_folder
+    if given is None:
+        return run_dir if plan.job.command else run_dir / "checkpoints"
+    if plan.job.command or given.startswith("{run_dir}"):
+        return Path(given.replace("{run_dir}", str(run_dir)))
+    # A folder of this run's own, so that it never resumes from another's.
+    own = hashlib.sha256(f"{run_dir} {run_dir.stat().st_ino} {os.getpid()}".encode()).hexdigest()[:10]
+    return Path(given, f"trainquake-{own}")
+
+
+def watch_request(plan: Plan, run_dir: Path, recording: dict[str, Any]) -> WatchStorage | None:
+    """`recording` has more fields of the request."""
+    if not (
+        plan.needs_file_operations or (plan.job.terms.is_one_group and not why_not_built(storage_interposer))
+    ):
+        return None
+    return WatchStorage(
+        folder=str(checkpoint_folder(plan, run_dir)),
+        library=storage_interposer().hex(),
+        is_shared=plan.job.replicas * plan.hosts_per_replica > 1,
+        follows_syncs=bool(recording) or any(fault.kind == "power-loss" for _, fault in plan.kinds()),
+        **recording,
+    )

@@ -1,0 +1,59 @@
+"""The text of the profile and the scenario for a command."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import tomli_w
+
+from trainquake.explore.fit.settings import Fit, Setting
+from trainquake.scenario import starter
+from trainquake.scenario.models import Profile
+
+#: The other suites are torchft's.
+PLAIN_SUITE = "suites/test_my_job.py"
+_PLAIN_TEST = f'''"""The job is killed after a save, and has to resume exactly."""
+
+
+def test_recovery_from_a_kill(chaos):
+    chaos.run("../{starter.SCENARIO}").assert_resume_parity()
+'''
+
+
+def files_for(command: list[str], found: Fit, profile: Profile, top: Path) -> dict[str, str]:
+    """`top` is the folder that they go into. The command runs in the present one."""
+
+    def tables(folder: Path) -> str:
+        where = Setting(
+            os.path.relpath(Path.cwd(), folder.resolve()), "where the command runs, from this file"
+        )
+        job = {"command": Setting(command), "folder": where, **found.job}
+        return (
+            _table("[job]", job) + _table("[job.timeouts]", found.timeouts) + _table("[expect]", found.expect)
+        )
+
+    place = {"backend": profile.backend, "device": profile.device, "time_scale": 60}
+    place |= {key: value for key, value in profile.given().items() if key not in ("job", "expect")}
+    is_plain = "stack" in found.job
+    cluster = f" --cluster {starter.PROFILE}" * (profile != Profile())
+    for_pytest = f"# The job that pytest runs the suites on.\n{tomli_w.dumps(place)}{tables(top)}"
+    scenario = f"# trainquake run {starter.SCENARIO}{cluster}\n{tables(top / 'faults')}"
+    return starter.files(with_suites=not is_plain) | {
+        **({PLAIN_SUITE: _PLAIN_TEST} if is_plain else {}),
+        starter.PROFILE: starter.signed(for_pytest),
+        starter.SCENARIO: starter.signed(scenario + _table("[[faults]]", found.fault)),
+    }
+
+
+def _table(head: str, settings: dict[str, Setting]) -> str:
+    lines = (
+        f"{key} = {_value(each.value)}" + f"  # {each.why}" * bool(each.why) for key, each in settings.items()
+    )
+    return "\n".join(["", head, *lines, ""])
+
+
+def _value(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    return tomli_w.dumps({"key": value}).removeprefix("key = ").rstrip("\n")

@@ -1,0 +1,288 @@
+"""Learns how a job saves, and then makes each try for as long as the budget lasts."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from trainquake.backends.interposer import storage_interposer, why_not_built
+from trainquake.backends.warm_commands import WarmCommands
+from trainquake.checks.fault_free import determinism, twin_from
+from trainquake.checks.lost_work import NOTHING_SAVED
+from trainquake.controller.loop import Setup
+from trainquake.controller.run import Run
+from trainquake.controller.secrets import Redactor
+from trainquake.errors import BadInput, Unsupported
+from trainquake.explore.resume import tries
+from trainquake.explore.resume.crash_states import CrashState, Recording
+from trainquake.explore.resume.findings import Findings, signs_of
+from trainquake.explore.resume.runner import Runner
+from trainquake.explore.resume.survey import Survey
+from trainquake.explore.resume.tries import Try
+from trainquake.explore.resume.verdict import conclude
+from trainquake.history import events as ev
+from trainquake.host.protocol import SAVED_OUTSIDE
+from trainquake.report import resume as report
+from trainquake.report.resume import ResumeResult, TryResult, TryVerdict
+from trainquake.words import counted, listed
+
+DEFAULT_BUDGET = "30m"
+#: A job that has not ended by itself is stopped after this share of the budget.
+_FIRST_RUNS_SHARE = 0.2
+_NO_TIME = "the budget was spent"
+_NO_FAULT = Try("without a fault", ())
+
+
+class _CannotBeTried(Exception):
+    pass
+
+
+class Explorer:
+    def __init__(
+        self, command: list[str], cwd: Path, strict: bool, budget: float, say: Callable[[str], None]
+    ) -> None:
+        """Raises `BadInput` if the command cannot be run."""
+        if not command:
+            raise BadInput(
+                "is missing; write: trainquake resume -- python train.py --out '{run_dir}/ck'", "COMMAND"
+            )
+        if reason := why_not_built(storage_interposer):
+            raise Unsupported(f"the job's file operations have to be seen, but {reason}")
+        self.was_interrupted = False
+        self._runner, self._budget, self._say = Runner(command, cwd), budget, say
+        limits = {"start": max(budget, 600.0), "run": budget + 3600}
+        try:
+            self._first_plan = self._runner.plan(
+                _NO_FAULT, duration=max(10.0, _FIRST_RUNS_SHARE * budget), timeouts=limits
+            )
+        except BadInput as error:
+            raise BadInput(
+                problems=[(key.replace("job.command", "COMMAND"), text) for key, text in error.problems]
+            ) from None
+        shown = Redactor.of(self._first_plan).plan(self._first_plan.model_dump(mode="json"))["job"]["command"]
+        self._result = ResumeResult(verdict="inconclusive", summary="", command=shown, strict=strict)
+
+    def explore(self, folder: Path) -> ResumeResult:
+        """Raises `BadInput` unless the job saves under `{run_dir}`. After Ctrl-C it reports what it has."""
+        self._folder, self._began, result = folder, time.monotonic(), self._result
+        self._findings, obstacle = Findings(self._runner, folder, result.strict), ""
+        try:
+            with contextlib.closing(WarmCommands()) as warm:
+                survey = self._learn(warm)
+                self._runner.warm = warm.start()
+                self._try_everything(survey)
+        except _CannotBeTried as error:
+            obstacle = str(error)
+        except KeyboardInterrupt:
+            obstacle, self.was_interrupted = "it was interrupted", True
+        finally:
+            shutil.rmtree(folder / "snapshots", ignore_errors=True)
+        result.findings, result.seconds = list(self._findings), time.monotonic() - self._began
+        conclude(result, obstacle, self._budget)
+        report.write(folder, result)
+        return result
+
+    def _learn(self, warm: WarmCommands) -> Survey:
+        self._tell("running the job without a fault")
+        runner, setup = self._runner, Setup(env=warm.learning | {"TRAINQUAKE_ROWS": "1"})
+        run = runner.run(self._first_plan, self._folder, setup)
+        runner.keep(run)
+        if (ending := run._timeline.records.ending) and ending.code == SAVED_OUTSIDE:
+            raise BadInput(ending.detail)
+        self._require_a_clean_run(run)
+        survey = Survey(run._timeline)
+        if not survey.saves and survey.ends_by_itself:
+            raise BadInput(
+                f"the job made {counted(run.steps, 'step')}, and saved no checkpoint under {{run_dir}};"
+                " have it save there, as in --checkpoints '{run_dir}/ck', and before its last step"
+            )
+        if not survey.checkpoints:
+            fix = "have it save more often" if survey.ends_by_itself else "give a longer --budget"
+            raise _CannotBeTried(f"the job saved no checkpoint before its last step, {run.steps}; {fix}")
+        for sentence in survey.sentences():
+            self._learnt(sentence)
+        patience = round(30 + 5 * survey.longest_pause)
+        # What a crash has left may harm it only then.
+        self._runs_to_the_end = survey.loads_later
+        runner.twin = twin_from(run._timeline)
+        runner.length = None if survey.ends_by_itself else survey.last_step, survey.last_step
+        runner.job["timeouts"] = {"start": patience, "run": round(10 * (patience + run._timeline.end))}
+        runner.expect["max_recovery"] = patience
+        return survey
+
+    def _require_a_clean_run(self, run: Run) -> None:
+        timeline = run._timeline
+        if (
+            timeline.gaps
+            or timeline.crashes
+            or (timeline.records.ending and timeline.records.ending.reason == "stalled")
+        ):
+            self._result.log_tail = run._result.log_tail
+            raise _CannotBeTried(f"without any fault, {run.summary}")
+        if run.verdict == "fail":
+            self._note(_NO_FAULT, run, 0.0)
+            raise _CannotBeTried("the job fails without any fault")
+
+    def _try_everything(self, survey: Survey) -> None:
+        saves, more = survey.kinds_of_save()
+        ranks = list(dict.fromkeys(survey.writers[:1] + survey.writers[-1:]))
+        left_out = self._result.not_reached
+        left_out += [f"the saves at step {listed(more)}, which differ from those tried"] * bool(more)
+        left_out += [f"crashes of rank {listed(survey.writers[1:-1])} alone"] * bool(survey.writers[2:])
+        left_out += ["an epoch's boundary, since no sample was seen to come again"] * (not survey.epoch)
+        first = self._record(survey, ranks[0], saves, list(survey.checkpoints_to_resume().values()))
+        for attempt in tries.kills(survey):
+            self._try(attempt)
+        known: dict[object, TryResult] = {}
+        for rank in ranks:
+            recording = first if rank == ranks[0] else self._record(survey, rank, saves, [])
+            self._try_crash_points(recording, "kill", survey, rank, saves, known)
+        for attempt in tries.storage_faults(survey):
+            self._try(attempt)
+        if ranks[0] == 0:
+            self._try_crash_points(first, "power-loss", survey, 0, saves, known)
+
+    def _record(self, survey: Survey, rank: int, saves: list[int], starts: list[int]) -> Recording | None:
+        """The first of these also shows whether the job is deterministic, and whether it can start warm."""
+        if self._is_late:
+            return None
+        self._tell(f"recording the saves at step {listed(saves)}, as rank {rank} makes them")
+        runner, result, snapshots = self._runner, self._result, self._folder / "snapshots" / str(rank)
+        recording = {"snapshots": str(snapshots), "recorded_rank": rank, "recorded_saves": saves}
+        recording |= {"recorded_starts": starts, "waits_for_other_ranks": survey.world > 1}
+        # A save in the background goes on until the next has begun.
+        last = max(saves + starts)
+        in_background = any(each.background for each in survey.all_of(last))
+        until = (
+            next((step for step in survey.saves if step > last), survey.last_step) if in_background else last
+        )
+        plan = runner.plan(dataclasses.replace(_NO_FAULT, until=until + 1))
+
+        def record(is_cold: bool) -> tuple[Run, tuple[bool, bool]]:
+            shutil.rmtree(snapshots, ignore_errors=True)
+            run = runner.run(plan, self._folder, Setup(recording=recording), is_cold=is_cold)
+            assert runner.twin is not None
+            return run, determinism(run._timeline, runner.twin)
+
+        run, same = record(is_cold=False)
+        if result.deterministic is None:
+            if runner.warm and not (run.verdict == "pass" and same[0]):
+                was_sound, (run, same) = run.verdict == "pass", record(is_cold=True)
+                runner.warm = runner.warm if was_sound and not same[0] else {}
+            result.deterministic = same[0]
+            # The fault-free run's batches say all that this check could, and with no guess about epochs.
+            runner.expect["skip"] += ["data-accounting"] * same[1]
+            self._learnt(
+                "It is deterministic, so each step after a resume has to give the same bits."
+                if same[0]
+                else "It is not deterministic, so what it loads is compared with what it saved"
+                + (", and its batches with the first run's." if same[1] else ".")
+            )
+        self._require_a_clean_run(run)
+        found = Recording(run.folder, snapshots, rank)
+        shutil.rmtree(run.folder)
+        return found
+
+    def _try_crash_points(
+        self,
+        recording: Recording | None,
+        kind: str,
+        survey: Survey,
+        rank: int,
+        saves: list[int],
+        known: dict[object, TryResult],
+    ) -> None:
+        """Each distinct state once. Those between two saves come first: they show what any crash would."""
+        states = sorted(
+            recording.states(kind) if recording else (), key=lambda each: each.operation.number > 1
+        )
+        for state in states:
+            if same := known.get(state.key):
+                twin = TryResult(name=state.attempt.name, verdict=same.verdict, summary=same.summary)
+                twin.is_built, twin.same_as = True, same.name
+                self._result.tries.append(twin)
+            else:
+                known[state.key] = self._try(state.attempt, state)
+        for step in (step for step in saves if not any(each.operation.step == step for each in states)):
+            why = "that save was not seen again" if recording else _NO_TIME
+            for each in survey.operations[step][rank]:
+                verdict: TryVerdict = "inconclusive" if recording else "not reached"
+                self._result.tries.append(
+                    TryResult(name=tries.crash_point(kind, each).name, verdict=verdict, summary=why)
+                )
+
+    def _try(self, attempt: Try, state: CrashState | None = None) -> TryResult:
+        result, began = (
+            TryResult(name=attempt.name, verdict="not reached", summary=_NO_TIME),
+            time.monotonic(),
+        )
+        self._result.tries.append(result)
+        if self._is_late:
+            return result
+        # A save in the background may have been recorded after later steps.
+        steps = (each.step for each in (state.history() if state else ()) if isinstance(each, ev.StepEnded))
+        if self._runs_to_the_end:
+            attempt = dataclasses.replace(attempt, until=None)
+        elif attempt.until:
+            attempt = dataclasses.replace(attempt, until=max(attempt.until, max(steps, default=0) + 1))
+        run = self._runner.run(self._runner.plan(attempt), self._folder, Setup(), state, attempt.is_cold)
+        judged = self._note(attempt, run, time.monotonic() - began)
+        result.verdict, result.summary, result.seconds = judged.verdict, judged.summary, judged.seconds
+        result.is_built = state is not None
+        self._tell(
+            f"{result.verdict:<7}  {attempt.name}"
+            + f": {result.summary}" * (result.verdict == "inconclusive")
+        )
+        return result
+
+    def _note(self, attempt: Try, run: Run, took: float) -> TryResult:
+        result, keep = TryResult(name=attempt.name, verdict="pass", seconds=took), False
+        # What a broken first save lacks would look as if the job never saved it.
+        is_broken = attempt.weak_kind or (len(attempt.faults) == 1 and attempt.faults[0].phase == "saving")
+        for sign in signs_of(run, warnings_too=not is_broken):
+            finding, is_new = self._findings.add(attempt, run, sign)
+            keep |= is_new
+            if sign.is_failure and result.verdict == "pass":
+                result.verdict, result.summary = finding.severity, sign.summary
+        if result.verdict == "pass":
+            doubt = next(self._doubts(attempt, run), "")
+            resumed = (
+                run.checks["resume-parity"]
+                if run.checks["resume-parity"].verdict == "pass"
+                else run.checks["lost-work"]
+            )
+            result.verdict, result.summary = "inconclusive" if doubt else "pass", doubt or resumed.summary
+            if doubt:
+                result.summary, keep = f"{doubt} (see {run.folder.relative_to(self._folder)})", True
+        self._result.is_exact &= run.checks["resume-parity"].figures.get("bits_compared", True)
+        if keep:
+            self._runner.keep(run)
+        else:
+            shutil.rmtree(run.folder)
+        return result
+
+    def _doubts(self, attempt: Try, run: Run) -> Iterator[str]:
+        timeline, last_step = run._timeline, self._runner.length[1]
+        yield from timeline.gaps
+        for name, check in run.checks.items():
+            # A try may be too short to show where an epoch ends, and may crash the very first save.
+            if check.verdict == "inconclusive" and name != "data-accounting" and check.cause != NOTHING_SAVED:
+                yield check.summary
+        landed = max((each.start for each in timeline.records.injections.values()), default=0.0)
+        if timeline.last_step < last_step and not any(each.t > landed for each in timeline.lineage.commits):
+            yield f"the job made no step after the fault, at step {timeline.last_step} of {last_step}"
+
+    @property
+    def _is_late(self) -> bool:
+        return time.monotonic() - self._began > self._budget
+
+    def _learnt(self, sentence: str) -> None:
+        self._result.learnt.append(sentence)
+        self._tell(sentence)
+
+    def _tell(self, line: str) -> None:
+        self._say(f"{time.monotonic() - self._began:7.1f} s  {line}")

@@ -1,0 +1,156 @@
+"""Turns each try's checks into findings, and groups them by cause."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import tomli_w
+
+from trainquake.checks.lost_work import CANNOT_START
+from trainquake.checks.result import causes_first
+from trainquake.controller.folders import file_name
+from trainquake.controller.run import Run
+from trainquake.explore.resume.runner import Runner
+from trainquake.explore.resume.survey import describe, is_of_a_save
+from trainquake.explore.resume.tries import Try
+from trainquake.history.checkpoints import name_pattern, saves_of
+from trainquake.history.events import FileOperation
+from trainquake.history.store import write_file
+from trainquake.report import html
+from trainquake.report.resume import ResumeFinding
+from trainquake.stacks import known_defects
+
+_ATOMIC = (
+    "write each checkpoint, and any copy of it or pointer to it, under a temporary name; rename it once"
+    " every rank has finished; only then delete older ones; and resume only from final names"
+)
+#: By the kind of fault if it is one of `ONLY_IF_STRICT`, and otherwise by the cause.
+_ADVICE = {
+    "power-loss": "fsync each file before its rename, and then each folder above it, up to {run_dir}",
+    "corrupt-checkpoint": "keep a checksum with each checkpoint, and fall back on an older one that matches",
+    CANNOT_START: _ATOMIC,
+    "carried on after a failed save": "let the error end the job, or try that save again",
+}
+
+
+class Sign(NamedTuple):
+    """Something that one try has shown."""
+
+    is_failure: bool
+    check: str
+    cause: str
+    summary: str
+    evidence: list[str]
+
+
+def signs_of(run: Run, warnings_too: bool) -> Iterator[Sign]:
+    failed = causes_first([each for each in run.checks.values() if each.verdict == "fail"])
+    # The other checks' failures are the effects of the first, but for a wrong place in the data.
+    for each in failed[:1] + [
+        each for each in failed[1:] if each.name == "data-accounting" and failed[0].name == "resume-parity"
+    ]:
+        cause = each.cause or re.sub(r"\d+", "N", each.summary.partition(": ")[2] or each.name)[:80]
+        others = [line for line in each.evidence if line not in each.summary] * (
+            each.name != "data-accounting"
+        )
+        yield Sign(True, each.name, cause, re.sub(r" \(and \d+ more\)$", "", each.summary), others[:40])
+    for each in run.checks.values() if warnings_too and not failed else ():
+        for text in each.figures.get("warnings", ()):
+            yield Sign(
+                False, each.name, re.sub(r"\d+", "N", re.split(r", so | \(\w+ of ", text)[0]), text, []
+            )
+
+
+class Findings:
+    def __init__(self, runner: Runner, folder: Path, strict: bool) -> None:
+        self._runner, self._folder, self._strict = runner, folder, strict
+        self._found: dict[tuple[str, str], ResumeFinding] = {}
+        self._of_any_crash: set[str] = set()
+        #: The ways in which each cause has shown.
+        self._seen: set[tuple[tuple[str, str], str]] = set()
+
+    def __iter__(self) -> Iterator[ResumeFinding]:
+        return iter(sorted(self._found.values(), key=lambda each: each.severity != "fail"))
+
+    def add(self, attempt: Try, run: Run, sign: Sign) -> tuple[ResumeFinding, bool]:
+        """Also returns whether it is new. A cause that any kill shows is not put down to the storage."""
+        if sign.is_failure and not any(each.needs_file_operations for each in attempt.faults):
+            self._of_any_crash.add(sign.cause)
+        weak = "" if sign.cause in self._of_any_crash or not sign.is_failure else attempt.weak_kind
+        # Whatever comes of a damaged checkpoint, or of a missing fsync, has that one cause.
+        key = ("", weak) if weak else (sign.cause, "")
+        operation = _operation_of(attempt, run) if attempt.faults else None
+        in_a_save = any(each.phase == "saving" for each in attempt.faults) and sign.is_failure
+        if found := self._found.get(key):
+            found.tries.append(attempt.name)
+            if sign.check == "lost-work" and (key, gist := _gist(sign.summary)) not in self._seen:
+                self._seen.add((key, gist))
+                where = f"{describe(operation)}, at {operation.line}: " if operation and in_a_save else ""
+                found.evidence.append((f"{attempt.name}: " if weak else where) + sign.summary)
+            return found, False
+        self._seen.add((key, _gist(sign.summary)))
+        cause = {
+            "power-loss": "does not survive a power loss",
+            "corrupt-checkpoint": "does not survive a damaged checkpoint",
+        }.get(weak, sign.cause)
+        found = self._found[key] = ResumeFinding(
+            severity="fail" if sign.is_failure and (self._strict or not weak) else "warning",
+            check=sign.check,
+            cause=cause,
+            summary=sign.summary,
+            fault=attempt.name,
+            operation=describe(operation) if operation else "",
+            line=operation.line if operation else "",
+            evidence=[each.proof for each in run.faults if each.kind == weak] + sign.evidence,
+            advice=_ADVICE.get(weak or sign.cause, _ATOMIC * in_a_save),
+            tries=[attempt.name],
+            repeat=shlex.join(["trainquake", "run", str(self._write_scenario(attempt, run, cause))]),
+            report=str(run.folder.relative_to(self._folder) / html.FILE),
+        )
+        crashes = (line for crash in run.crashes if not crash.aimed for line in crash.details)
+        files = (each.path for each in run._timeline.records.file_operations)
+        seen = [cause, found.summary, found.line, *crashes, *dict.fromkeys(files)]
+        found.known_defects = known_defects.in_finding("\n".join(seen))
+        return found, True
+
+    def _write_scenario(self, attempt: Try, run: Run, cause: str) -> Path:
+        path = self._folder / "findings" / f"{len(self._found) + 1}-{file_name(cause)[:60]}.toml"
+        path.parent.mkdir(exist_ok=True)
+        data = self._runner.scenario(attempt).given()
+        # As it is stored, with no secret in it.
+        data["job"]["command"] = run._timeline.plan.job.command
+        write_file(path, tomli_w.dumps(data))
+        return path
+
+
+def _gist(summary: str) -> str:
+    """Without its numbers, and the fault that it followed."""
+    return re.sub(r"[\d.]+|[a-z-]+\([^)]*\)", "", summary)
+
+
+def _operation_of(attempt: Try, run: Run) -> FileOperation | None:
+    """The one that the first fault met; or else the last write before that of what the job resumed from."""
+    records, fault = run._timeline.records, attempt.faults[0]
+    fired = min((each.fired.t for each in records.injections.values()), default=0.0)
+    earlier = [each for each in records.file_operations if each.t <= fired and is_of_a_save(each)]
+    if fault.phase == "saving":
+        rank = fault.aim.rank or 0
+        return next(
+            (
+                each
+                for each in reversed(earlier)
+                if (each.global_rank, each.number) == (rank, fault.file_operation)
+            ),
+            None,
+        )
+    damaged = [each.path for each in records.file_operations if each.kind == "corrupt"]
+    names = set(map(name_pattern, damaged)) or {each.name for each in saves_of(records)}
+    writes = [each for each in reversed(earlier) if each.kind in ("write", "rename")]
+    return next(
+        (each for each in writes if name_pattern(each.to or each.path) in names),
+        writes[0] if writes else None,
+    )

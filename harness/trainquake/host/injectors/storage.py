@@ -1,0 +1,185 @@
+"""Faults of the disk. They act only under the checkpoint folder, on what the job itself writes there."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fnmatch
+import math
+import os
+import signal
+import stat
+import threading
+import time
+import zipfile
+from collections.abc import Callable
+from typing import Literal
+
+from trainquake.host.injectors.victims import HostInjection
+from trainquake.host.plugins.injection import Missed
+from trainquake.host.plugins.keys import PositiveSeconds
+from trainquake.host.plugins.registry import DEFAULT_DURATION, fault
+from trainquake.host.protocol.terms import LOADING, SAVING
+from trainquake.host.storage import snapshots
+from trainquake.host.storage.operations import Operation
+from trainquake.host.storage.watcher import StorageWatcher
+from trainquake.host.system.linux import Process
+
+_NEEDS_ROOM = ("create", "write", "finish writing", "mkdir", "symlink", "link")
+#: With no duration, a disk is full for one save, and for no longer than this: a job may try again.
+_ONE_SAVE = 1.0
+
+
+@fault("disk-full", manual=True, needs="storage", duration=0.0)
+def disk_full(injection: HostInjection) -> None:
+    """Writes fail with ENOSPC: those of the next save, or all for `duration`."""
+    _intercept(
+        injection, lambda each: each.kind in _NEEDS_ROOM, "failed with ENOSPC", errno.ENOSPC, _ONE_SAVE
+    )
+
+
+@fault("disk-error", manual=True, needs="storage", duration=0.0)
+def disk_error(injection: HostInjection) -> None:
+    """File operations fail with EIO: the next one, or all for `duration`. At `loading`, reads do."""
+    _intercept(injection, lambda each: True, "failed with EIO", errno.EIO)
+
+
+@fault("disk-slow", manual=True, needs="storage", duration=DEFAULT_DURATION, blocks=False)
+def disk_slow(injection: HostInjection, delay: PositiveSeconds = 0.1) -> None:
+    """For `duration`, each numbered file operation takes `delay` longer."""
+    _intercept(injection, lambda each: each.number > 0, f"was held up for {delay:g} s", delay=delay)
+
+
+def _intercept(
+    injection: HostInjection,
+    applies: Callable[[Operation], bool],
+    what: str,
+    error: int = 0,
+    rest_of_the_save: float = 0.0,
+    delay: float = 0.0,
+) -> None:
+    """The fault lands on the first operation that it applies to, and its duration counts from then."""
+    watcher, request, lock = _watcher(injection), injection.request, threading.Lock()
+    phase, lasts = LOADING if request.phase == LOADING else SAVING, injection.duration or rest_of_the_save
+    hits: list[Operation] = []
+    owners: set[Process] = set()
+    end = math.inf
+
+    def intercept(operation: Operation) -> int:
+        nonlocal end
+        if operation.phase != phase or request.rank not in (None, operation.rank) or not applies(operation):
+            return 0
+        with lock:
+            if not hits:
+                with watcher.lock:
+                    owners.update(watcher.numbering.owners)
+                end = time.monotonic() + lasts
+                injection.landed(f"{operation.kind} of {watcher.name(operation.path)} {what}")
+            elif time.monotonic() > end or not (
+                injection.duration
+                or (operation.owner in owners and operation.sequence.step == hits[0].sequence.step)
+            ):
+                return 0
+            hits.append(operation)
+        injection.closing.wait(delay)
+        return error
+
+    injection.on_time()
+    watcher.interceptors.append(intercept)
+    try:
+        injection.applied()
+        if not injection.wait(math.inf, lambda: hits, poll=0.02):
+            raise Missed(f"the job made no such file operation under {watcher.folder}")
+        injection.sleep_until(end)
+    finally:
+        watcher.interceptors.remove(intercept)
+    if injection.duration:
+        injection.ended(f"file operations that it hit: {len(hits)}")
+
+
+@fault("corrupt-checkpoint", manual=True, needs="storage", blocks=False)
+def corrupt_checkpoint(
+    injection: HostInjection, damage: Literal["flip", "truncate", "delete"] = "flip", file: str = ""
+) -> None:
+    """A file of the newest checkpoint is damaged: the largest, or one whose name matches `file`."""
+    watcher = _watcher(injection)
+    injection.on_time()
+    with watcher.lock:
+        path, status = _newest(watcher, file)
+        if damage == "delete":
+            os.unlink(path)
+            proof = "was deleted"
+        else:
+            proof = (_flip if damage == "flip" else _truncate)(path, status.st_size)
+            # Damage does not make a checkpoint any newer.
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        step = watcher.written.pop(status.st_ino)
+        watcher.report_damage(injection.replica or 0, injection.request.attempt, path, step)
+    injection.landed(f"{watcher.name(path)}, of step {step}, {proof}")
+
+
+def _newest(watcher: StorageWatcher, pattern: str) -> tuple[str, os.stat_result]:
+    under_way = {each.sequence.step for each, _ in watcher.held.values()}
+    files = {
+        status.st_ino: (path, status)
+        for path, status in snapshots.walk(watcher.folder)
+        if status.st_ino in watcher.written and watcher.written[status.st_ino] not in under_way
+        if stat.S_ISREG(status.st_mode) and status.st_size
+        if not pattern or fnmatch.fnmatch(os.path.basename(path), pattern)
+    }
+    if not files:
+        named = f" named {pattern}" * bool(pattern)
+        raise Missed(f"this host had saved no file{named} under {watcher.folder} by then")
+    # A job may write small files of another kind at every step.
+    least = 0 if pattern else max(status.st_size for _, status in files.values()) / 2
+    step = [
+        step for inode, step in watcher.written.items() if inode in files and files[inode][1].st_size >= least
+    ][-1]
+    of_that_step = (each for inode, each in files.items() if watcher.written[inode] == step)
+    return max(of_that_step, key=lambda each: each[1].st_size)
+
+
+def _flip(path: str, size: int) -> str:
+    """Inside a tensor if it can, where no parser will notice."""
+    middle = size // 2
+    with contextlib.suppress(zipfile.BadZipFile, ValueError, OSError), zipfile.ZipFile(path) as archive:
+        members = sorted(archive.infolist(), key=lambda each: each.header_offset)
+        largest = max(members, key=lambda each: ("/data/" in each.filename, each.compress_size))
+        with open(path, "rb") as file:
+            # The lengths of the name and of the padding end its header.
+            lengths = os.pread(file.fileno(), 4, largest.header_offset + 26)
+        start = (
+            largest.header_offset + 30 + sum(int.from_bytes(lengths[at : at + 2], "little") for at in (0, 2))
+        )
+        middle = start + largest.compress_size // 2
+    with open(path, "r+b") as file:
+        before = os.pread(file.fileno(), 8, middle)
+        os.pwrite(file.fileno(), bytes(each ^ 1 for each in before), middle)
+    return f"had a bit flipped in each of {len(before)} bytes, from byte {middle:,}"
+
+
+def _truncate(path: str, size: int) -> str:
+    os.truncate(path, size // 2)
+    return f"was cut from {size:,} bytes to {size // 2:,}"
+
+
+@fault("power-loss", manual=True, needs="storage", fatal=True)
+def power_loss(injection: HostInjection, loses: Literal["all", "data"] = "all") -> None:
+    """Every process of the host is killed, and what was never synced is lost: "all" of it, or only "data"."""
+    watcher = _watcher(injection)
+    assert watcher.durability is not None
+    sent = injection.on_time()
+    with watcher.lock:
+        victims = [each for each in injection.processes() if each.signal(signal.SIGKILL)]
+        if not injection.wait(30, lambda: not any(each.state() for each in victims)):
+            raise Missed("its processes outlived SIGKILL")
+        # A file server has made each name safe before its client hears that it is there.
+        lost = watcher.durability.lose(loses_names=loses == "all" and not watcher.settings.is_shared)
+    shown = ", ".join(lost[:5]) + f" and {len(lost) - 5} more" * (len(lost) > 5)
+    outcome = f"not synced, and so lost: {shown}" if lost else "everything had been synced"
+    injection.landed(f"processes killed: {len(victims)}; {outcome}", at=sent)
+
+
+def _watcher(injection: HostInjection) -> StorageWatcher:
+    assert injection.victim.storage is not None
+    return injection.victim.storage

@@ -1,0 +1,64 @@
+"""What the controller, the agents and the probes say to each other, and the names that they share."""
+
+from __future__ import annotations
+
+import time
+import zlib
+from collections.abc import Mapping
+from typing import Any, Literal
+
+#: A part of the job that has hosts of its own: a replica, by its number, or a service, by its name.
+Component = int | str
+#: An event, or some of its fields. The controller converts it to its class in `history/events.py`.
+Fields = dict[str, Any]
+
+#: The events that a rank sends at every step.
+StepEventType = Literal["step-started", "contribution", "step-ended", "digest", "metrics"]
+EventType = (
+    StepEventType
+    | Literal["spawned", "listening", "exited", "rank-ended", "gap", "warned"]
+    | Literal["fault-landed", "fault-ended", "fault-missed"]
+    | Literal["joined", "ready", "layout", "inputs", "waiting-for-peers", "crashed"]
+    | Literal["sent", "healed", "saved", "began", "resumed", "disk-read", "checkpoint-written"]
+    | Literal["held-out", "stray-update", "file-operation", "save-finished", "received", "stacks"]
+)
+#: Why a fault did not land. After "gone" it is aimed again. "no-traffic" is a network fault that met none.
+MissCode = Literal["gone", "no-traffic", "failed"]
+
+#: What a network fault may need of a host: rules on packets, or else control of its interface.
+PACKET_NEEDS = ("filter", "queue")
+NETWORK_NEEDS = (*PACKET_NEEDS, "link")
+#: The kinds that the network interposer can apply, where the kernel may not.
+INTERPOSED_KINDS = ("partition", "latency", "connection-reset")
+#: What applied a network fault. The last is for a reset where neither of the others can be had.
+Mechanism = Literal["kernel", "interposer", "probe"]
+#: The name that `startup/python_path.c` has on a host, once it is built.
+PATH_LIBRARY = "python-path.so"
+#: The log of a job's own launcher, and the variable that names the socket at which its processes report.
+LAUNCHER_LOG, LAUNCHER_VARIABLE = "launcher.log", "TRAINQUAKE_LAUNCHER"
+#: The agent sets these to a free port.
+PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT", "TRAINQUAKE_PORT")
+
+
+#: The code of a refusal by `trainquake resume`.
+SAVED_OUTSIDE = "saved-outside"
+LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
+
+
+def event(type: EventType, **fields: Any) -> Fields:
+    """An event that happens now, unless `t` is among the fields."""
+    return {"type": type, "t": time.monotonic(), **fields}
+
+
+def is_service(component: Component) -> bool:
+    return isinstance(component, str)
+
+
+def combined(digests: str) -> str:
+    """One digest of eight hex digits for a run of them."""
+    return f"{zlib.crc32(digests.encode()):08x}"
+
+
+def variable_marks(env: Mapping[str, str]) -> dict[str, str]:
+    """A checksum of each variable, by which a probe tells what was changed on the way from its agent."""
+    return {name: f"{zlib.crc32(ascii((name, value)).encode()):x}" for name, value in env.items()}

@@ -1,0 +1,104 @@
+"""Processes and namespaces, through /proc and libc."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import socket
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+NAMESPACES = {"user": 0x10000000, "net": 0x40000000, "uts": 0x04000000}
+_PR_SET_CHILD_SUBREAPER = 36
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Process(NamedTuple):
+    """A pid with its start time, so that a signal never reaches a later owner of the pid."""
+
+    pid: int
+    born: bytes
+
+    @classmethod
+    def of(cls, pid: int) -> Process:
+        fields = _stat(pid)
+        return cls(pid, fields[19] if fields else b"")
+
+    def state(self) -> str:
+        """The kernel's letter for it, or "" once it is dead."""
+        fields = _stat(self.pid)
+        return fields[0].decode() if fields and fields[19] == self.born and fields[0] not in b"ZX" else ""
+
+    def signal(self, number: int) -> bool:
+        if not self.state():
+            return False
+        try:
+            os.kill(self.pid, number)
+        except ProcessLookupError:
+            return False
+        return True
+
+
+def peer_of(sock: socket.socket) -> Process:
+    """The process at the other end of a Unix socket."""
+    return Process.of(struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+
+
+def user_of(sock: socket.socket) -> int:
+    """Whose that process is."""
+    return int(struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1])
+
+
+def _stat(pid: int) -> list[bytes]:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            return file.read(2048).rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def descendants(roots: Iterable[int]) -> list[Process]:
+    children: dict[int, list[Process]] = {}
+    for name in os.listdir("/proc"):
+        if name.isdigit() and (fields := _stat(int(name))):
+            children.setdefault(int(fields[1]), []).append(Process(int(name), fields[19]))
+    found = [child for root in roots for child in children.pop(root, [])]
+    for process in found:
+        found.extend(children.pop(process.pid, []))
+    return found
+
+
+def adopt_orphans() -> None:
+    """Descendants that daemonise are reparented to this process, so none can slip away."""
+    _check(_libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+
+
+def end_descendants() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                for process in descendants([os.getpid()]):
+                    process.signal(9)
+                os.wait()
+
+
+def unshare(*kinds: str) -> None:
+    _check(_libc.unshare(sum(NAMESPACES[kind] for kind in kinds)))
+
+
+def enter(kind: str, descriptor: int) -> None:
+    """Join a namespace, unless this thread is in it already."""
+    if os.fstat(descriptor).st_ino != os.stat(f"/proc/thread-self/ns/{kind}").st_ino:
+        _check(_libc.setns(descriptor, NAMESPACES[kind]))
+
+
+def open_namespace(kind: str) -> int:
+    return os.open(f"/proc/thread-self/ns/{kind}", os.O_RDONLY)
+
+
+def _check(status: int) -> None:
+    if status != 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))

@@ -1,0 +1,1 @@
+"""The built-in trainers. Their options are in `scenario/workloads/`."""

@@ -1,1 +1,0 @@
-"""Reports: terminal, HTML and JUnit. They read a timeline and a result, and nothing else."""

@@ -1,0 +1,1 @@
+"""Reports: terminal, HTML, JUnit, Markdown, traces and trends. They read a timeline and a result only."""

@@ -1,0 +1,17 @@
+"""Writes a run's result and all its reports."""
+
+from pathlib import Path
+
+from trainquake.checks.result import Result
+from trainquake.history import store
+from trainquake.history.timeline import Timeline, without_collections
+from trainquake.report import html, junit, markdown, trace
+
+
+def write_reports(folder: Path, run: Timeline, result: Result) -> None:
+    with without_collections():
+        store.write_json(folder / store.RESULT, result)
+        store.write_file(folder / junit.FILE, junit.for_run(result))
+        store.write_file(folder / markdown.FILE, markdown.for_run(result))
+        store.write_file(folder / trace.FILE, trace.for_run(run))
+        store.write_file(folder / html.FILE, html.run_page(run, result))

@@ -1,0 +1,90 @@
+"""Markdown, for a CI job's summary. A job's own text stays text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from trainquake.checks.result import Result, by_cause
+from trainquake.report.invocation import TestRecord, verdict_of
+from trainquake.report.text import describe_metric, printable
+from trainquake.words import counted, seconds
+
+FILE = "summary.md"
+#: GitHub takes a summary of at most 1 MiB.
+_MOST_ROWS, _LONGEST = 300, 600
+
+
+def plain(text: str) -> str:
+    """On one line, and with no character that Markdown, a table, HTML or a mention would act on."""
+    line = " ".join(printable(text).split())
+    line = line if len(line) <= _LONGEST else line[:_LONGEST] + "..."
+    return re.sub(r"[\\`*_\[\]<>&|~#!@$]|(?<=\w):(?=//)|(?<=www)\.", lambda mark: f"&#{ord(mark[0])};", line)
+
+
+def block(text: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [head, ["---"] * len(head), *([plain(cell) for cell in row] for row in rows[:_MOST_ROWS])]
+    more = f"\n\nAnd {len(rows) - _MOST_ROWS:,} more." * (len(rows) > _MOST_ROWS)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + more
+
+
+def _diagnosis(result: Result) -> list[str]:
+    return [block("\n".join(result.diagnosis))] if result.diagnosis else []
+
+
+def for_run(result: Result) -> str:
+    metrics = [(name, describe_metric(each)) for name, each in result.metrics.items()]
+    parts = [
+        f"## {result.verdict.upper()}: {plain(result.name)}",
+        f"Result: {plain(result.summary)}",
+        *([f"It ran {plain(result.ran_on)}."] if result.ran_on else []),
+        *_diagnosis(result),
+        _table(
+            ("Check", "Verdict", "Why"),
+            [
+                (", ".join(each.name for each in group), group[0].verdict, group[0].summary)
+                for group in by_cause(result.checks)
+            ],
+        ),
+        *([_table(("Metric", "Values"), metrics)] if metrics else []),
+        *([f"Plug-ins: {plain(', '.join(result.plugins))}"] if result.plugins else []),
+        *([block(result.repeat, "sh")] if result.repeat else []),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def for_invocation(tests: Sequence[TestRecord], interrupted: bool) -> str:
+    red = [test for test in tests if test.outcome == "failed"]
+    counts = (
+        f"{len(red)} of {counted(len(tests), 'test')} failed" + ", and pytest was stopped early" * interrupted
+    )
+    parts = [f"## {verdict_of(tests, interrupted).upper()}: {counts}"]
+    for test in red[:20]:
+        bad = [run.result for run in test.runs if run.result.verdict != "pass"]
+        parts += [
+            f"### {plain(test.name)}",
+            f"Cause: {plain(bad[0].summary if bad else test.message[-_LONGEST:])}",
+        ]
+        parts += _diagnosis(bad[0]) if bad else []
+        parts += [block(run.result.repeat, "sh") for run in test.runs[:1] if run.result.repeat]
+    rows = []
+    for test in sorted(tests, key=lambda test: (test.outcome != "failed", test.name)):
+        faults = [fault for run in test.runs for fault in run.result.faults]
+        times = [
+            fault.recovery.seconds
+            for fault in faults
+            if fault.recovery and fault.recovery.seconds is not None
+        ]
+        goodput = ", ".join(f"{run.result.goodput.share:.0%}" for run in test.runs)
+        rows.append(
+            (test.name, test.outcome, str(len(faults)), seconds(max(times)) if times else "", goodput)
+        )
+    return (
+        "\n\n".join([*parts, _table(("Test", "Outcome", "Faults", "Slowest recovery", "Goodput"), rows)])
+        + "\n"
+    )

@@ -1,0 +1,154 @@
+"""Plans and results as text."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from trainquake.checks.result import Result, by_cause
+from trainquake.history.goodput import CAUSES, label_of
+from trainquake.report.text import describe_metric, printable
+from trainquake.report.trends import Comparison
+from trainquake.scenario.plan import Plan
+from trainquake.words import counted, seconds
+
+_COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "skipped": "dim"}
+
+
+def console(stderr: bool = False) -> Console:
+    # Users' text is never markup, and a log gets whole lines.
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def print_result(out: Console, result: Result, report: Path | None) -> None:
+    width = max(17, *(len(check.name) for check in result.checks))
+    for check, *alike in by_cause(result.checks):
+        verdict = (f"{check.verdict:<13}", _COLOURS[check.verdict])
+        out.print(Text.assemble("  ", verdict, f"{check.name:<{width}}  ", printable(check.summary)))
+        if alike:
+            out.print(f"{'':<15}and for the same reason: {', '.join(each.name for each in alike)}")
+    if result.steps:
+        out.print(
+            f"  goodput {result.goodput.share:.1%};"
+            f" training efficiency {result.goodput.training_efficiency:.1%}"
+        )
+    for name, metric in result.metrics.items():
+        out.print(printable(f"  {name}: {describe_metric(metric)}"))
+    if result.plugins:
+        out.print(printable(f"  plug-ins: {', '.join(result.plugins)}"))
+    if result.device not in ("", "cpu"):
+        out.print(printable(f"  {result.ran_on}"))
+    # The stacks say more than the log of a rank that may only be waiting.
+    for line in [] if result.hangs and result.steps else result.log_tail:
+        out.print(printable(f"  {line}"))
+    for warning in result.warnings:
+        out.print(printable(f"warning: {warning}"), style="yellow")
+    if result.time_scale != 1:
+        out.print(f"time scale {result.time_scale:g}: the schedule and the job's duration were divided by it")
+    headline = (result.verdict.upper(), f"bold {_COLOURS[result.verdict]}")
+    out.print(Text.assemble(headline, printable(f" {result.name}: {result.summary}")))
+    for line in result.diagnosis:
+        out.print(printable(line))
+    if report is not None:
+        out.print(printable(f"report: {report}"))
+    if result.verdict != "pass" and result.repeat:
+        out.print(printable(f"repeat: {result.repeat}"))
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(len(printable(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    for first, *rest in rows:
+        cells = [
+            first.ljust(widths[0]),
+            *(cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)),
+        ]
+        print(printable("  " + "  ".join(cells).rstrip()))
+
+
+def print_goodput(results: Sequence[Result]) -> None:
+    """A column for each run."""
+    columns = [
+        [
+            "",
+            "verdict",
+            "goodput",
+            "step efficiency",
+            "participation",
+            "training efficiency",
+            "productive",
+            *map(label_of, CAUSES),
+            "wall clock",
+        ]
+    ]
+    for result in results:
+        good = result.goodput
+        shares = (good.share, good.step_efficiency, good.participation, good.training_efficiency)
+        times = (good.productive, *good.lost.values(), result.seconds)
+        columns.append(
+            [
+                result.orchestrator,
+                result.verdict,
+                *(f"{each:.1%}" for each in shares),
+                *(f"{each:,.2f} s" for each in times),
+            ]
+        )
+    print_table(list(zip(*columns, strict=True)))
+
+
+def print_comparison(comparison: Comparison) -> None:
+    for name, results in comparison.rivals.items():
+        print(printable(name))
+        print_goodput(results)
+    for series in comparison.series:
+        print(printable(series.name))
+        rows = [["started", "verdict", *(trend.measure.name for trend in series.trends), "changed"]]
+        for night, result in enumerate(series.results):
+            shown = (
+                "" if (value := each.values[night]) is None else each.measure.show(value)
+                for each in series.trends
+            )
+            rows.append([result.started, result.verdict, *shown, ", ".join(series.changes[night])])
+        print_table(rows)
+    for line in comparison.regressions:
+        print(printable(f"regression: {line}"))
+
+
+def print_plan(plan: Plan) -> None:
+    job, expect, cap = plan.job, plan.expect, plan.schedule.max_down
+    what = shlex.join(job.command) if job.command else f"{job.workload}, {job.sync}"
+    every = f" every {job.sync_every}" if job.sync not in (None, "ddp") else ""
+    ranks = f" of {counted(job.ranks_per_replica, 'rank')}" if job.ranks_per_replica else ""
+    lengths = [counted(job.steps, "step")] if job.steps else []
+    lengths += [seconds(job.duration)] if job.duration else []
+    timeouts = ", ".join(f"{name} {seconds(value)}" for name, value in job.timeouts if value is not None)
+    lines = [
+        f"{plan.name}: seed {plan.seed}"
+        + (f", time scale {plan.time_scale:g}" if plan.time_scale != 1 else ""),
+        f"  job       {what}{every}; {counted(job.replicas, 'replica')}{ranks}, at least {job.min_replicas}",
+        f"  length    {' or '.join(lengths) or 'until the job ends'}; orchestrator {job.orchestrator}",
+        f"  timeouts  {timeouts}",
+        f"  expect    stalls up to {seconds(expect.max_stall)}, recovery in {seconds(expect.max_recovery)}",
+        f"  faults    {len(plan.occurrences):,}" + (f", with at most {cap} down at once" if cap else ""),
+    ]
+    for index, occurrence in enumerate(plan.occurrences):
+        fault = plan.fault_of(index)
+        when = f"step {fault.at_step}" if occurrence.at is None else seconds(occurrence.at)
+        when += f", {fault.when}" if fault.when else ""
+        lasts = (
+            ""
+            if not fault.lasts
+            else " for ever"
+            if fault.lasts == float("inf")
+            else f" for {seconds(fault.lasts)}"
+        )
+        first = f", replica {occurrence.preference(job.replicas)[0]} if healthy" * (
+            fault.aim.selector == "random"
+        )
+        lines.append(f"  {when:>16}  {fault.label()}{lasts}{first}")
+    lines += [f"  check     {each.name}, from {each.file}" for each in plan.plugins.checks]
+    lines += [f"  {note}" for note in plan.notes]
+    print(printable("\n".join(lines)))

@@ -1,0 +1,77 @@
+"""What `[job.options]` takes for titan."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from trainquake.errors import BadInput
+from trainquake.scenario.backend_configs import Name, Words
+from trainquake.scenario.base import Model
+from trainquake.scenario.models import Job
+from trainquake.scenario.values import Count, ProcessGroup, Whole, one_of
+
+#: Each is named after the defect that it goes around. See `workarounds.py`.
+WORKAROUNDS = (
+    "titan-stale-lr",
+    "titan-no-heal-state",
+    "titan-fused-qkv",
+    "titan-donor-race",
+    "titan-spmd-types",
+    "titan-init-sync",
+    "titan-heal-locks",
+    "titan-late-compile",
+    "titan-data-position",
+    "lighthouse-restart",
+    "rccl-watchdog",
+)
+_OF_OUR_CONFIG = ("size", "tokenizer", "data", "layers", "batch", "context", "lr", "warmup")
+
+
+class TitanOptions(Model):
+    size: Annotated[str, one_of(("debug", "8b"), "size")] = "debug"
+    #: Paths on the hosts. The debug size makes its own if these are not given.
+    tokenizer: Name | None = None
+    data: Name | None = None
+    #: Only that many of the size's layers.
+    layers: Count | None = None
+    batch: Count | None = None
+    context: Count | None = None
+    lr: Annotated[float, Field(gt=0)] | None = None
+    warmup: Count | None = None
+    fragments: Count = 1
+    fragment_sync_delay: Annotated[Whole, Field(ge=0)] = 0
+    #: Your own config, as TorchTitan's --module and --config name it.
+    module: Name | None = None
+    config: Name | None = None
+    flags: Words = Field(default_factory=list)
+    process_group: ProcessGroup | None = None
+    without: Annotated[list[Annotated[str, one_of(WORKAROUNDS, "workaround")]], Field(default_factory=list)]
+
+
+def resolve(job: Job, folder: Path) -> dict[str, Any]:
+    try:
+        options = TitanOptions(**job.options)
+        _check(options, job)
+    except BadInput as error:
+        raise BadInput(problems=[(f"options.{key}", text) for key, text in error.problems]) from None
+    return options.model_dump()
+
+
+def _check(options: TitanOptions, job: Job) -> None:
+    if bool(options.module) != bool(options.config):
+        raise BadInput("is missing; module and config go together", "config" if options.module else "module")
+    for key in _OF_OUR_CONFIG if options.module else ():
+        if key in options.model_fields_set:
+            raise BadInput("is for the built-in config; set it in your own, or in flags", key)
+    if options.size == "8b" and not options.tokenizer:
+        raise BadInput(
+            "is missing; give the folder on the hosts that has Llama 3's tokenizer.json", "tokenizer"
+        )
+    if job.sync != "diloco" and (options.fragments > 1 or options.fragment_sync_delay):
+        key = "fragments" if options.fragments > 1 else "fragment_sync_delay"
+        raise BadInput('is for streaming DiLoCo; set job.sync = "diloco"', key)
+    if (job.sync_every or 1) % options.fragments:
+        raise BadInput(f"must divide job.sync_every, which is {job.sync_every}", "fragments")

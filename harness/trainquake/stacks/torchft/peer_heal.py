@@ -1,0 +1,185 @@
+"""A replica that fell behind took its state from a live peer, and took all of it."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from trainquake.checks.finding import Finding, Problem, finding, first_of
+from trainquake.checks.states import differences, few, learning_rate_pair, owners
+from trainquake.checks.transfers import transfer_of
+from trainquake.history.events import LearningRates, StepEnded
+from trainquake.history.model import Rank, Round
+from trainquake.history.timeline import Timeline
+from trainquake.host.plugins import check
+from trainquake.host.protocol import is_service
+from trainquake.words import counted
+
+#: The steps after a heal over which the healer's learning rate must follow its donor's.
+FOLLOWED_STEPS = 2
+
+
+@dataclass
+class _Notes:
+    problems: list[Problem] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    heals: list[str] = field(default_factory=list)
+    #: Heals that were right as far as they could be followed.
+    cut_short: list[str] = field(default_factory=list)
+    #: Labels of parts, in order.
+    compared: dict[str, None] = field(default_factory=dict)
+    not_sent: dict[str, None] = field(default_factory=dict)
+    unmatched: dict[str, None] = field(default_factory=dict)
+
+
+@check("peer-heal", order=7, diagnosis_order=4, stack="torchft")
+def peer_heal(run: Timeline) -> Finding:
+    if run.plan.job.restart_policy.restarts_whole_job:
+        return finding("skipped", "under checkpoint-restart state comes from disk by design")
+    notes = _Notes()
+    for rank in run.records.ranks:
+        _unhealed_commits(run, rank, notes)
+    for round_ in run.lineage.heals:
+        _inspect_heal(run, round_, notes)
+    for recovery in run.recoveries:
+        injection = recovery.injection
+        if recovery.status in ("never", "undecided") and not is_service(injection.component):
+            rounds = (
+                round_ for rank in run.records.first_ranks[injection.component] for round_ in rank.rounds
+            )
+            if not any(round_.healed and round_.healed.t > injection.start for round_ in rounds):
+                notes.doubts.append(
+                    f"replica {injection.component} had not healed from {injection.label} when the job ended"
+                )
+    # A fault may cut one heal short. Some heal must have been followed to its end.
+    notes.doubts += [] if notes.heals else notes.cut_short
+    notes.heals += notes.cut_short
+    problems = [each.text for each in notes.problems]
+    evidence = list(dict.fromkeys(problems + notes.doubts + notes.heals))
+    if notes.problems:
+        return finding(
+            "fail", first_of(problems), evidence, cause=notes.problems[0].cause, heals=len(notes.heals)
+        )
+    if notes.doubts:
+        return finding("inconclusive", first_of(notes.doubts), evidence, heals=len(notes.heals))
+    if not notes.heals:
+        return finding("skipped", "no replica fell behind and came back")
+    summary = f"{counted(len(notes.heals), 'heal')} from a live peer, equal to what the donor sent"
+    coverage = {
+        "compared": notes.compared,
+        "not sent, or sent in a form that was not recognised": notes.not_sent,
+        "sent, but not found in the trainer, so not compared": [f"`{key}`" for key in notes.unmatched],
+    }
+    evidence[:0] = [f"{what}: {', '.join(labels)}" for what, labels in coverage.items() if labels]
+    if notes.compared:
+        summary += f" in {owners(notes.compared)}"
+    if notes.unmatched:
+        summary += f"; could not compare {few([f'`{key}`' for key in notes.unmatched])}"
+    return finding("pass", summary, evidence, heals=len(notes.heals))
+
+
+def _unhealed_commits(run: Timeline, rank: Rank, notes: _Notes) -> None:
+    first = next((each for each in rank.rounds if each.commit and each.committed), None)
+    unhealed = next(
+        (each for each in rank.behind if each.commit and each.committed and not each.healed), None
+    )
+    if first and first is not unhealed and (commit := first.commit) and rank in commit.fresh:
+        # Only a step that its whole quorum committed is sure to have had a holder.
+        earlier = itertools.takewhile(lambda each: each.t < rank.joined.t, run.lineage.commits)
+        held = max((each.step for each in earlier if len(each.committers) == len(each.members)), default=0)
+        if held >= commit.step:
+            notes.problems.append(
+                Problem(
+                    "no heal",
+                    f"{rank.label} restarted from step {commit.step - 1}, and not from a peer's step {held}",
+                )
+            )
+    if unhealed:
+        behind = f"step {unhealed.started.step} while a peer held step {unhealed.started.max_step}"
+        notes.problems.append(Problem("no heal", f"{rank.label} went on from {behind}, without healing"))
+
+
+def _inspect_heal(run: Timeline, round_: Round, notes: _Notes) -> None:
+    assert round_.healed is not None
+    donor = run.lineage.peer_round(round_)
+    heal = f"{round_.rank.label} healed to step {round_.started.max_step}"
+    if donor is None or donor.sent is None:
+        notes.doubts.append(f"{heal}, but its donor did not report what it sent")
+        return
+    heal += f" from replica {donor.rank.replica}"
+    transfer = transfer_of(run, round_)
+    wrong = transfer.describe() if transfer else ""
+    if transfer:
+        notes.compared |= transfer.compared
+        notes.not_sent |= transfer.not_sent
+        notes.unmatched |= dict.fromkeys(transfer.unmatched)
+    if round_.healed.state is None or donor.sent.state is None:
+        notes.doubts.append(f"{heal}, but there is no torch.optim.Optimizer to read the state from")
+    elif differing := differences(round_.healed.state, donor.sent.state):
+        notes.problems.append(
+            Problem(
+                "learning rate" * (round_.healed.state.learning_rates != donor.sent.state.learning_rates),
+                f"{heal}, but differs from what was sent in {differing}" + (wrong and f": {wrong}"),
+            )
+        )
+    elif transfer and transfer.not_loaded:
+        notes.problems.append(Problem("", f"{heal}, but {wrong}"))
+    else:
+        _follow_learning_rate(run, round_, donor, heal, notes)
+
+
+def _follow_learning_rate(run: Timeline, round_: Round, donor: Round, heal: str, notes: _Notes) -> None:
+    followed = 0
+    for reference in _references(run, round_, donor):
+        shared = 0
+        for mine, theirs in _in_lockstep(round_, reference):
+            if mine.learning_rates != theirs:
+                pair = learning_rate_pair(mine.learning_rates, theirs)
+                notes.problems.append(
+                    Problem(
+                        "learning rate",
+                        f"{heal}, but at step {mine.step} its learning rate left the donor's"
+                        f" ({pair}): is the scheduler in the state dict?",
+                    )
+                )
+                return
+            if (shared := shared + mine.committed) > FOLLOWED_STEPS:
+                notes.heals.append(
+                    f"{heal}; its learning rate followed the donor's for {FOLLOWED_STEPS} more steps"
+                )
+                return
+        followed = max(followed, shared - 1)
+    notes.cut_short.append(
+        f"{heal}, but its learning rate could be followed for only {counted(followed, 'step')}"
+    )
+
+
+def _references(run: Timeline, round_: Round, donor: Round) -> Iterator[Round]:
+    """The donor. If it is lost, a replica that had the donor's learning rate does as well."""
+    assert donor.sent is not None and donor.sent.state is not None
+    yield donor
+    for peer in run.lineage.rounds[round_.key]:
+        stands_in = peer.rank.joined.rank == round_.rank.joined.rank and not peer.started.peer
+        if (
+            stands_in
+            and peer is not donor
+            and peer.ended
+            and peer.ended.learning_rates == donor.sent.state.learning_rates
+        ):
+            yield peer
+
+
+def _in_lockstep(round_: Round, reference: Round) -> Iterator[tuple[StepEnded, LearningRates]]:
+    """The end of each of its steps, with the reference's learning rates, for as long as both keep step."""
+    for mine, theirs in zip(_from(round_), _from(reference), strict=False):
+        if mine.key != theirs.key or not (mine.ended and theirs.ended) or mine.committed != theirs.committed:
+            return
+        yield mine.ended, theirs.ended.learning_rates
+
+
+def _from(round_: Round) -> Iterator[Round]:
+    rounds = round_.rank.rounds
+    start = bisect.bisect_left(rounds, round_.started.t, key=lambda each: each.started.t)
+    return (rounds[index] for index in range(start, len(rounds)))

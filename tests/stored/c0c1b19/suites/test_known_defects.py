@@ -1,0 +1,57 @@
+"""Each known defect of the stack, as a strict expected failure: when upstream fixes one, its test turns red.
+
+docs/known-defects.md describes them. A run that fails in any other way than the one named fails its test.
+"""
+
+import re
+
+import pytest
+
+
+class KnownDefect(Exception):
+    pass
+
+
+#: The check that shows each, with its verdict and its cause, and how many runs a race is given to show.
+DEFECTS = {
+    "ddp-survivor-crash": ("blast-radius", "fail", r"torchft/ddp\.py", 1),
+    "forked-lineage": ("quorum-continuity", "fail", "forked", 1),
+    "peer-partition-livelock": ("quorum-continuity", "fail", "livelock", 1),
+    "lighthouse-restart": ("blast-radius", "fail", r"TimeoutError in torchft/manager\.py", 1),
+    "silent-lighthouse": ("blast-radius", "fail", r"host-loss\(lighthouse\): TimeoutError", 1),
+    "stale-quorum": ("quorum-continuity", "fail", "began again at step 0", 3),
+    "unsaved-scheduler": ("replica-agreement", "fail", "learning rate", 1),
+    "first-step-scale": ("exact-replay", "fail", "at step 1 ", 1),
+    "streaming-unrepeatable": ("exact-replay", "fail", "at step [12] ", 3),
+    "split-donors": ("exact-replay", "fail", "at step 4 ", 1),
+    "titan-stale-lr": ("replica-agreement", "fail", "learning rate", 1),
+    "titan-no-heal-state": ("quorum-continuity", "inconclusive", "no step was committed", 1),
+    "titan-fused-qkv": ("quorum-continuity", "inconclusive", "no step was committed", 1),
+    "titan-donor-race": ("blast-radius", "fail|inconclusive", "DTensor|not allocated yet", 10),
+}
+
+#: Where nothing was committed, the cause shows only in the logs.
+LOGGED = {
+    "titan-no-heal-state": "user state_dict is not initialized",
+    "titan-fused-qkv": "Timed out waiting for [rw]lock|timed out",
+}
+
+
+@pytest.mark.xfail(strict=True, raises=KnownDefect, reason="a known defect")
+@pytest.mark.parametrize("name", DEFECTS)
+def test_known_defect(chaos, name):
+    check, verdict, cause, tries = DEFECTS[name]
+    if (
+        chaos.profile.backend != "local"
+        or chaos.profile.device != "cpu"
+        or chaos.profile.job.workload == "titan"
+    ):
+        pytest.skip("these scenarios are timed for the laptop profile")
+    for number in range(1, tries + 1):
+        run = chaos.run(f"defect-{name}")
+        if run.verdict != "pass":
+            found = run.checks[check].verdict
+            assert re.fullmatch(verdict, found), run.summary
+            (run.assert_fails if found == "fail" else run.assert_inconclusive)(check, match=cause)
+            assert any(re.search(LOGGED.get(name, ""), log.read_text()) for log in run.folder.glob("logs/*"))
+            raise KnownDefect(f"seen in run {number} of at most {tries}: {run.checks[check].summary}")

@@ -1,0 +1,57 @@
+"""The job goes on through a cut, a bad link or a lost host, and the victim comes back."""
+
+import pytest
+
+from trainquake import ConnectionReset, HostLoss, Job, LinkDown, Partition
+
+
+def three_replicas(sync="ddp"):
+    return Job(replicas=3, min_replicas=2, sync=sync)
+
+
+@pytest.mark.parametrize(
+    ("sync", "kind", "keys"),
+    [
+        ("ddp", Partition, {}),
+        ("diloco", Partition, {}),
+        ("ddp", Partition, {"cut_from": "lighthouse"}),
+        ("ddp", Partition, {"direction": "outbound"}),
+        ("ddp", LinkDown, {}),
+    ],
+    ids=["ddp-all", "diloco-all", "ddp-lighthouse", "ddp-one-way", "ddp-link-down"],
+)
+def test_a_replica_that_is_cut_off_comes_back(chaos, past_join, sync, kind, keys):
+    run = chaos.run(three_replicas(sync), kind(target="replica:2", at_step=6, duration=past_join, **keys))
+    run.assert_quorum_continuity()
+    run.assert_recovery_time()
+
+
+def test_a_flapping_link(chaos, past_heartbeat):
+    flapping = Partition(target="replica:0", at_step=6, flap=past_heartbeat, duration=3 * past_heartbeat)
+    chaos.run(three_replicas(), flapping).assert_recovery_time()
+
+
+def test_a_short_cut_between_two_groups(chaos, past_heartbeat):
+    """A long one is torchft's livelock: see test_known_defects.py."""
+    cut = Partition(target="replica:0,1", cut_from="replica:2,3", at_step=6, duration=past_heartbeat)
+    chaos.run(Job(replicas=4, min_replicas=3, sync="ddp"), cut).assert_recovery_time()
+
+
+@pytest.mark.parametrize("sync", ["ddp", "diloco"])
+def test_reset_connections(chaos, sync):
+    run = chaos.run(three_replicas(sync), ConnectionReset(target="replica:0", at_step=6))
+    run.assert_recovery_time()
+    run.assert_loss_parity()
+
+
+def test_a_bad_network_only_slows_the_job(chaos):
+    run = chaos.run("bad-network")
+    run.assert_quorum_continuity()
+    run.assert_loss_parity()
+
+
+@pytest.mark.parametrize(("sync", "target"), [("ddp", "replica:0"), ("diloco", "replica:2")])
+def test_a_lost_host_is_replaced(chaos, sync, target):
+    run = chaos.run(three_replicas(sync), HostLoss(target=target, at_step=6))
+    run.assert_recovery_time()
+    run.assert_peer_heal()

@@ -1,0 +1,66 @@
+"""The examples for other frameworks show the known defects, and their workarounds pass.
+
+`make test-frameworks` installs those frameworks, and names their folder in a variable.
+"""
+
+import json
+import os
+import tempfile
+
+import pytest
+
+from support import ROOT, cli
+
+FRAMEWORKS = os.environ.get("TRAINQUAKE_TEST_FRAMEWORKS")
+EXAMPLES = ROOT / "examples/resume"
+pytestmark = [pytest.mark.soak, pytest.mark.skipif(not FRAMEWORKS, reason="run: make test-frameworks")]
+
+
+def causes(tmp_path, *command, **variables):
+    """Of the failures that `trainquake resume` finds."""
+    out = tmp_path / "out"
+    done = cli("resume", "--out", out, "--", *command, cwd=EXAMPLES, env=os.environ | variables, timeout=3000)
+    assert done.returncode in (0, 1), done.stdout + done.stderr
+    findings = json.loads((out / "result.json").read_text())["findings"]
+    return [each["cause"] for each in findings if each["severity"] == "fail"]
+
+
+def example(tmp_path, name, *flags, **variables):
+    return causes(
+        tmp_path, "python", f"{name}_job.py", "--out={run_dir}/ck", *flags, PYTHONPATH=FRAMEWORKS, **variables
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("trainer", ["cannot start again"]),
+        ("lightning", ["data position"]),
+        ("accelerate", ["cannot start again", "this checkpoint lacks it"]),
+    ],
+)
+def test_the_known_defects_are_there(tmp_path, name, expected):
+    found = example(tmp_path, name)
+    assert len(found) == len(expected) and all(
+        part in each for part, each in zip(expected, found, strict=True)
+    )
+
+
+@pytest.mark.parametrize("name", ["trainer", "lightning", "accelerate"])
+def test_the_workarounds_pass(tmp_path, name):
+    assert example(tmp_path, name, "--workaround") == []
+
+
+def test_lightning_s_save_is_not_atomic_across_file_systems(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+        assert "cannot start again" in example(tmp_path, "lightning", "--workaround", TMPDIR=elsewhere)
+
+
+def test_trainer_resumes_without_one_rank_s_random_state(tmp_path):
+    env = os.environ | {"PYTHONPATH": FRAMEWORKS}
+    done = cli("run", EXAMPLES / "trainer-random-state.toml", "--out", tmp_path / "out", env=env, timeout=900)
+    assert done.returncode == 1 and "rank 1 resumed from step 16, but `torch.random`" in done.stdout
+
+
+def test_torchtitan_resumes_exactly(tmp_path):
+    assert causes(tmp_path, "torchrun", "--nproc-per-node=2", "titan_job.py", "--out={run_dir}") == []
