@@ -97,5 +97,9 @@ def test_a_large_model_is_sampled_by_default_and_its_last_step_is_not_left_out(q
     run = quake(workload="tiny-llama", replicas=2, options=options, env={}, timeouts=timeouts, **length)
     run.assert_passed()
     assert "that were sampled" in run.checks["replica-agreement"].summary
-    for rank in run._timeline.records.ranks:
-        assert [each.digest for each in rank.rounds if each.digest][-1].state is not None
+    ranks = run._timeline.records.ranks
+    compared = set.intersection(
+        *({r.step for r in rank.rounds if r.digest and r.digest.state} for rank in ranks)
+    )
+    left_out = [r.step for rank in ranks for r in rank.rounds if r.digest and r.digest.sampled_out]
+    assert max(compared) > max(left_out)

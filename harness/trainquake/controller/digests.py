@@ -11,6 +11,9 @@ from trainquake.history.records import Records
 from trainquake.host.protocol.messages import Itemize, Message, StopSampling
 from trainquake.scenario.models import Job
 
+#: A rank whose digest is this many steps late is not keeping up, and the run does not wait for it.
+_STEPS_TO_REPORT = 3
+
 
 def sample_until(job: Job) -> float:
     """The step up to which a probe may sample slow digests. Never if nobody knows which step is the last."""
@@ -26,21 +29,25 @@ class DigestRequests:
         #: By rank number, the latest digest and its step.
         self._latest: dict[int, tuple[int, Digest]] = {}
         self._asked: set[tuple[int, int]] = set()
-        #: The ranks that left out their last digest.
-        self._sampled_out: set[tuple[int, int]] = set()
+        #: By replica and rank, the step of its last digest, and of the last that it was free to leave out.
+        self._reported: dict[tuple[int, int], int] = {}
+        self._sampled: dict[tuple[int, int], int] = {}
         self._stopped = False
 
     def stop_sampling(self) -> None:
-        """The job's time is up, and its last step needs a digest."""
-        self._stopped = bool(sample_until(self._records.plan.job))
+        """The job has run its length, and its last step needs a digest."""
+        self._stopped = True
         self._tell_probes(StopSampling())
 
     @property
     def is_owed(self) -> bool:
-        current = self._records.current
-        return self._stopped and any(
-            (own := current(replica).ranks.get(rank)) and own.running and own.step >= self._latest_step
-            for replica, rank in self._sampled_out
+        """Whether a rank has yet to report the first step that no probe was free to leave out."""
+        if not (self._stopped and self._sampled):
+            return False
+        wanted, current = max(self._sampled.values()) + 1, self._records.current
+        return self._latest_step <= wanted + _STEPS_TO_REPORT and any(
+            step < wanted and (own := current(replica).ranks.get(rank)) and own.running
+            for (replica, rank), step in self._reported.items()
         )
 
     @property
@@ -50,17 +57,25 @@ class DigestRequests:
         )
 
     def observe(self, event: Event) -> None:
-        """When a part first differs between two replicas, ask for a digest of each of its tensors."""
         if not isinstance(event, Digest):
             return
-        (self._sampled_out.add if event.sampled_out else self._sampled_out.discard)(
-            (event.replica, event.rank)
-        )
         rank = self._records.attempt(event.replica, event.attempt).ranks.get(event.rank)
-        layout = None if event.layout is None else self._records.layouts.get(event.layout)
-        if layout is None or rank is None or not rank.rounds:
+        if rank is None or not rank.rounds:
             return
         step = event.step or rank.rounds[-1].step
+        self._reported[event.replica, event.rank] = step
+        if event.sampling:
+            self._sampled[event.replica, event.rank] = step
+            if self._stopped:
+                # A rank that has started since then has not been told.
+                self._tell_probes(StopSampling())
+        self._itemize_what_differs(event, step)
+
+    def _itemize_what_differs(self, event: Digest, step: int) -> None:
+        """When a part first differs between two replicas, ask for a digest of each of its tensors."""
+        layout = None if event.layout is None else self._records.layouts.get(event.layout)
+        if layout is None:
+            return
         other_step, other = self._latest.get(event.rank, (0, event))
         self._latest[event.rank] = step, event
         if step != other_step or other.layout != event.layout or other.parts == event.parts:

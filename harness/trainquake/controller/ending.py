@@ -150,8 +150,7 @@ class Endings:
         by_time = job.duration is not None and elapsed >= job.duration
         if self._last_step is None and (by_time or (job.steps is not None and state.step >= job.steps)):
             self._last_step = state.step
-            if job.steps is None or state.step < job.steps:
-                self._digests.stop_sampling()
+            self._digests.stop_sampling()
             self._scheduler.wind_down(min(elapsed, job.duration or elapsed))
         if self._last_step is None or any(state.awaited()) or not state.settled:
             return None

@@ -489,6 +489,8 @@ class Digest(RankEvent):
     items: str = ""
     #: The first weight that is NaN or infinite.
     not_finite: str = ""
+    #: The probe was still free to leave digests out.
+    sampling: bool = False
 
 
 class HeldOut(LossEvent):

@@ -62,17 +62,20 @@ class Commits:
         if group_id != self._group_id:
             self._group_id, self._group_since = group_id, step
         began = time.monotonic()
-        every = self._own_choice if step < self._sample_until else self._every
+        may_sample = step < self._sample_until
+        every = self._own_choice if may_sample else self._every
         if step - self._group_since >= _AFTER_A_CHANGE and not self._is_turn(step, every):
-            self._link.event("digest", state=None, sampled_out=True, **more)
+            self._link.event("digest", state=None, sampled_out=True, sampling=may_sample, **more)
             self._reported_at = began
             return
         reading, itemized = self._readings.take(), self._to_itemize > 0
         self._to_itemize -= itemized
         shared = SyncedState(*synced()) if synced else None
-        send = functools.partial(
-            self._send, reading, shared, self._readings.extremes(reading, skipped), itemized
-        )
+        is_large = self._readings.bytes > _LARGE
+        extremes = self._readings.extremes(reading, skipped)
+        send = functools.partial(self._send, reading, shared, extremes, itemized)
+        if may_sample and is_large:
+            send = functools.partial(send, sampling=True)
         if not reading.must_wait:
             send(**more)
         else:
@@ -83,7 +86,7 @@ class Commits:
         interval, self._reported_at = began - self._reported_at, time.monotonic()
         cost = self._reported_at - began
         # Powers of two, so that replicas which choose differently still have steps in common.
-        wanted = cost / (_SHARE * interval) if self._readings.bytes > _LARGE else 1
+        wanted = cost / (_SHARE * interval) if is_large else 1
         self._own_choice = 2 ** math.ceil(math.log2(min(max(wanted, 1), 32)))
 
     def _send(
