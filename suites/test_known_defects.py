@@ -25,6 +25,7 @@ DEFECTS = {
     "streaming-unrepeatable": ("exact-replay", "fail", "at step [12] ", 3),
     "split-donors": ("exact-replay", "fail", "at step 4 ", 1),
     "titan-stale-lr": ("replica-agreement", "fail", "learning rate", 1),
+    "titan-scheduler-drift": ("replica-agreement", "fail", "learning rate|scheduler", 1),
     "titan-no-heal-state": ("quorum-continuity", "inconclusive", "no step was committed", 1),
     "titan-fused-qkv": ("quorum-continuity", "inconclusive", "no step was committed", 1),
     "titan-donor-race": ("blast-radius", "fail|inconclusive", "DTensor|not allocated yet|SIGABRT", 10),

@@ -62,6 +62,22 @@ def test_without_its_workaround_a_heal_during_warm_up_uses_a_stale_rate(tmp_path
         expect=NO_BASELINE,
     )
     run.assert_fails("replica-agreement", match="learning rate")
+    assert [each.name for each in run.known_defects] == ["titan-stale-lr"]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("without", [[], ["titan-scheduler-drift"]])
+def test_a_replica_that_misses_an_aborted_step_keeps_its_place_in_the_schedule(tmp_path, without):
+    scenario = trainquake.load_scenario("defect-titan-scheduler-drift")
+    scenario.job.options["without"] = without
+    run = trainquake.run(scenario, out=tmp_path / "run")
+    assert {each.replica for each in events(run, ev.StepEnded) if not each.committed} == {0, 1}
+    assert not events(run, ev.Healed)
+    if without:
+        run.assert_fails("replica-agreement", match="learning rate|scheduler")
+        assert [each.name for each in run.known_defects] == without
+    else:
+        run.assert_passed()
 
 
 @pytest.mark.soak

@@ -16,6 +16,7 @@ from trainquake.scenario.values import Count, ProcessGroup, Whole, one_of
 #: Each is named after the defect that it goes around. See `workarounds.py`.
 WORKAROUNDS = (
     "titan-stale-lr",
+    "titan-scheduler-drift",
     "titan-no-heal-state",
     "titan-fused-qkv",
     "titan-donor-race",

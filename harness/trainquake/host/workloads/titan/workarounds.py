@@ -1,4 +1,4 @@
-"""Workarounds the defects of TorchTitan 0.3.0 and torchft 0.2.0.
+"""Workarounds for the defects of TorchTitan 0.3.0 and torchft 0.2.0.
 
 `options.without` switches each off by name.
 """
@@ -79,6 +79,9 @@ def _unfuse(model: Any) -> None:
 def for_trainer(trainer: Any, without: Collection[str], goes_back: bool = False) -> None:
     if "titan-stale-lr" not in without:
         _send_the_live_rate(trainer.optimizers)
+    # In the other sync modes, each replica's schedule counts its own updates.
+    if "titan-scheduler-drift" not in without and trainer.ft_manager.use_async_quorum:
+        _schedule_only_commits(trainer.lr_schedulers, trainer.ft_manager.manager)
     if "titan-donor-race" not in without:
         _after(trainer.ft_manager.manager, "start_quorum", trainer.ft_manager.manager.wait_quorum)
     if "titan-data-position" not in without:
@@ -100,6 +103,22 @@ def _send_the_live_rate(optimizers: Any) -> None:
         return dict(optimizers.cache_state_dict)
 
     optimizers.state_dict = state_dict
+
+
+def _schedule_only_commits(schedulers: Any, manager: Any) -> None:
+    """TorchTitan also counts aborted steps, so a replica that misses one falls behind in the schedule."""
+    should_commit, step, committed = manager.should_commit, schedulers.step, False
+
+    def vote(*args: Any, **kwargs: Any) -> bool:
+        nonlocal committed
+        committed = bool(should_commit(*args, **kwargs))
+        return committed
+
+    def step_if_committed() -> None:
+        if committed:
+            step()
+
+    manager.should_commit, schedulers.step = vote, step_if_committed
 
 
 def _after(owner: Any, name: str, then: Callable[[], None]) -> None:
