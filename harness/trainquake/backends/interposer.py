@@ -33,6 +33,14 @@ def network_interposer() -> bytes:
     return _built(*sorted((_HOST / "network").glob("*.c")), *_DLSYM, "-l:libpthread.so.0")
 
 
+def guard_interposer() -> bytes:
+    """The one that shows a job its private copies. It is empty with no compiler: the kernel guards alone."""
+    try:
+        return _built(*sorted((_HOST / "guard").glob("*.c")), *_DLSYM)
+    except Unsupported:
+        return b""
+
+
 def python_path_keeper() -> bytes:
     """The one that keeps the probe on PYTHONPATH. It is empty with no compiler: few jobs need it."""
     try:

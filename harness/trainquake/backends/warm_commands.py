@@ -12,14 +12,15 @@ from pathlib import Path
 
 from trainquake.backends.boot import unpack
 from trainquake.backends.helper import end_helper
-from trainquake.backends.interposer import python_path_keeper, storage_interposer
+from trainquake.backends.interposer import guard_interposer, python_path_keeper, storage_interposer
+from trainquake.host import guard
 from trainquake.host.protocol import PATH_LIBRARY
 from trainquake.host.startup.handover import LEARN, USE
 from trainquake.host.system import scratch
 
 _MAIN = "from trainquake.host.warm_command import main; main()"
 #: What only the first run has.
-_OF_THE_FIRST_RUN = (LEARN, "TRAINQUAKE_ROWS")
+_OF_THE_FIRST_RUN = (LEARN, "TRAINQUAKE_ROWS", "TRAINQUAKE_CONFINED", guard.VARIABLE)
 
 
 class WarmCommands:
@@ -37,7 +38,14 @@ class WarmCommands:
     def start(self) -> dict[str, str]:
         """Returns the variables for a run that is to start warm. There are none if nothing was learnt."""
         code = self._folder / "code"
-        unpack(code, {"storage.so": storage_interposer(), PATH_LIBRARY: python_path_keeper()})
+        unpack(
+            code,
+            {
+                "storage.so": storage_interposer(),
+                PATH_LIBRARY: python_path_keeper(),
+                guard.LIBRARY: guard_interposer(),
+            },
+        )
         for path in sorted(self._folder.glob("*.json")):
             note = json.loads(path.read_bytes())
             path.write_text("\n".join(note["modules"]))

@@ -7,10 +7,13 @@ import math
 
 import msgspec
 
+from trainquake.checks.states import few
 from trainquake.history.heals import heal_times
 from trainquake.history.timeline import Timeline
 from trainquake.history.view import metric_series
 from trainquake.host.protocol import Component
+
+_MOST_NAMED = 10
 
 
 class QuorumResult(msgspec.Struct):
@@ -22,6 +25,26 @@ class QuorumResult(msgspec.Struct):
     last_step: int
     #: Seconds since the run began.
     at: float
+
+
+class OutsideResult(msgspec.Struct):
+    """What the job did outside `{run_dir}`, but for caches. A folder stands for all that is in it."""
+
+    created: list[str] = []
+    #: Each older file that it changed, with the path of its private copy. Empty for one that it deleted.
+    copies: dict[str, str] = {}
+
+    def lines(self) -> list[str]:
+        groups = {
+            "created": self.created,
+            "changed only its private copy of": [name for name, copy in self.copies.items() if copy],
+            "deleted, in its private view only,": [name for name, copy in self.copies.items() if not copy],
+        }
+        return [
+            f"outside {{run_dir}}, the job {did} {few(names, _MOST_NAMED)}"
+            for did, names in groups.items()
+            if names
+        ]
 
 
 class HealResult(msgspec.Struct):
@@ -180,6 +203,11 @@ def hosts(run: Timeline) -> list[HostResult]:
         )
         for host in run.records.hosts
     ]
+
+
+def outside(run: Timeline) -> OutsideResult:
+    end = run.records.closed
+    return OutsideResult(end.created, end.copies) if end else OutsideResult()
 
 
 def metrics(run: Timeline) -> dict[str, MetricResult]:

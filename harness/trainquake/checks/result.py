@@ -75,6 +75,7 @@ class Result(msgspec.Struct, kw_only=True):
     plugins: list[str] = []
     hangs: list[facts.HangResult] = []
     known_defects: list[facts.DefectResult] = []
+    outside: facts.OutsideResult = msgspec.field(default_factory=facts.OutsideResult)
 
     @property
     def diagnosis(self) -> list[str]:

@@ -22,7 +22,7 @@ from trainquake.checks.fault_free import twin_from
 from trainquake.checks.loss_parity import too_little_loss
 from trainquake.checks.running import run_check
 from trainquake.controller import titan_log
-from trainquake.controller.loop import Controller
+from trainquake.controller.loop import Controller, Setup
 from trainquake.controller.progress import Progress
 from trainquake.errors import BadInput
 from trainquake.history import store
@@ -162,7 +162,7 @@ def _without_faults(plan: Plan, seed: int, steps: int, folder: Path, progress: P
     folder.mkdir(parents=True)
     if progress is not None:
         progress.begin(f"baseline with seed {seed}")
-    Controller(fault_free := plan.model_copy(update=changes), folder, progress).run()
+    Controller(fault_free := plan.model_copy(update=changes), folder, progress, Setup(is_a_try=True)).run()
     # The job may end by itself before those steps.
     return Timeline.read(
         folder, fault_free.model_copy(update={"job": job.model_copy(update={"steps": None})})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import queue
 import threading
@@ -22,7 +23,14 @@ from trainquake.errors import BackendError
 from trainquake.history import events as ev
 from trainquake.host.protocol import Component, Fields, is_service
 from trainquake.host.protocol.connection import in_background
-from trainquake.host.protocol.messages import Hello, InstallInterposer, InstallPlugin, KeepPythonPath, Message
+from trainquake.host.protocol.messages import (
+    GuardFiles,
+    Hello,
+    InstallInterposer,
+    InstallPlugin,
+    KeepPythonPath,
+    Message,
+)
 from trainquake.host.protocol.standing import StandingMessages
 from trainquake.scenario.plan import Plan
 
@@ -58,6 +66,8 @@ class Cluster:
         self.channels: dict[Component, list[Channel]] = {}
         #: A free port of each replica's first host. A service keeps its first.
         self.ports: dict[Component, int] = {}
+        #: What every host is told first, if the job is a user's command.
+        self.guard: GuardFiles | None = None
         self._journal = journal
         self._plan = journal.records.plan
         self._greeted: dict[Component, set[int]] = {}
@@ -67,8 +77,8 @@ class Cluster:
         #: What a replacement host has to be told again.
         self._standing: dict[Component, StandingMessages] = defaultdict(StandingMessages)
 
-    def open(self, backend: Backend) -> None:
-        self._backend = backend
+    def open(self, backend: Backend, guard: GuardFiles | None) -> None:
+        self._backend, self.guard = backend, guard
         if any(fault.needs == "rccl" for _, fault in self._plan.kinds()):
             self.send_to_replicas(InstallInterposer(interposer().hex()))
         job = self._plan.job
@@ -149,6 +159,8 @@ class Cluster:
         if node == 0 and not (is_service(component) and component in self.ports):
             self.ports[component] = hello.port
         self._greeted[component].add(node)
+        if self.guard is not None:
+            channel.send(dataclasses.replace(self.guard, began=self.guard.began + channel.offset))
         for message in self._standing[component]:
             channel.send(message)
 

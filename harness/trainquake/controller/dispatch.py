@@ -96,6 +96,9 @@ class Dispatcher:
                 journal.log(name, text)
             case msg.Weights(step, group_id, weights) if isinstance(component, int):
                 store.write_weights(journal.folder, component, group_id, step, weights)
+            case msg.WroteOutside(created, copies):
+                journal.outside.created = sorted({*journal.outside.created, *created})
+                journal.outside.copies |= copies
             case HostsQueued(reason):
                 journal.note(ev.HostPending, component=component, reason=journal.redactor.text(reason))
             case HostsAcquired(hosts, are_more):

@@ -16,6 +16,7 @@ from trainquake.history import store
 from trainquake.history.events import BY_TAG, Event, Gap, RunEnded
 from trainquake.history.records import Records
 from trainquake.host.protocol import Fields, StepEventType
+from trainquake.host.protocol.messages import WroteOutside
 from trainquake.host.system.tail import last_words
 from trainquake.scenario.plan import Plan
 
@@ -60,6 +61,8 @@ class Journal:
         self.records = Records(plan)
         self.listeners: list[Callable[[Event], None]] = []
         self.redactor = Redactor.of(plan)
+        #: All that the agents have reported.
+        self.outside = WroteOutside([], {})
         self._origin = time.monotonic()
         self._history = store.HistoryWriter(folder)
         (folder / store.LOGS).mkdir(exist_ok=True)
@@ -106,7 +109,7 @@ class Journal:
         self._history.flush()
 
     def close(self) -> None:
-        self.note(RunEnded, events=self._history.count)
+        self.note(RunEnded, events=self._history.count, **self.redactor.data(vars(self.outside)))
         self._history.close()
 
     def add(self, event: Event) -> None:

@@ -90,6 +90,7 @@ def judge(run: Timeline) -> Result:
         device=listed(sorted({rank.ready.device for rank in run.records.ranks if rank.ready})),
         process_group=run.process_group,
         metrics=facts.metrics(run),
+        outside=facts.outside(run),
         plugins=run.plan.plugins.files,
     )
     if verdict != "pass":

@@ -19,6 +19,7 @@ from trainquake.controller.delivery import Delivery
 from trainquake.controller.digests import DigestRequests
 from trainquake.controller.dispatch import TICK, Dispatcher, HostGone, StackRefused
 from trainquake.controller.ending import End, Endings
+from trainquake.controller.guard import guard_request
 from trainquake.controller.host_loss import HostLosses
 from trainquake.controller.job_state import JobState
 from trainquake.controller.journal import Journal
@@ -34,6 +35,7 @@ from trainquake.history import events as ev
 from trainquake.history import store
 from trainquake.host import __version__
 from trainquake.host.protocol import LAUNCHER_LOG, LOG_FORMAT
+from trainquake.host.protocol.messages import DiscardNewFiles
 from trainquake.scenario.plan import Plan
 
 #: With this many messages unread, what looks like a stall may be the controller's own.
@@ -43,9 +45,9 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Setup:
-    """What `trainquake resume` and `trainquake init` add to a plan."""
+    """What a command that makes many runs adds to a plan."""
 
-    #: What `{run_dir}` stands for, if that is not the run's folder.
+    #: What `{run_dir}` stands for, if that is not in the run's folder.
     run_dir: Path | None = None
     #: The history so far, of a job whose files are in that folder. The job is started again.
     earlier: Sequence[ev.Event] = ()
@@ -55,6 +57,8 @@ class Setup:
     env: dict[str, str] = field(default_factory=dict)
     #: Whether a launcher may start fewer replicas than the plan has.
     counts_replicas: bool = False
+    #: Whether it is one of many runs, which must not find what the job leaves outside its folder.
+    is_a_try: bool = False
 
 
 class Controller:
@@ -62,7 +66,7 @@ class Controller:
         self, plan: Plan, folder: Path, progress: Progress | None = None, setup: Setup | None = None
     ) -> None:
         self._plan, self._setup = plan, setup or Setup()
-        self._run_dir = self._setup.run_dir or folder
+        self._run_dir = self._setup.run_dir or folder / store.JOB
         self._journal = journal = Journal(plan, folder)
         store.write_json(folder / store.PLAN, journal.redactor.plan(plan.model_dump(mode="json")))
         self._cluster = cluster = Cluster(journal)
@@ -76,7 +80,7 @@ class Controller:
         self._orchestrator = orchestrator = orchestrator_for(
             journal,
             cluster,
-            Spawner(plan, self._run_dir, cluster, self._setup.env),
+            Spawner(plan, folder, self._run_dir, cluster, self._setup.env),
             losses,
             self._setup.counts_replicas,
         )
@@ -100,6 +104,11 @@ class Controller:
             journal.flush()
             cleanup.callback(journal.close)
             try:
+                guard = None
+                if self._plan.job.command or self._plan.job.restart_policy.restarts_whole_job:
+                    self._run_dir.mkdir(exist_ok=True)
+                if self._plan.job.command:
+                    guard = cleanup.enter_context(guard_request(self._plan, journal.folder, self._run_dir))
                 ledger = Ledger(self._plan.profile, journal.folder)
                 cleanup.callback(self._sweep, ledger)
                 backend = backend_named(self._plan.profile.backend)(self._plan, ledger)
@@ -107,7 +116,7 @@ class Controller:
                 cleanup.callback(self._stop_everything)
                 if watch := storage.watch_request(self._plan, self._run_dir, self._setup.recording):
                     self._cluster.send_to_replicas(watch)
-                self._cluster.open(backend)
+                self._cluster.open(backend, guard)
                 self._await_agents()
                 self._mechanisms.choose()
                 self._scheduler.start()
@@ -172,6 +181,11 @@ class Controller:
 
     def _stop_everything(self) -> None:
         _log.info("stopping the job")
+        if self._setup.is_a_try and self._cluster.guard:
+            # A fault may have cut a file of a cache short.
+            discard = DiscardNewFiles(keeps_caches=not self._plan.faults)
+            for component in self._plan.components:
+                self._cluster.send(component, discard)
         self._cluster.close()
         self._dispatcher.drain()
 

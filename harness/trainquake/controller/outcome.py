@@ -11,6 +11,7 @@ from trainquake.checks import facts
 from trainquake.checks.finding import Finding
 from trainquake.checks.result import FaultResult, RunVerdict
 from trainquake.controller.judging import judge
+from trainquake.history import store
 from trainquake.history.goodput import Goodput
 from trainquake.history.timeline import Timeline, without_collections
 from trainquake.history.view import History, history_of
@@ -114,6 +115,11 @@ class Outcome:
     def report(self) -> Path:
         """The path of its HTML page."""
         return self.folder / html.FILE
+
+    @property
+    def run_dir(self) -> Path:
+        """What `{run_dir}` stood for: the folder of the job's own files."""
+        return self.folder / store.JOB
 
     @property
     def crashes(self) -> list[facts.CrashResult]:

@@ -11,7 +11,7 @@ from trainquake.backends import backend_named
 from trainquake.controller import folders, storage
 from trainquake.controller.baselines import automatic_baseline, needs_a_baseline, stored_baseline, twin_of
 from trainquake.controller.judging import has_failed
-from trainquake.controller.loop import Controller
+from trainquake.controller.loop import Controller, Setup
 from trainquake.controller.orchestrators import monarch
 from trainquake.controller.plugin_checks import run_plugin_checks
 from trainquake.controller.progress import Progress
@@ -89,14 +89,15 @@ def prepare(
     return plan
 
 
-def carry_out(plan: Plan, folder: Path, progress: Progress | None = None) -> Run:
+def carry_out(plan: Plan, folder: Path, progress: Progress | None = None, is_a_try: bool = False) -> Run:
+    """After a try, what the job has created outside its folder is removed."""
     timeline = None
     try:
         baseline = stored_baseline(plan)
         if progress is not None:
             progress.begin(plan.name)
         with contextlib.closing(replayer.Replayer(plan, folder)) as replay:
-            Controller(plan, folder, progress).run()
+            Controller(plan, folder, progress, Setup(is_a_try=is_a_try)).run()
             timeline = Timeline.read(folder)
             if plan.plugins.checks:
                 timeline.plugin_verdicts = run_plugin_checks(timeline, plan.plugins.checks)

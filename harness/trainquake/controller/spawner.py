@@ -10,8 +10,10 @@ from pathlib import Path
 from trainquake.backends import Host
 from trainquake.backends.warm import IMPORT_ENV
 from trainquake.checks.exact_replay import why_not_replayed
+from trainquake.controller import trackers
 from trainquake.controller.cluster import Cluster
 from trainquake.controller.digests import sample_until
+from trainquake.controller.guard import batch_variables
 from trainquake.controller.storage import checkpoint_folder
 from trainquake.host.protocol import LAUNCHER_LOG, Component, Fields, is_service
 from trainquake.host.protocol.messages import Spawn, StopAttempt
@@ -24,11 +26,13 @@ _PYTHONS = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
 
 
 class Spawner:
-    def __init__(self, plan: Plan, folder: Path, cluster: Cluster, env: dict[str, str]) -> None:
-        """`folder` is what `{run_dir}` stands for."""
+    def __init__(
+        self, plan: Plan, folder: Path, run_dir: Path, cluster: Cluster, env: dict[str, str]
+    ) -> None:
+        """`folder` is the run's, and `run_dir` the job's."""
         self._plan = plan
         self._env = env
-        self._folder = folder
+        self._folder, self._run_dir = folder, run_dir
         self._cluster = cluster
 
     @property
@@ -86,7 +90,7 @@ class Spawner:
         if job.restart_policy.restarts_whole_job:
             settings |= {
                 "checkpoint_every": job.checkpoint_every,
-                "checkpoints": str(checkpoint_folder(plan, self._folder)),
+                "checkpoints": str(checkpoint_folder(plan, self._run_dir)),
             }
         host = self._cluster.hosts(replica)[rank // per_host]
         place = {
@@ -125,6 +129,7 @@ class Spawner:
             env=self._environment(replica, attempt, hosts[node], env),
             cwd=command_folder(plan),
             log=f"replica-{replica}.{attempt}{f'.node-{node}' * (len(hosts) > 1)}.log",
+            is_guarded=True,
         )
 
     def launcher(self, env: dict[str, str]) -> Spawn:
@@ -142,6 +147,10 @@ class Spawner:
             **env,
         }
         argv, env = self._cluster.launching.launch(self._filled_in(plan.job.command or []), env, self._folder)
+        guard = self._cluster.guard
+        assert guard is not None
+        if guard.batch_address:
+            env |= batch_variables(guard, self._folder, env)
         return Spawn(
             component=service,
             argv=argv,
@@ -151,6 +160,7 @@ class Spawner:
             log=LAUNCHER_LOG,
             daemon="launcher",
             gets_a_port=False,
+            is_guarded=not guard.batch_address,
         )
 
     def _filled_in(self, command: list[str], **more: object) -> list[str]:
@@ -158,7 +168,7 @@ class Spawner:
         values = {
             "replicas": plan.job.replicas,
             "seed": plan.seed,
-            "run_dir": self._folder,
+            "run_dir": self._run_dir,
             "collective_timeout": f"{plan.job.timeouts.collective or 0:g}",
             **{f"{name}_timeout_ms": math.ceil(plan.timeout(name) * 1000) for name in ("heartbeat", "join")},
             **more,
@@ -189,6 +199,7 @@ class Spawner:
     def _for_the_probe(self, attempt: str, services: dict[str, str]) -> dict[str, str]:
         """With the user's variables and the stack's."""
         return {
+            **(trackers.switched_off(self._run_dir) if self._plan.job.command else {}),
             **self._plan.variables,
             **self._env,
             **stack_of(self._plan).environment(self._plan, services),
@@ -200,7 +211,7 @@ class Spawner:
             # The agent fills it in.
             **({"TRAINQUAKE_GIVEN": ""} if self._plan.job.command else {}),
             "TRAINQUAKE_SAMPLE_UNTIL": str(sample_until(self._plan.job)),
-            "TRAINQUAKE_RUN": str(self._folder),
+            "TRAINQUAKE_RUN": str(self._run_dir),
             "TRAINQUAKE_SEED": str(self._plan.seed),
         }
 

@@ -210,14 +210,18 @@ class Ending(Event):
     detail: str = ""
     #: The end of the log that best explains it.
     tail: list[str] = []
-    #: For a caller to act on: "start-timeout", "saved-outside", "no-torchft", "own-launcher",
-    #: "host-lacks:KIND" or "refused:KIND".
+    #: For a caller to act on: "start-timeout", "saved-outside", "older-file", "no-torchft",
+    #: "own-launcher", "host-lacks:KIND" or "refused:KIND".
     code: str = ""
 
 
 class RunEnded(Event):
     #: How many events came before this one.
     events: int
+    #: What the job has created outside its folder, but for caches.
+    created: list[str] = []
+    #: Each older file that it has changed, with the path of its private copy. Empty for one that it deleted.
+    copies: dict[str, str] = {}
 
 
 # From agents

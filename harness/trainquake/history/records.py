@@ -71,7 +71,7 @@ class Records:
         #: The first sign that lines of the history are garbled or gone.
         self.damage = ""
         self.ending: ev.Ending | None = None
-        self.closed = False
+        self.closed: ev.RunEnded | None = None
         self._latest = 0.0
 
     @property
@@ -280,7 +280,7 @@ class Records:
             case ev.Ending():
                 self.ending = event
             case ev.RunEnded():
-                self.closed = True
+                self.closed = event
 
     @staticmethod
     def _note(notes: list[str], text: str) -> None:

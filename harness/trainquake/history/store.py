@@ -40,6 +40,8 @@ PLUGIN_CHECKS = "plugin-checks.json"
 TEST_FAILURE = "test-failure.json"
 LOGS = "logs"
 WEIGHTS = "weights"
+#: The job's own files: what `{run_dir}` stands for, and its private copies of older files.
+JOB, PRIVATE = "job", "private"
 #: Of the history, in bytes. The events of a larger one leave the CPU's cache before they are used.
 _CHUNK = 1 << 14
 

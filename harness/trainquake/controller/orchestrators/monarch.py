@@ -165,9 +165,10 @@ class Monarch(Orchestrator):
         }
         log = f"monarch-{name}.{re.sub(r'[^a-zA-Z0-9.-]', '-', host.name)}.log"
         argv = [f"trainquake.host.monarch.{name}", *arguments]
-        self._cluster.send(
-            component, Spawn(component=component, argv=argv, env=env, log=log, daemon=name), node
-        )
+        # A worker starts the job's processes.
+        is_guarded = name == "worker" and self._plan.job.command is not None
+        request = Spawn(component=component, argv=argv, env=env, log=log, daemon=name, is_guarded=is_guarded)
+        self._cluster.send(component, request, node)
 
 
 def timeout_variables(settings: MonarchSettings) -> dict[str, str]:

@@ -66,8 +66,10 @@ class Runner:
             if state is not None:
                 state.recording.store.put_back(state.snapshot, str(run_dir))
                 setup.earlier = state.history()
-            setup.run_dir = run_dir
-            setup.env |= {"TRAINQUAKE_CONFINED": "1"} | ({} if is_cold else self.warm)
+            setup.run_dir, setup.is_a_try = run_dir, True
+            setup.env |= {} if is_cold else self.warm
+            if self.twin is None:
+                setup.env["TRAINQUAKE_CONFINED"] = "1"
             Controller(plan, folder, None, setup).run()
         finally:
             shutil.rmtree(run_dir)

@@ -23,12 +23,15 @@ from trainquake.host.agent.registrar import Registrar
 from trainquake.host.agent.spawning import Child, JobProcess
 from trainquake.host.agent.stacks import report_stacks
 from trainquake.host.agent.uplink import Uplink, UplinkLog
+from trainquake.host.guard.server import GuardServer
 from trainquake.host.network import LIBRARY
 from trainquake.host.protocol import PATH_LIBRARY, PORT_VARIABLES, Fields, variable_marks
 from trainquake.host.protocol.connection import in_background, typed
 from trainquake.host.protocol.messages import (
     AgentSettings,
     AwaitLauncher,
+    DiscardNewFiles,
+    GuardFiles,
     Hello,
     HostUnusable,
     Identity,
@@ -65,6 +68,7 @@ class Agent:
         self.children: list[JobProcess] = []
         self.registrar = Registrar(os.path.join(PACKAGE_ROOT, "registrar"), uplink, self.children.append)
         self.reception = Reception(uplink)
+        self.guard: GuardServer | None = None
         self.port = machine.free_port()
         self.prefixes = {"PYTHONPATH": PACKAGE_ROOT, "PATH": os.path.dirname(sys.executable)}
         # The agent itself ignores PYTHONPATH, and what it starts does not.
@@ -98,6 +102,11 @@ class Agent:
                 # It was built on the controller, which may have another kind of processor.
                 with contextlib.suppress(OSError):
                     self.preload(PATH_LIBRARY, library, check=ctypes.CDLL)
+            case GuardFiles():
+                self.guard = GuardServer(PACKAGE_ROOT, message, self.uplink.send)
+            case DiscardNewFiles():
+                assert self.guard is not None
+                self.guard.discard = message
             case TakeStacks(number):
                 for probe in self.probes.everyone():
                     in_background(report_stacks, probe, number, self.uplink)
@@ -149,6 +158,9 @@ class Agent:
             # A scenario that sets PATH has chosen its own Python.
             if name != "PATH" or name not in request.env:
                 env[name] = os.pathsep.join(filter(None, (first, env.get(name))))
+        if request.is_guarded:
+            assert self.guard is not None
+            env |= self.guard.variables(env)
         if "TRAINQUAKE_GIVEN" in request.env:
             env["TRAINQUAKE_GIVEN"] = " ".join(variable_marks(env).values())
         # In place, since external processes are added from other threads.
@@ -171,6 +183,8 @@ class Agent:
             child.watcher.join(10)
         linux.end_descendants()
         self.probes.drain()
+        if self.guard is not None:
+            self.guard.close()
         self.network.close()
 
 

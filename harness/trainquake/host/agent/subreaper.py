@@ -12,6 +12,8 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from trainquake.host import guard
+from trainquake.host.guard.supervisor import Supervision
 from trainquake.host.protocol.connection import Connection, in_background
 from trainquake.host.protocol.messages import Execute, ExitStatus, ProcessStarted
 from trainquake.host.system import linux
@@ -29,11 +31,16 @@ def subreaper(sock: socket.socket, become: Callable[[Execute], object]) -> NoRet
         for kind, descriptor in zip(linux.NAMESPACES, namespaces, strict=False):
             linux.enter(kind, descriptor)
             os.close(descriptor)
+        supervision = (
+            Supervision(address) if (address := request.env.get(guard.VARIABLE, "")).startswith("/") else None
+        )
         child = os.fork()
         if child == 0:
             agent.close()
-            _run(request, log, become)
+            _run(request, log, become, supervision)
         os.close(log)
+        if supervision:
+            supervision.take_charge(child)
         agent.send(ProcessStarted(child, os.getpid()))
         in_background(_end_on_request, agent, linux.Process.of(child))
         while (ended := os.wait())[0] != child:
@@ -49,7 +56,9 @@ def _end_on_request(agent: Connection, child: linux.Process) -> None:
     child.signal(signal.SIGKILL)
 
 
-def _run(request: Execute, log: int, become: Callable[[Execute], object]) -> NoReturn:
+def _run(
+    request: Execute, log: int, become: Callable[[Execute], object], supervision: Supervision | None
+) -> NoReturn:
     code = 127
     try:
         # Its own group, so that a trainer's killpg cannot take the subreaper with it.
@@ -61,6 +70,8 @@ def _run(request: Execute, log: int, become: Callable[[Execute], object]) -> NoR
         _enter(request.cwd)
         os.environ.clear()
         os.environ.update(request.env)
+        if supervision:
+            supervision.submit()
         become(request)
         code = 0
     except SystemExit as stop:

@@ -1,42 +1,59 @@
-"""For `trainquake resume`: stops a job that is about to save outside its run's folder."""
+"""For `trainquake resume`: refuses a job that saves outside its folder, where no try would see that.
+
+It spares the user a verdict that means nothing. What keeps their files safe is `host/guard/`.
+"""
 
 from __future__ import annotations
 
 import os
-import re
 import sys
+import traceback
 from typing import Any
 
+from trainquake.host.guard.view import is_within
 from trainquake.host.probe.link import Link
 from trainquake.host.protocol import SAVED_OUTSIDE
-
-_CHECKPOINT = re.compile(r"^(?!.*(cache|inductor)).*\.(ckpt|pt|pth|pkl|pickle|npz|safetensors)$")
+from trainquake.host.system.source_lines import user_line
 
 
 class Confinement:
     def __init__(self, link: Link) -> None:
         self._link = link
+        #: The run's folder, and the job's temporary files, which it may move there.
         self._allowed: list[str] = []
+        #: Where checkpoints have been saved, moved or copied.
+        self._checkpoints: set[str] = set()
         if "TRAINQUAKE_CONFINED" in os.environ:
-            self._allowed.append(os.environ["TRAINQUAKE_RUN"])
-
-            # A job may write a temporary file, and then move it.
-            def audit(event: str, arguments: tuple[Any, ...]) -> None:
-                if event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
-                    self._allowed.append(os.fsdecode(arguments[0]))
-                elif event == "os.rename" or (event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY):
-                    # Such a checkpoint is written from memory, or by pickle.
-                    name = arguments[event == "os.rename"]
-                    if link.is_open and not isinstance(name, int) and _CHECKPOINT.search(os.fsdecode(name)):
-                        self.check(os.path.realpath(os.fsdecode(name)))
-
-            sys.addaudithook(audit)
+            self._allowed.append(os.path.realpath(os.environ["TRAINQUAKE_RUN"]))
+            sys.addaudithook(self._audit)
 
     def check(self, path: str) -> None:
-        folders = (os.path.join(os.path.realpath(each), "") for each in list(self._allowed))
-        if self._allowed and os.path.isabs(path) and not os.path.join(path, "").startswith(tuple(folders)):
-            fix = "have it save there, as in --checkpoints '{run_dir}/ck'"
-            self._link.refuse(f"the job saves to {path}, which is outside {{run_dir}}; {fix}", SAVED_OUTSIDE)
-            # The run ends before a file of the user's is overwritten.
+        """The job is about to save there."""
+        if not (self._allowed and os.path.isabs(path)):
+            return
+        self._checkpoints.add(path)
+        if not any(is_within(path, folder) for folder in self._allowed):
+            stack = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(None)]
+            self._link.refuse(
+                f"the job saves to {path}, which is outside {{run_dir}}, at {user_line(stack)};"
+                " have it save there, as in --checkpoints '{run_dir}/ck'",
+                SAVED_OUTSIDE,
+            )
             self._link.closed.wait()
             os._exit(1)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
+            self._allowed.append(_real(arguments[0]))
+        elif event in ("os.rename", "shutil.copyfile") and self._link.is_open:
+            source, new = map(_real, arguments[:2])
+            for moved in [path for path in self._checkpoints if is_within(path, source)]:
+                path = new + moved.removeprefix(source)
+                # A try that starts from a recorded state would find the older file, and not the copy.
+                if event == "os.rename" or (os.path.exists(path) and path not in self._checkpoints):
+                    self.check(path)
+                self._checkpoints.add(path)
+
+
+def _real(path: Any) -> str:
+    return "" if isinstance(path, int) else os.path.realpath(os.fsdecode(path))

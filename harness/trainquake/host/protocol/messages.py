@@ -111,6 +111,45 @@ class KeepPythonPath(Message):
 
 
 @dataclass(kw_only=True)
+class GuardFiles(Message):
+    """Keep what is started with `Spawn.is_guarded` from changing any file that the run did not create."""
+
+    #: In hex. Empty if it could not be built.
+    library: str = field(repr=False)
+    run_dir: str
+    checkpoint_folder: str
+    #: Whether a job that changes an older file in `checkpoint_folder` is stopped, and gets no private copy.
+    needs_real_checkpoints: bool
+    #: Whether a file may be the run's although this host has no record of it.
+    has_other_machines: bool
+    #: When the run began, on the host's monotonic clock. The agent puts it on the wall clock.
+    began: float
+    #: The folders of the guard's records and of the private copies, if they are not to be the agent's own.
+    state: str = ""
+    private: str = ""
+    #: One more socket to listen at, for the processes of a batch job.
+    batch_address: str = ""
+    #: Set by the agent, if the library is for this host's processor.
+    has_library: bool = False
+
+
+@dataclass
+class DiscardNewFiles(Message):
+    """Once the job has ended, remove what it has created outside its folder."""
+
+    keeps_caches: bool
+
+
+@dataclass
+class WroteOutside(Message):
+    """What the job has done outside its folder, but for caches."""
+
+    created: list[str]
+    #: Each older file that it has changed, with the path of its private copy. Empty for one that it deleted.
+    copies: dict[str, str]
+
+
+@dataclass(kw_only=True)
 class WatchStorage(Message):
     """Follow the file operations under this folder, of every process that is started from now on."""
 
@@ -179,6 +218,8 @@ class Spawn(Message):
     daemon: str = ""
     #: False for a launcher, which chooses its own.
     gets_a_port: bool = True
+    #: Whether it is a user's command, or starts one.
+    is_guarded: bool = False
 
 
 @dataclass

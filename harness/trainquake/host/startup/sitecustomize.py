@@ -13,6 +13,10 @@ def _load_probe() -> None:
             from trainquake.host.startup import handover
 
             handover.start()
+        if "TRAINQUAKE_GUARD" in os.environ:
+            from trainquake.host.guard.caller import dump_stack_on_request
+
+            dump_stack_on_request()
         from trainquake.host import probe
 
         probe.install()
