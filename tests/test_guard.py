@@ -140,7 +140,8 @@ def test_such_a_program_may_still_make_files_and_add_to_a_log(work, static_spoil
 @either_mechanism
 def test_a_file_too_large_to_copy_stops_the_job_at_its_line(work, mechanism):
     os.truncate(work / "old", 3 * 10**9)
-    script = "from threading import Thread\ndef load():\n    open('old', 'r+').write('new')\nThread(target=load).start()"
+    script = "from threading import Thread\ndef load():\n    open('old', 'r+').write('new')\n"
+    script += "Thread(target=load).start()"
     run = run_guarded(plant(work, {"train.py": script}), "train.py", mechanism=mechanism)
     assert f"stopped at train.py:3, before it could change {work}/old" in run.summary
     assert "open it read-only" in run.summary

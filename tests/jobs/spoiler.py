@@ -57,6 +57,11 @@ def stream(opened):
     return spoil
 
 
+def spawned(old):
+    actions = [(os.POSIX_SPAWN_OPEN, 1, old, os.O_WRONLY | os.O_TRUNC, 0)]
+    os.waitpid(os.posix_spawnp("printf", ["printf", NEW], os.environ, file_actions=actions), 0)
+
+
 def mapped(old):
     with open(old, "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
         memory[:] = NEW.encode()
@@ -112,6 +117,7 @@ OVERWRITE = {
     "update": lambda old: write(old, "r+"),
     "thread": in_a(threading.Thread),
     "fork": in_a(multiprocessing.Process),
+    "spawn": spawned,
     "mmap": mapped,
     "descriptor": reopened,
     "symlink": through(os.symlink, "soft"),

@@ -27,7 +27,7 @@ static int is_a_pipe(long folder, const char *name) {
   return !KERNEL(newfstatat, folder, name, &status) && S_ISFIFO(status.st_mode);
 }
 
-static int only_reads(int flags) {
+int only_reads(int flags) {
   return flags & (O_PATH | (O_TMPFILE & ~O_DIRECTORY)) || !(flags & (O_WRONLY | O_RDWR | O_CREAT | O_TRUNC));
 }
 

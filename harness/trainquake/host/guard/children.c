@@ -77,3 +77,14 @@ EXPORT int execvp(const char *file, char *const argv[]) { return search_for(file
   }
 SPAWN(posix_spawn)
 SPAWN(posix_spawnp)
+
+/* The child opens that file unseen, so it is created or copied now, and the child is told where it is. */
+EXPORT int posix_spawn_file_actions_addopen(posix_spawn_file_actions_t *actions, int descriptor, const char *name, int flags, mode_t mode) {
+  const struct guard *guard = the_guard();
+  if (guard->table && !guard->kernel_holds_calls && !only_reads(flags)) {
+    long opened = guarded(SYS_openat, LONGS(AT_FDCWD, name, flags | O_NONBLOCK | O_CLOEXEC, mode, 0, 0));
+    if (opened >= 0) KERNEL(close, opened), flags &= ~O_EXCL;
+    else if (opened == -EPERM) return EPERM;
+  }
+  return IN_VIEW(AT_FDCWD, name, 1, errno, REAL(posix_spawn_file_actions_addopen)(actions, descriptor, there, flags, mode));
+}

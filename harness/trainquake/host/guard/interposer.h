@@ -57,6 +57,8 @@ long kernel(long number, const long arguments[6]);
 #define LONGS(a, b, c, d, e, f, ...) ((long[6]){(long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f)})
 #define KERNEL(name, ...) kernel(SYS_##name, LONGS(__VA_ARGS__, 0, 0, 0, 0, 0, 0))
 long guarded(long number, const long arguments[6]);
+/* Whether an open with these flags leaves every named file as it is. */
+int only_reads(int flags);
 
 /* As the C library would return that. */
 long with_errno(long result);
