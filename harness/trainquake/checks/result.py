@@ -76,6 +76,10 @@ class Result(msgspec.Struct, kw_only=True):
     hangs: list[facts.HangResult] = []
     known_defects: list[facts.DefectResult] = []
     outside: facts.OutsideResult = msgspec.field(default_factory=facts.OutsideResult)
+    #: What was tested: the user's command, or else a built-in workload. And the profile's file, if any.
+    command: list[str] = []
+    workload: str = ""
+    profile: str = ""
 
     @property
     def diagnosis(self) -> list[str]:

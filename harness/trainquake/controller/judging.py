@@ -92,6 +92,9 @@ def judge(run: Timeline) -> Result:
         metrics=facts.metrics(run),
         outside=facts.outside(run),
         plugins=run.plan.plugins.files,
+        command=list(run.plan.job.command or ()),
+        workload=run.plan.job.workload or "",
+        profile=run.plan.profile_file,
     )
     if verdict != "pass":
         result.hangs = hangs(run)

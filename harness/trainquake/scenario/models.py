@@ -369,6 +369,7 @@ class Profile(Model):
     ssh: SshConfig = Field(default_factory=SshConfig)
     #: The folder of the file that it was read from.
     _folder: Path | None = None
+    _file: Path | None = None
 
     @model_validator(mode="after")
     def _names_its_backend(self) -> Self:

@@ -63,6 +63,8 @@ class Plan(Model):
     time_scale: float
     folder: str
     profile: Profile
+    #: The file that the profile was read from, if it was.
+    profile_file: str = ""
     job: Job
     expect: Expect
     faults: list[AnyFault]
@@ -206,6 +208,7 @@ def make_plan(
         folder=str(folder),
         # Its defaults are in `job` and `expect` by now, and the other backends' tables play no part.
         profile=Profile(**profile.model_dump(exclude={"job", "expect", *set(BACKENDS) - {profile.backend}})),
+        profile_file=str(profile._file or ""),
         job=job,
         expect=expect,
         faults=scenario.faults,
