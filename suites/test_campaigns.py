@@ -8,7 +8,7 @@ def test_campaign(chaos, backend, floor):
     profile = chaos.profile
     on_cpu = (profile.backend, profile.device) == ("local", "cpu")
     if not on_cpu and (profile.backend != backend or profile.device == "cpu"):
-        pytest.skip(f"it is for GPUs on {backend}, and its twin for the local CPU")
+        chaos.skip(f"it is for GPUs on {backend}, and its twin for the local CPU")
     run = chaos.run(f"campaign-{backend}" + "-cpu" * on_cpu)
     run.assert_passed()
     run.assert_peer_heal()

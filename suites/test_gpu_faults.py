@@ -49,5 +49,5 @@ def test_a_hung_gpu_is_left_behind_and_comes_back(chaos, past_join):
 
 def test_a_nic_fails_for_a_moment(chaos):
     if chaos.profile.device == "cpu":
-        pytest.skip("Gloo uses no RDMA")
+        chaos.skip("Gloo uses no RDMA")
     assert_back_in_step(chaos.run(JOB, RdmaError(**VICTIM, phase="before-allreduce")))

@@ -49,7 +49,7 @@ def test_known_defect(chaos, request, name):
         or chaos.profile.device != "cpu"
         or chaos.profile.job.workload == "titan"
     ):
-        pytest.skip("these scenarios are timed for the laptop profile")
+        chaos.skip("these scenarios are timed for the laptop profile")
     for number in range(1, tries + 1):
         run = chaos.run(f"defect-{name}")
         if name in FIXED_AFTER_0_2 and not run.hosts[-1].versions["torchft"].startswith("0.2."):

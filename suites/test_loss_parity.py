@@ -7,7 +7,7 @@ from trainquake import Expect, Job, Kill
 
 def three_kills(chaos):
     if "loss-parity" in chaos.profile.expect.skip:
-        pytest.skip("the profile leaves out loss-parity")
+        chaos.skip("the profile leaves out loss-parity")
     steps = 3 * (chaos.profile.job.steps or 50)
     return steps, [Kill(target="random", at_step=steps * quarter // 4) for quarter in (1, 2, 3)]
 

@@ -17,9 +17,9 @@ from trainquake.checks.facts import HostResult
 from trainquake.history import events as ev
 from trainquake.history.store import write_json
 from trainquake.report import html, markdown, trace
-from trainquake.report.invocation import JudgedRun
+from trainquake.report.invocation import Invocation, JudgedResume, JudgedRun, Project
 from trainquake.report.invocation import TestRecord as Record
-from trainquake.report.trends import compare
+from trainquake.report.trends import Night, compare
 
 sys.path.append(str(ROOT / "benchmarks"))
 from generated import generate
@@ -147,14 +147,17 @@ def test_32_replicas_and_500_faults_stay_readable(show, tmp_path):
 
 
 def records():
+    project = Project(f"``` {HOSTILE}", f"\n```\n{HOSTILE}", has_command=True)
+    resume = JudgedResume(folder="c", command=[HOSTILE], verdict="fail", summary=HOSTILE, details=HOSTILE)
     return [
-        Record("test_good", "passed", runs=[JudgedRun("a", healthy().result(), [])]),
+        Record("test_good", "passed", runs=[JudgedRun("a", healthy().result(), [])], project=project),
+        Record("test_resume", "failed", HOSTILE, resumes=[resume], project=project),
         Record(HOSTILE, "failed", HOSTILE, [JudgedRun("b", failing().result(), [])]),
     ]
 
 
 def test_the_invocation_s_matrix_has_the_worst_verdict_of_each_fault_and_check(show):
-    page = show(html.invocation_page(records(), HOSTILE, False))
+    page = show(html.invocation_page(Invocation(records(), HOSTILE)))
     head, row = (
         [cell.inner_text() for cell in line.locator("th, td").all()]
         for line in page.locator("#matrix tr").all()
@@ -162,11 +165,12 @@ def test_the_invocation_s_matrix_has_the_worst_verdict_of_each_fault_and_check(s
     cells = dict(zip(head, row, strict=True))
     assert (cells["Fault"], cells["blast-radius"], cells["peer-heal"]) == ("kill", "fail 1/2", "pass 2/2")
     assert page.locator("img, script").count() == 0
+    assert "<script>" in page.inner_text("#tested") and "resume: fail" in page.inner_text("#tests")
 
 
 def test_markdown_has_no_markup_but_its_own():
     result = msgspec.structs.replace(failing().result(), name=HOSTILE, repeat=f"x ``` {HOSTILE}")
-    for text in (markdown.for_run(result), markdown.for_invocation(records(), False)):
+    for text in (markdown.for_run(result), markdown.for_invocation(Invocation(records(), HOSTILE))):
         tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(text)
         assert {child.type for token in tokens for child in token.children or ()} == {"text"}
         assert "html_block" not in {token.type for token in tokens}
@@ -209,7 +213,7 @@ def nights(*recoveries, torch=()):
     ids=["steady", "better", "noisy", "slower", "broken"],
 )
 def test_a_regression_is_a_change_for_the_worse_beyond_the_noise(recoveries, said):
-    (series,) = compare([("night", result) for result in nights(*recoveries)[::-1]]).series
+    (series,) = compare([Night.of("night", result) for result in nights(*recoveries)[::-1]]).series
     assert len(series.regressions) == len(said)
     assert all(line.startswith(start) for line, start in zip(series.regressions, said, strict=True))
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 
-from trainquake.checks.result import Result
+from trainquake.cli.nights import StoredNights
 from trainquake.cli.options import (
     EXIT_STATUS,
     BackendOption,
@@ -21,10 +20,8 @@ from trainquake.cli.options import (
 )
 from trainquake.cli.running import plan_of, watch
 from trainquake.controller import folders
-from trainquake.controller.run import open_run
 from trainquake.errors import BadInput
 from trainquake.history import store
-from trainquake.history.events import FORMAT
 from trainquake.report import html, terminal, trends
 from trainquake.report.text import printable
 
@@ -59,7 +56,7 @@ def compare(
         folder = folders.claim(out, f"compare-{healing.name}")
         (folder / store.LOGS).rmdir()
         runs = [watch(plan, folders.claim(folder / plan.job.orchestrator, "")) for plan in (healing, whole)]
-        found = trends.compare([(healing.name, run._result) for run in runs])
+        found = trends.compare([trends.Night.of(healing.name, run._result) for run in runs])
         status = next(
             (EXIT_STATUS[each] for each in ("fail", "inconclusive") if each in {run.verdict for run in runs}),
             0,
@@ -67,8 +64,9 @@ def compare(
     else:
         if backend or cluster or settings or seed is not None or time_scale != 1:
             raise BadInput("stored runs take no option but --out")
-        found = trends.compare(_stored(list(map(Path, sources))))
-        if not (found.series or found.rivals):
+        stored = StoredNights(map(Path, sources))
+        found = trends.compare(stored.nights, stored.stopped)
+        if not (found.series or found.rivals or found.stopped):
             raise BadInput("no two of these runs are of the same scenario, so there is nothing to compare")
         folder = folders.claim(out, "compare")
         (folder / store.LOGS).rmdir()
@@ -77,37 +75,3 @@ def compare(
     terminal.print_comparison(found)
     print(printable(f"report: {folder / html.FILE}"))
     raise typer.Exit(status)
-
-
-def _stored(sources: list[Path]) -> list[tuple[str, Result]]:
-    """Each is a run folder, a pytest invocation's folder, or a folder of either."""
-    runs: dict[Path, None] = {}
-    for source in sources:
-        patterns = (f"{'*/' * depth}{store.PLAN}" for depth in range(3))
-        plans = [
-            path
-            for pattern in patterns
-            for path in sorted(source.glob(pattern))
-            if path.parent.parent.name != "baselines"
-        ]
-        if not plans:
-            raise BadInput("has no run folder in it" if source.is_dir() else "no such folder", str(source))
-        # `latest` is a link to one of the others.
-        runs |= dict.fromkeys(path.parent.resolve() for path in plans)
-    results = [(folder, _result_in(folder)) for folder in runs]
-    # A test may make several runs, and two files may have tests of one name. Its folders tell them apart.
-    return [
-        (folder.name if result.repeat.startswith("pytest ") else result.name, result)
-        for folder, result in results
-    ]
-
-
-def _result_in(folder: Path) -> Result:
-    try:
-        result = msgspec.json.decode((folder / store.RESULT).read_bytes(), type=Result)
-        if result.format == FORMAT:
-            return result
-    except (OSError, ValueError):
-        pass
-    # An earlier release wrote it, or its run was cut short.
-    return open_run(folder)._result

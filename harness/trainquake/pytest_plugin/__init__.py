@@ -1,26 +1,31 @@
-"""The pytest plugin. It loads in every project's pytest, so it does nothing until a test asks for `chaos`."""
+"""The pytest plugin. It loads in every project's pytest, so it leaves alone those with no chaos test."""
 
 from __future__ import annotations
 
 import logging
 import os
-import time
+import sys
 from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from trainquake.pytest_plugin import intent, selection
+from trainquake.pytest_plugin.latest import InvocationFolder
+from trainquake.pytest_plugin.profiles import make_way_for
 from trainquake.pytest_plugin.reporting import Reporter
+from trainquake.scenario.profile_search import KEY
 
 if TYPE_CHECKING:
     from trainquake.pytest_plugin.fixture import Chaos
 
 _FOLDER = pytest.StashKey[Path]()
 _CHAOS = pytest.StashKey["Chaos"]()
+_REPORTER = pytest.StashKey[Reporter]()
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     add = parser.getgroup("chaos", "chaos testing with trainquake").addoption
     add(
         "--chaos-out",
@@ -43,7 +48,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="keep the controller's and the agents' logs in each run's folder",
     )
-    parser.addini("chaos_cluster", "the profile to use when there is no --chaos-cluster")
+    parser.addini(KEY, "the profile of those tests that have no nearer one")
+    # This is a plug-in's first moment: a wrong option or a conftest.py may end pytest before the next hook.
+    config = pluginmanager.get_plugin("pytestconfig")
+    # xdist tells a worker that it is one only later.
+    is_worker = "PYTEST_XDIST_WORKER" in os.environ and sys.argv[:1] == ["-c"]
+    if (
+        config
+        and hasattr(config, "known_args_namespace")
+        and not (is_worker or intent.is_only_looking(config))
+    ):
+        config.stash[_REPORTER] = Reporter(config)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -55,11 +70,16 @@ def pytest_configure(config: pytest.Config) -> None:
         logging.getLogger("trainquake").setLevel(logging.DEBUG)
     if hasattr(config, "workerinput"):
         config.stash[_FOLDER] = Path(config.workerinput["chaos_folder"])
-        return
-    out = config.getoption("chaos_out")
-    parent = config.invocation_params.dir / out if out else config.rootpath / "reports"
-    config.stash[_FOLDER] = parent / f"pytest-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    config.pluginmanager.register(Reporter(config, config.stash[_FOLDER]))
+        if _REPORTER in config.stash:
+            config.stash[_REPORTER].dismiss()
+            del config.stash[_REPORTER]
+    elif intent.is_only_looking(config):
+        config.stash[_FOLDER] = InvocationFolder(intent.reports_folder(config)).path
+    else:
+        if _REPORTER not in config.stash:
+            config.stash[_REPORTER] = Reporter(config)
+        config.stash[_FOLDER] = config.stash[_REPORTER].folder.path
+        config.pluginmanager.register(config.stash[_REPORTER])
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -68,16 +88,22 @@ def pytest_configure_node(node: Any) -> None:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    if _uses_our_fixture(item) and not item.get_closest_marker("chaos"):
+    if selection.uses_our_fixture(item) and not item.get_closest_marker("chaos"):
         item.add_marker("chaos")
 
 
-def _uses_our_fixture(item: pytest.Item) -> bool:
-    # Another project may have a fixture of the same name.
-    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).get("chaos", ())
-    if not definitions or definitions[0].func.__module__ != __name__:
-        return False
-    return len(definitions) == 1 or "chaos" in definitions[-1].argnames
+def pytest_collectstart(collector: pytest.Collector) -> None:
+    if isinstance(collector, pytest.Module):
+        make_way_for(collector)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    worker = getattr(session.config, "workerinput", {}).get("workerid")
+    if not worker or intent.is_only_looking(session.config):
+        return
+    if selected := selection.select(filter(selection.uses_our_fixture, session.items)):
+        selection.leave_for_the_controller(selected, session.config.stash[_FOLDER], worker)
 
 
 @pytest.fixture
@@ -85,6 +111,8 @@ def chaos(request: pytest.FixtureRequest) -> Chaos:
     """Runs jobs under faults: `chaos.run(Job(...), Kill(...))`, or `chaos.run("scenario.toml")`."""
     from trainquake.pytest_plugin.fixture import Chaos
 
+    if _REPORTER in request.config.stash:
+        request.config.stash[_REPORTER].adopt(request.node)
     made = request.node.stash[_CHAOS] = Chaos(request.node, request.config.stash[_FOLDER])
     return made
 
@@ -113,7 +141,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     if _CHAOS in item.stash and report.failed:
         crash = getattr(report.longrepr, "reprcrash", None)
         item.stash[_CHAOS]._note_failure(crash.message if crash else report.longreprtext)
-    if _CHAOS in item.stash or _uses_our_fixture(item):
+    if _CHAOS in item.stash:
         # xdist carries a report's attributes from the worker.
-        report.chaos_runs = item.stash[_CHAOS]._judged() if _CHAOS in item.stash else []  # type: ignore[attr-defined]
+        report.chaos = selection.select([item])[item.nodeid] | item.stash[_CHAOS]._judged()  # type: ignore[attr-defined]
     return report

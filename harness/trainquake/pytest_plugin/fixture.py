@@ -6,7 +6,7 @@ import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import pytest
@@ -15,14 +15,16 @@ from trainquake.controller import folders
 from trainquake.controller.progress import Lines
 from trainquake.controller.run import Run
 from trainquake.controller.running import carry_out, prepare
+from trainquake.controller.secrets import Redactor
 from trainquake.errors import BadInput, Unsupported
 from trainquake.explore.resume.explorer import DEFAULT_BUDGET, Explorer
+from trainquake.pytest_plugin.profiles import choose_profile, overriding_key
 from trainquake.pytest_plugin.resuming import ResumeReport
+from trainquake.pytest_plugin.selection import folder_name
 from trainquake.report.invocation import JudgedRun
 from trainquake.scenario.faults import Fault
-from trainquake.scenario.loading import load_profile, load_scenario, with_settings
+from trainquake.scenario.loading import load_scenario, with_settings
 from trainquake.scenario.models import Expect, Job, Profile, Scenario, Timeouts
-from trainquake.scenario.starter import PROFILE
 from trainquake.scenario.timeouts import resolve_timeouts
 from trainquake.scenario.values import parse_budget
 
@@ -43,13 +45,10 @@ class Chaos:
         self._runs: list[Run] = []
         self._resumes: list[ResumeReport] = []
         self._accounted = 0
-        named, backend = self._config.getoption("chaos_cluster"), self._config.getoption("chaos_backend")
-        cluster = self._config.invocation_params.dir / named if named else None
-        if cluster is None and backend is None and (default := self._config.getini("chaos_cluster")):
-            cluster = self._config.rootpath / default
-        elif cluster is None and backend is None and (self._config.rootpath / PROFILE).is_file():
-            cluster = self._config.rootpath / PROFILE
-        self.profile: Profile = load_profile(cluster, backend)
+        self._resumes_accounted = 0
+        self._unfit = ""
+        self._choice = choose_profile(item.config, item.path)
+        self.profile: Profile = self._choice.load()
 
     @property
     def timeouts(self) -> Timeouts:
@@ -82,7 +81,8 @@ class Chaos:
             scenario = with_settings(self._scenario(job, faults, expect), option("chaos_set"))
             plan = prepare(scenario, self.profile, seed=seed, time_scale=time_scale, repeat=self._repeat())
         except Unsupported as error:
-            pytest.skip(str(error))
+            # Without the test's own file, so that the tests with one reason can be counted together.
+            self.skip(str(error).replace(f"{self._item.path}: ", ""))
         except BadInput as error:
             raise error.with_traceback(None) from None
         checks = [each for each in plan.plugins.checks if self._applies(Path(each.file), scenario)]
@@ -90,7 +90,7 @@ class Chaos:
         run = carry_out(plan, self._new_folder(), Lines(print))
         ending = run._timeline.records.ending
         if ending and ending.code.startswith("refused:") and run.verdict != "fail":
-            pytest.skip(ending.detail)
+            self.skip(ending.detail)
         self._runs.append(run)
         return run
 
@@ -109,17 +109,25 @@ class Chaos:
         try:
             explorer = Explorer(words, self._item.path.parent, strict, parse_budget(budget), print)
         except Unsupported as error:
-            pytest.skip(str(error))
+            self.skip(str(error))
         folder = self._new_folder()
         self._resumes.append(ResumeReport(folder, explorer.explore(folder)))
         if explorer.was_interrupted:
             raise KeyboardInterrupt
         return self._resumes[-1]
 
+    def skip(self, reason: str) -> NoReturn:
+        """Skip a test that does not fit the profile. Unlike with `pytest.skip`, pytest fails if none does.
+
+        Args:
+            reason: Why it does not fit.
+        """
+        __tracebackhide__ = True
+        self._unfit = Redactor(self.profile.job.env).text(reason)
+        pytest.skip(self._unfit)
+
     def _new_folder(self) -> Path:
-        return folders.new_folder(
-            self._folder, folders.file_name(f"{self._item.path.stem}.{self._item.name}")
-        )
+        return folders.new_folder(self._folder, folder_name(self._item, self._choice))
 
     def _applies(self, file: Path, scenario: Scenario) -> bool:
         """A check in a conftest.py or in a file of tests has the scope that a fixture there would have."""
@@ -151,6 +159,8 @@ class Chaos:
         words = ["pytest", f"{path}::{self._item.nodeid.partition('::')[2]}"]
         for name in ("backend", "cluster", "seed", "time_scale", "set"):
             value = self._config.getoption(f"chaos_{name}")
+            if name == "cluster" and not (value or self._choice.backend):
+                value = overriding_key(self._config)
             for each in value if isinstance(value, list) else [value] * (value is not None):
                 words.append(f"--chaos-{name.replace('_', '-')}={each}")
         return shlex.join(words)
@@ -169,9 +179,10 @@ class Chaos:
         """Fail the test for each check that did not pass, unless it declared that outcome."""
         __tracebackhide__ = True
         runs, self._accounted = self._runs[self._accounted :], len(self._runs)
-        resumes, self._resumes = self._resumes, []
-        for each in (each for each in resumes if not each._declared):
-            each.assert_passed()
+        resumes, self._resumes_accounted = self._resumes[self._resumes_accounted :], len(self._resumes)
+        for resume in resumes:
+            if not resume._declared:
+                resume.assert_passed()
         expected = self._marker("chaos_expect")
         if expected and not late and not self._runs:
             pytest.fail("the test is marked chaos_expect, but it made no run", pytrace=False)
@@ -189,7 +200,7 @@ class Chaos:
 
     def _excuse(self) -> None:
         """The test has failed already, so its runs so far need no second failure."""
-        self._accounted, self._resumes = len(self._runs), []
+        self._accounted, self._resumes_accounted = len(self._runs), len(self._resumes)
 
     def _note_failure(self, message: str) -> None:
         """A run's own reports must not say PASS if its test has failed, and no other run says why."""
@@ -198,11 +209,15 @@ class Chaos:
                 if run.verdict == "pass":
                     run._note_test_failure(message)
 
-    def _judged(self) -> list[Any]:
-        return [
-            msgspec.to_builtins(JudgedRun(run.folder.name, run._result, sorted(run._declared)))
-            for run in self._runs
-        ]
+    def _judged(self) -> dict[str, Any]:
+        """Its fields of the test's `TestRecord`, as plain data."""
+        runs = [JudgedRun(run.folder.name, run._result, sorted(run._declared)) for run in self._runs]
+        resumes = [resume._judged() for resume in self._resumes]
+        return {
+            "runs": msgspec.to_builtins(runs),
+            "resumes": msgspec.to_builtins(resumes),
+            "unfit": self._unfit,
+        }
 
 
 def _first(*values: Any) -> Any:

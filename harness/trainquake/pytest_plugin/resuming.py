@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from trainquake.report import html
+from trainquake.report.invocation import JudgedResume
 from trainquake.report.resume import ResumeResult, conclusion, describe
 
 
@@ -43,6 +44,17 @@ class ResumeReport:
                 self._diagnosis("expected a failure" + f" that matches {match!r}" * bool(match))
             )
         self._declared = True
+
+    def _judged(self) -> JudgedResume:
+        return JudgedResume(
+            folder=self.folder.name,
+            command=self._result.command,
+            verdict=self.verdict,
+            summary=self.summary,
+            details="\n".join(conclusion(self._result)),
+            seconds=self._result.seconds,
+            declared=self._declared,
+        )
 
     def _diagnosis(self, headline: str) -> str:
         return "\n".join([headline, *conclusion(self._result), f"report: {self.folder / html.FILE}"])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
 
 import jinja2
 from markupsafe import Markup
@@ -16,8 +15,8 @@ from trainquake.checks.symptom import first_symptom
 from trainquake.history.goodput import CAUSES, label_of, mttf, project
 from trainquake.history.timeline import Timeline
 from trainquake.report import charts, evidence, tables
-from trainquake.report.invocation import TestRecord, verdict_of
-from trainquake.report.text import describe_metric, printable
+from trainquake.report.invocation import Invocation
+from trainquake.report.text import describe_metric, printable, what_was_tested
 from trainquake.report.trends import Comparison
 
 FILE = "report.html"
@@ -66,6 +65,7 @@ def run_page(run: Timeline, result: Result) -> str:
         run=run,
         plan=run.plan,
         result=result,
+        tested=what_was_tested(result),
         symptom=first_symptom(run, result),
         charts=charts.Charts(run, result),
         frame=charts,
@@ -82,12 +82,13 @@ def run_page(run: Timeline, result: Result) -> str:
     )
 
 
-def invocation_page(tests: Sequence[TestRecord], command: str, interrupted: bool) -> str:
+def invocation_page(invocation: Invocation) -> str:
+    tests = invocation.tests
     return render(
         "invocation.html",
         tests=sorted(tests, key=lambda test: (test.outcome != "failed", test.name)),
         outcomes=Counter(test.outcome for test in tests),
-        verdict=verdict_of(tests, interrupted),
+        verdict=invocation.verdict,
         checks=list(
             dict.fromkeys(check.name for test in tests for run in test.runs for check in run.result.checks)
         ),
@@ -99,8 +100,9 @@ def invocation_page(tests: Sequence[TestRecord], command: str, interrupted: bool
             for each in run.result.known_defects
         }.values(),
         matrix=tables.matrix(tests),
-        command=command,
-        interrupted=interrupted,
+        command=invocation.command,
+        doubts=invocation.doubts,
+        tested=list(invocation.what_is_tested()),
     )
 
 

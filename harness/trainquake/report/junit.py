@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 from xml.etree import ElementTree
 
 from junit_xml import TestCase, TestSuite
 
 from trainquake.checks.result import Result
-from trainquake.report.invocation import TestRecord
-from trainquake.report.text import describe_metric, printable
+from trainquake.report.invocation import Invocation, JudgedResume, TestRecord
+from trainquake.report.text import describe_metric, describe_trainer, printable, what_was_tested
 
 FILE = "junit.xml"
 
@@ -18,27 +18,65 @@ def for_run(result: Result) -> str:
     return document([_suite(result.name, result, ())])
 
 
-def for_invocation(tests: Iterable[TestRecord]) -> str:
-    suites = []
-    for test in tests:
-        own = []
-        for number, run in enumerate(test.runs, 1):
-            name = test.name + (f" (run {number})" if len(test.runs) > 1 else "")
-            # pytest has accepted whatever an expected failure found.
-            declared = (
-                [check.name for check in run.result.checks] if test.outcome == "xfailed" else run.declared
-            )
-            own.append(_suite(name, run.result, declared))
-        red = any(case.is_failure() or case.is_error() for suite in own for case in suite.test_cases)
-        # A test can also fail, or be skipped, for a reason that no check knows of.
-        if test.outcome == "skipped" or (test.outcome == "failed" and not red):
-            case = TestCase("test", printable(test.name))
-            add = case.add_skipped_info if test.outcome == "skipped" else case.add_failure_info
-            add(printable(test.message.partition("\n")[0]) or test.outcome, printable(test.message))
-            own = own or [TestSuite(printable(test.name), [])]
-            own[-1].test_cases.append(case)
-        suites += own
+def for_invocation(invocation: Invocation) -> str:
+    suites = [suite for test in invocation.tests for suite in _suites_of(test)]
+    if doubts := invocation.doubts:
+        case = TestCase("the whole", "pytest")
+        case.add_error_info(printable(invocation.summary), printable("\n".join(doubts)), "inconclusive")
+        suites.append(TestSuite("pytest", [case]))
     return document(suites)
+
+
+def _suites_of(test: TestRecord) -> list[TestSuite]:
+    def name(kind: str, number: int) -> str:
+        is_alone = len(test.runs) + len(test.resumes) == 1
+        return test.name if is_alone else f"{test.name} ({kind} {number})"
+
+    # pytest has accepted whatever an expected failure found.
+    is_xfail = test.outcome == "xfailed"
+    suites = []
+    for number, run in enumerate(test.runs, 1):
+        declared = [check.name for check in run.result.checks] if is_xfail else run.declared
+        suites.append(_suite(name("run", number), run.result, declared))
+    for number, resume in enumerate(test.resumes, 1):
+        suites.append(_resume_suite(name("resume", number), resume, resume.declared or is_xfail))
+    is_red = any(case.is_failure() or case.is_error() for suite in suites for case in suite.test_cases)
+    # A test can also end in a way that none of its jobs shows.
+    case = TestCase("test", printable(test.name))
+    if test.outcome == "failed":
+        if is_red:
+            return suites
+        case.add_failure_info(printable(test.headline) or "failed", printable(test.message))
+    elif test.outcome in ("passed", "xfailed") and suites:
+        return suites
+    elif test.outcome != "passed":
+        case.add_skipped_info(printable(test.headline) or test.outcome, printable(test.message))
+    if not suites:
+        properties = (
+            {"profile": test.project.profile, "trainer": test.project.trainer} if test.project else {}
+        )
+        suites.append(TestSuite(printable(test.name), [], properties=_printable(properties)))
+    suites[-1].test_cases.append(case)
+    return suites
+
+
+def _resume_suite(name: str, resume: JudgedResume, is_declared: bool) -> TestSuite:
+    case = TestCase("resume", printable(name), resume.seconds)
+    summary, details = printable(resume.summary), printable(resume.details)
+    if resume.verdict == "pass":
+        case.stdout = details
+    elif is_declared:
+        case.add_skipped_info(f"{resume.verdict}, as the test expects: {summary}")
+    elif resume.verdict == "fail":
+        case.add_failure_info(summary, details, "fail")
+    else:
+        case.add_error_info(summary, details, "inconclusive")
+    properties = {"verdict": resume.verdict, "trainer": describe_trainer(resume.command)}
+    return TestSuite(printable(name), [case], properties=_printable(properties))
+
+
+def _printable(properties: Mapping[str, str]) -> dict[str, str]:
+    return {name: printable(value) for name, value in properties.items()}
 
 
 def _suite(name: str, result: Result, declared: Collection[str]) -> TestSuite:
@@ -73,6 +111,7 @@ def _suite(name: str, result: Result, declared: Collection[str]) -> TestSuite:
         "verdict": result.verdict,
         "seed": result.seed,
         "time_scale": result.time_scale,
+        **_printable(what_was_tested(result)),
     }
     if result.device:
         properties |= {"device": result.device, "process_group": printable(result.process_group)}

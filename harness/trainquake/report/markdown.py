@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from trainquake.checks.result import Result, by_cause
-from trainquake.report.invocation import TestRecord, verdict_of
-from trainquake.report.text import describe_metric, printable
-from trainquake.words import counted, seconds
+from trainquake.report.invocation import Invocation
+from trainquake.report.text import describe_metric, printable, what_was_tested
+from trainquake.words import seconds
 
 FILE = "summary.md"
 #: GitHub takes a summary of at most 1 MiB.
@@ -33,6 +33,12 @@ def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + more
 
 
+def _lines(lines: Iterable[str]) -> list[str]:
+    """In a block, where a command reads as it was written, even if the file is only printed."""
+    shown = [line[: 4 * _LONGEST] for line in lines][:_MOST_ROWS]
+    return [block("\n".join(shown))] if shown else []
+
+
 def _diagnosis(result: Result) -> list[str]:
     return [block("\n".join(result.diagnosis))] if result.diagnosis else []
 
@@ -42,6 +48,7 @@ def for_run(result: Result) -> str:
     parts = [
         f"## {result.verdict.upper()}: {plain(result.name)}",
         f"Result: {plain(result.summary)}",
+        *_lines(f"{name}: {value}" for name, value in what_was_tested(result).items()),
         *([f"It ran {plain(result.ran_on)}."] if result.ran_on else []),
         *_diagnosis(result),
         _table(
@@ -58,18 +65,22 @@ def for_run(result: Result) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def for_invocation(tests: Sequence[TestRecord], interrupted: bool) -> str:
-    red = [test for test in tests if test.outcome == "failed"]
-    counts = (
-        f"{len(red)} of {counted(len(tests), 'test')} failed" + ", and pytest was stopped early" * interrupted
-    )
-    parts = [f"## {verdict_of(tests, interrupted).upper()}: {counts}"]
-    for test in red[:20]:
+def for_invocation(invocation: Invocation) -> str:
+    tests = invocation.tests
+    parts = [
+        f"## {invocation.verdict.upper()}: {plain(invocation.summary)}",
+        *_lines([*invocation.what_is_tested(), f"started: {invocation.started}, as {invocation.command}"]),
+    ]
+    # The heading has the first line.
+    if len(doubts := "\n".join(invocation.doubts).splitlines()) > 1:
+        parts += _lines(doubts)
+    for test in [test for test in tests if test.outcome == "failed"][:20]:
         bad = [run.result for run in test.runs if run.result.verdict != "pass"]
-        parts += [
-            f"### {plain(test.name)}",
-            f"Cause: {plain(bad[0].summary if bad else test.message[-_LONGEST:])}",
-        ]
+        cause = test.message[-_LONGEST:] if test.cause == test.message else test.cause
+        parts += [f"### {plain(test.name)}", f"Cause: {plain(cause)}"]
+        for resume in test.resumes:
+            if resume.verdict != "pass":
+                parts += _lines(resume.details.splitlines()[:30])
         parts += _diagnosis(bad[0]) if bad else []
         parts += [block(run.result.repeat, "sh") for run in test.runs[:1] if run.result.repeat]
     rows = []
@@ -84,7 +95,6 @@ def for_invocation(tests: Sequence[TestRecord], interrupted: bool) -> str:
         rows.append(
             (test.name, test.outcome, str(len(faults)), seconds(max(times)) if times else "", goodput)
         )
-    return (
-        "\n\n".join([*parts, _table(("Test", "Outcome", "Faults", "Slowest recovery", "Goodput"), rows)])
-        + "\n"
-    )
+    if rows:
+        parts.append(_table(("Test", "Outcome", "Faults", "Slowest recovery", "Goodput"), rows))
+    return "\n\n".join(parts) + "\n"

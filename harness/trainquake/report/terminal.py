@@ -11,7 +11,7 @@ from rich.text import Text
 
 from trainquake.checks.result import Result, by_cause
 from trainquake.history.goodput import CAUSES, label_of
-from trainquake.report.text import describe_metric, printable
+from trainquake.report.text import describe_metric, printable, what_was_tested
 from trainquake.report.trends import Comparison
 from trainquake.scenario.plan import Plan
 from trainquake.words import counted, seconds
@@ -38,6 +38,8 @@ def print_result(out: Console, result: Result, report: Path | None) -> None:
         )
     for name, metric in result.metrics.items():
         out.print(printable(f"  {name}: {describe_metric(metric)}"))
+    for name, value in what_was_tested(result).items():
+        out.print(printable(f"  {name}: {value}"))
     if result.plugins:
         out.print(printable(f"  plug-ins: {', '.join(result.plugins)}"))
     if result.device not in ("", "cpu"):
@@ -106,12 +108,12 @@ def print_comparison(comparison: Comparison) -> None:
     for series in comparison.series:
         print(printable(series.name))
         rows = [["started", "verdict", *(trend.measure.name for trend in series.trends), "changed"]]
-        for night, result in enumerate(series.results):
+        for number, night in enumerate(series.nights):
             shown = (
-                "" if (value := each.values[night]) is None else each.measure.show(value)
+                "" if (value := each.values[number]) is None else each.measure.show(value)
                 for each in series.trends
             )
-            rows.append([result.started, result.verdict, *shown, ", ".join(series.changes[night])])
+            rows.append([night.started, night.verdict, *shown, ", ".join(series.changes[number])])
         print_table(rows)
     for line in comparison.regressions:
         print(printable(f"regression: {line}"))

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+import shlex
+from collections.abc import Sequence
 
 from trainquake.checks.facts import MetricResult
+from trainquake.checks.result import Result
 from trainquake.words import counted
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -14,6 +17,17 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", _COLOUR.sub("", text))
+
+
+def describe_trainer(command: Sequence[str], workload: str = "") -> str:
+    return shlex.join(command) if command else f"the built-in {workload}"
+
+
+def what_was_tested(result: Result) -> dict[str, str]:
+    """Empty for a result from an earlier release."""
+    if not (result.command or result.workload):
+        return {}
+    return {"profile": result.profile or "none", "trainer": describe_trainer(result.command, result.workload)}
 
 
 def describe_metric(metric: MetricResult) -> str:

@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from trainquake.checks.result import Result
+from trainquake.checks.result import Result, RunVerdict
+from trainquake.report.text import what_was_tested
 from trainquake.words import seconds
 
 #: A change counts if it is beyond this many standard deviations of the earlier runs, and beyond a floor.
@@ -54,6 +55,27 @@ MEASURES = (
 
 
 @dataclass
+class Night:
+    """What became of one scenario, or of one test, on one occasion."""
+
+    #: The same from night to night.
+    name: str
+    started: str
+    verdict: RunVerdict
+    summary: str
+    #: None for `resume`, which has no figures, and for a test that got no run as far as a result.
+    result: Result | None = None
+    #: Whether its test passed, where that is known. A test may expect a failure, or fail a run that passed.
+    test_passed: bool | None = None
+    #: What became of its test, if that did not pass.
+    test_problem: str = ""
+
+    @classmethod
+    def of(cls, name: str, result: Result) -> Night:
+        return cls(name, result.started, result.verdict, result.summary, result)
+
+
+@dataclass
 class Trend:
     measure: Measure
     values: list[float | None]
@@ -68,7 +90,7 @@ class Series:
     """The runs of one scenario under one orchestrator, oldest first."""
 
     name: str
-    results: list[Result]
+    nights: list[Night]
     trends: list[Trend] = field(default_factory=list)
     #: For each run, what differs from the one before it.
     changes: list[list[str]] = field(default_factory=list)
@@ -80,38 +102,47 @@ class Comparison:
     series: list[Series]
     #: For each scenario that was run under several orchestrators, the latest run of each.
     rivals: dict[str, list[Result]]
+    #: Why the latest pytest invocation did not run all its tests, if it did not.
+    stopped: str = ""
 
     @property
     def regressions(self) -> list[str]:
-        return [f"{each.name}: {text}" for each in self.series for text in each.regressions]
+        found = [f"{each.name}: {text}" for each in self.series for text in each.regressions]
+        return [f"the latest pytest invocation: {self.stopped}", *found] if self.stopped else found
 
 
-def compare(results: Sequence[tuple[str, Result]]) -> Comparison:
-    """Each result comes with the name that its scenario has from night to night."""
-    groups: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
-    for name, result in sorted(results, key=lambda each: each[1].started):
-        groups[name][result.orchestrator].append(result)
-    series = [
-        _series(name + f" ({orchestrator})" * (len(group) > 1), runs)
-        for name, group in sorted(groups.items())
-        for orchestrator, runs in group.items()
-        if len(runs) > 1
-    ]
-    rivals = {name: [runs[-1] for runs in group.values()] for name, group in groups.items() if len(group) > 1}
-    return Comparison(sorted(series, key=lambda each: not each.regressions), rivals)
+def compare(nights: Sequence[Night], stopped: str = "") -> Comparison:
+    groups: dict[str, dict[str, list[Night]]] = defaultdict(lambda: defaultdict(list))
+    in_order = sorted(nights, key=lambda night: night.started)
+    # A night with no result belongs with the latest run of its name.
+    usual = {night.name: night.result.orchestrator for night in in_order if night.result}
+    for night in in_order:
+        orchestrator = night.result.orchestrator if night.result else usual.get(night.name, "")
+        groups[night.name][orchestrator].append(night)
+    series, rivals = [], {}
+    for name, group in sorted(groups.items()):
+        for orchestrator, runs in group.items():
+            if len(runs) > 1:
+                series.append(_series(f"{name} ({orchestrator})" if len(group) > 1 else name, runs))
+        if len(group) > 1:
+            rivals[name] = [[run.result for run in runs if run.result][-1] for runs in group.values()]
+    return Comparison(sorted(series, key=lambda each: not each.regressions), rivals, stopped)
 
 
-def _series(name: str, results: list[Result]) -> Series:
-    *earlier, last = results
-    series = Series(
-        name,
-        results,
-        changes=[[], *(list(_changes(a, b)) for a, b in itertools.pairwise(results))],
-    )
-    if last.verdict != "pass" and any(each.verdict == "pass" for each in earlier):
+def _series(name: str, nights: list[Night]) -> Series:
+    *earlier, last = nights
+    changes = [list(_changes(before.result, after.result)) for before, after in itertools.pairwise(nights)]
+    series = Series(name, nights, changes=[[], *changes])
+    has_passed = any(night.verdict == "pass" for night in earlier)
+    if last.verdict != "pass" and has_passed:
         series.regressions.append(f"it has passed before, and now is {last.verdict}: {last.summary}")
+    elif last.test_passed is False and any(_was_good(night) for night in earlier):
+        series.regressions.append(f"it has passed before, and now {last.test_problem}")
+    if not any(night.result for night in nights):
+        return series
     for measure in MEASURES:
-        series.trends.append(trend := Trend(measure, [measure.of(each) for each in results]))
+        values = [measure.of(night.result) if night.result else None for night in nights]
+        series.trends.append(trend := Trend(measure, values))
         known = [
             value
             for value, each in zip(trend.values, earlier, strict=False)
@@ -132,7 +163,16 @@ def _series(name: str, results: list[Result]) -> Series:
     return series
 
 
-def _changes(before: Result, after: Result) -> Iterator[str]:
+def _was_good(night: Night) -> bool:
+    return night.verdict == "pass" if night.test_passed is None else night.test_passed
+
+
+def _changes(before: Result | None, after: Result | None) -> Iterator[str]:
+    if before is None or after is None:
+        return
+    was, now = (what_was_tested(result).get("trainer") for result in (before, after))
+    if was and now and was != now:
+        yield f"trainer {was} → {now}"
     old, new = _versions(before), _versions(after)
     for name in sorted(old.keys() | new.keys()):
         if old[name] != new[name]:

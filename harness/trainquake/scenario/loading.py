@@ -65,7 +65,8 @@ def load_profile(cluster: str | os.PathLike[str] | None = None, backend: str | N
         profile = Profile(**_read_toml(Path(cluster)))
     except BadInput as error:
         raise error.inside(cluster) from None
-    profile._folder = Path(cluster).absolute().parent
+    profile._file = Path(cluster).absolute()
+    profile._folder = profile._file.parent
     return profile
 
 
