@@ -9,10 +9,9 @@ from pathlib import Path
 
 from trainquake.errors import BadInput
 from trainquake.scenario.loading import shipped
+from trainquake.scenario.profile_search import PROFILE as PROFILE
 from trainquake.words import listed
 
-#: pytest takes this profile from its root folder, if it is given no other.
-PROFILE = "chaos-profile.toml"
 SCENARIO = "faults/my-job.toml"
 _SIGNATURE = "\n# trainquake init may replace this file until you change it: "
 _SUITES = (
