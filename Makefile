@@ -103,7 +103,7 @@ repeat-stack: $(VENV)/installed
 
 ## Speed. Exits 1 on a missed target, after running them all.
 bench: $(VENV)/installed
-	status=0; for name in fault_timing probe_overhead allreduce_overhead cycles intake large_history time_to_verdict; do \
+	status=0; for name in fault_timing probe_overhead guard_overhead allreduce_overhead cycles intake large_history time_to_verdict; do \
 		$(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 ## How well the checks and the search find what is wrong. It takes hours.

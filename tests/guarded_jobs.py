@@ -8,8 +8,8 @@ import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import trainquake
 from trainquake import Expect, Job, Profile, Scenario
+from trainquake.controller.running import carry_out, prepare
 from trainquake.host.system import linux
 
 #: What keeps the files safe.
@@ -25,7 +25,7 @@ def take_seccomp_away():
     linux.system_call("seccomp", 1, 0, struct.pack("HP", len(code), ctypes.addressof(program)))
 
 
-def run_guarded(folder, *command, mechanism="kernel", faults=(), **job):
+def run_guarded(folder, *command, mechanism="kernel", faults=(), is_a_try=False, **job):
     """The command runs in `folder`, and the run's own folder is beside that."""
     words = [str(word) for word in command]
     words = [sys.executable, *words] if words[0].endswith(".py") or words[0] == "-c" else words
@@ -35,9 +35,10 @@ def run_guarded(folder, *command, mechanism="kernel", faults=(), **job):
         expect=Expect(skip=["loss-parity"]),
     )
     out = folder.parent / f"run-{len(list(folder.parent.glob('run-*')))}"
-    profile = Profile(local={"namespaces": "off"})
+    out.mkdir()
+    plan = prepare(scenario, Profile(local={"namespaces": "off"}), seed=None, time_scale=1, repeat="")
     with ThreadPoolExecutor(initializer=take_seccomp_away if mechanism == "library" else None) as thread:
-        return thread.submit(trainquake.run, scenario, out=out, profile=profile).result()
+        return thread.submit(carry_out, plan, out, is_a_try=is_a_try).result()
 
 
 def output(run):

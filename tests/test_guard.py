@@ -1,5 +1,6 @@
 """No job changes a file that the run did not create, and an ordinary job does not notice that."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -12,6 +13,9 @@ import pytest
 from guarded_jobs import MECHANISMS, harmed, inventory, output, plant, run_guarded
 from jobs import spoiler
 from support import JOBS, eventually
+from trainquake import BadInput, Job, Profile, Scenario
+from trainquake.controller import guard
+from trainquake.scenario.plan import make_plan
 
 either_mechanism = pytest.mark.parametrize("mechanism", MECHANISMS)
 
@@ -77,9 +81,22 @@ def test_new_files_stay_and_all_that_is_outside_is_listed(work):
     assert (run.run_dir / "mine").read_text() == "2\n"
     outside = json.loads((run.folder / "result.json").read_text())["outside"]
     assert outside["created"] == [f"{work}/out"]
+    assert f"the job created {work}/out" in (run.folder / "summary.md").read_text()
+    assert f"private copy of {work}/old" in run.report.read_text()
     assert list(outside["copies"]) == [f"{work}/gone", f"{work}/old"]
     assert outside["copies"][f"{work}/gone"] == ""
     assert Path(outside["copies"][f"{work}/old"]).read_text() == "new\n"
+
+
+@pytest.mark.parametrize("faults", [[], [{"kind": "kill", "target": "all", "at_step": 1}]])
+def test_a_try_leaves_only_caches_and_none_if_a_fault_may_have_spoilt_them(work, faults):
+    before, env = inventory(plant(work, {"logs/old": "old"})), {"HF_HOME": str(work / "models")}
+    script = "mkdir -p a/b $HF_HOME; touch a/b/c logs/new $HF_HOME/m; mv old older; chmod 500 a/b"
+    run = run_guarded(work, "sh", "-c", script, faults=faults, env=env, is_a_try=True)
+    assert not harmed(before)
+    left = {str(path.relative_to(work)) for path in inventory(work).keys() - before.keys()}
+    assert left == (set() if faults else {"models", "models/m"})
+    assert f"created {work}/a, {work}/logs/new and {work}/older" in (run.folder / "summary.md").read_text()
 
 
 def test_the_job_has_a_folder_of_its_own(work):
@@ -215,3 +232,19 @@ def test_trackers_are_off_unless_the_job_is_given_their_variables(work, monkeypa
     assert output(run_guarded(work, "sh", "-c", script)) == "disabled async 1 file\n"
     env = {"WANDB_MODE": "online", "MLFLOW_TRACKING_URI": "http://localhost:1"}
     assert output(run_guarded(work, "sh", "-c", script, env=env)) == "online async 1 http\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "script", "said"),
+    [
+        (["ssh", "localhost", "true"], "", "has ssh start the trainer"),
+        (["sbatch", "job.sh"], "#SBATCH --export=NONE", "has --export=NONE"),
+        (["sbatch", "job.sh"], "srun --export A=1 true", "has --export A=1"),
+        (["sbatch", "job.sh"], "#SBATCH --export=ALL,A=1", ""),
+    ],
+)
+def test_a_command_that_would_get_away_from_the_guard_is_refused(work, command, script, said):
+    job = Job(command=command, orchestrator="own", folder=str(plant(work, {"job.sh": script})))
+    plan = make_plan(Scenario(job=job), Profile(backend="slurm"))
+    with pytest.raises(BadInput, match=said) if said else contextlib.nullcontext():
+        guard.validate(plan)

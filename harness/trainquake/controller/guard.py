@@ -13,12 +13,48 @@ from pathlib import Path
 
 from trainquake.backends.interposer import guard_interposer
 from trainquake.controller.storage import checkpoint_folder
-from trainquake.errors import BackendError
+from trainquake.errors import BackendError, BadInput
 from trainquake.history import store
 from trainquake.host.guard import LIBRARY, VARIABLE
 from trainquake.host.protocol.messages import GuardFiles
 from trainquake.host.system import scratch
 from trainquake.scenario.plan import Plan
+
+#: These have a server or another machine start the trainer, so it is no descendant of ours.
+_STARTS_ELSEWHERE = ("ssh", "docker", "kubectl", "qsub", "bsub", "srun")
+_DROPS_VARIABLES = re.compile(
+    r"(--export|(SBATCH_EXPORT|SLURM_EXPORT_ENV))[= ](?!['\"]?ALL\b)[^\s]+", re.IGNORECASE
+)
+
+
+def validate(plan: Plan) -> None:
+    """Refuse a command whose trainer would run unguarded."""
+    command = plan.job.command or [""]
+    program = os.path.basename(command[0])
+    stays_here = (
+        program == "srun" and "SLURMD_NODENAME" in os.environ and os.environ.get("SLURM_NNODES") == "1"
+    )
+    if program in _STARTS_ELSEWHERE and not stays_here:
+        raise BadInput(
+            f"has {program} start the trainer, so it could not be watched, or kept from your files;"
+            " give the trainer's own command, and a profile that says where to run it",
+            "job.command",
+        )
+    if program == "sbatch":
+        texts = [
+            " ".join(command),
+            *(f"{name}={value}" for name, value in (os.environ | plan.variables).items()),
+        ]
+        for script in filter(Path.is_file, (Path(plan.folder, word[:255]) for word in command[1:])):
+            with script.open(errors="replace") as file:
+                texts.append(file.read(1 << 20))
+                break
+        if found := _DROPS_VARIABLES.search("\n".join(texts)):
+            raise BadInput(
+                f"has {found[0]}, so the job could not be watched, or kept from your files;"
+                " begin that list with ALL",
+                "job.command",
+            )
 
 
 @contextlib.contextmanager

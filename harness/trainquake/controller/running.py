@@ -8,7 +8,7 @@ import shlex
 from pathlib import Path
 
 from trainquake.backends import backend_named
-from trainquake.controller import folders, storage
+from trainquake.controller import folders, guard, storage
 from trainquake.controller.baselines import automatic_baseline, needs_a_baseline, stored_baseline, twin_of
 from trainquake.controller.judging import has_failed
 from trainquake.controller.loop import Controller, Setup
@@ -78,6 +78,7 @@ def prepare(
     backend = backend_named(plan.profile.backend)
     try:
         backend.validate(plan)
+        guard.validate(plan)
         storage.validate(plan)
         monarch.validate(plan)
         stored_baseline(plan)

@@ -60,6 +60,7 @@ def for_run(result: Result) -> str:
         ),
         *([_table(("Metric", "Values"), metrics)] if metrics else []),
         *([f"Plug-ins: {plain(', '.join(result.plugins))}"] if result.plugins else []),
+        *_lines(result.outside.lines()),
         *([block(result.repeat, "sh")] if result.repeat else []),
     ]
     return "\n\n".join(parts) + "\n"

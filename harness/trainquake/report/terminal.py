@@ -44,6 +44,8 @@ def print_result(out: Console, result: Result, report: Path | None) -> None:
         out.print(printable(f"  plug-ins: {', '.join(result.plugins)}"))
     if result.device not in ("", "cpu"):
         out.print(printable(f"  {result.ran_on}"))
+    for line in result.outside.lines():
+        out.print(printable(f"  {line}"))
     # The stacks say more than the log of a rank that may only be waiting.
     for line in [] if result.hangs and result.steps else result.log_tail:
         out.print(printable(f"  {line}"))

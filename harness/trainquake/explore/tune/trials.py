@@ -44,7 +44,7 @@ class Trials:
         self, purpose: str, timeouts: Settings, has_stragglers: bool, seed: int, out: Path
     ) -> tuple[Trial, Run]:
         folder = folders.new_folder(out, purpose + "-stragglers" * has_stragglers)
-        run = carry_out(self._plan(timeouts, has_stragglers, seed), folder)
+        run = carry_out(self._plan(timeouts, has_stragglers, seed), folder, is_a_try=True)
         timeline = run._timeline
         problem = run.summary if run.verdict != "pass" else _evicted(timeline, has_stragglers)
         trial = Trial(
