@@ -2,13 +2,17 @@
 
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 
 from support import ROOT
-from trainquake import load_profile, load_scenario
-from trainquake.backends import docker, pods, slurm_commands
+from trainquake import Job, Profile, Scenario, load_profile, load_scenario
+from trainquake.backends import docker, pods, slurm_commands, slurm_jobs
+from trainquake.backends.mounts import with_run_dir
+from trainquake.errors import BackendError
 from trainquake.explore.doctor.machine import TESTED
+from trainquake.scenario.backend_configs import Mount
 from trainquake.scenario.plan import make_plan
 
 sys.path.append(str(ROOT / "containers/rehearsal"))
@@ -129,6 +133,77 @@ def test_a_whole_slurm_node_comes_with_its_memory(table, memory):
     plan = plan.model_copy(update={"profile": profile})
     assert [flag for flag in slurm_commands.request(plan, False) if "--mem" in flag] == memory
     assert not [flag for flag in slurm_commands.request(plan, True) if "--mem" in flag]
+
+
+def pyxis_words(run_folder, **table):
+    plan = make_plan(Scenario(job=Job(command=["train", "{run_dir}/ck"])), Profile())
+    config = plan_on("mi300-slurm").profile.slurm.model_copy(update=table)
+    mounts = with_run_dir(plan, Path(run_folder), config.mounts)
+    return slurm_commands.python_in_wrapper(config, mounts, "rocm", "run", "host", starts=True)
+
+
+def test_a_pyxis_container_can_write_its_caches_and_its_checkpoints():
+    assert pyxis_words("/data/run", container_flags=["--container-readonly"])[1:] == [
+        "--container-writable",
+        "--container-mounts=/data:/data:ro,/data/run/job:/data/run/job",
+        # The last one counts.
+        "--container-readonly",
+        "python3",
+    ]
+    with pytest.raises(BackendError, match="Pyxis cannot mount /a,b/job"):
+        pyxis_words("/a,b")
+
+
+@pytest.mark.parametrize(
+    ("job", "given", "expected"),
+    [
+        ({"command": ["train"]}, [], []),
+        ({"command": ["train", "--out={run_dir}"]}, [], ["/p/run/job"]),
+        ({"command": ["train"], "checkpoint_folder": "{run_dir}/ck"}, [], ["/p/run/job"]),
+        ({"orchestrator": "checkpoint-restart"}, [], ["/p/run/job"]),
+        ({"orchestrator": "checkpoint-restart", "checkpoint_folder": "/ck"}, [], []),
+        ({"command": ["train"]}, [{"source": "/p"}], ["/p", "/p/run:ro", "/p/run/job"]),
+        ({}, [{"source": "/p", "target": "/q"}], ["/q", "/q/run:ro", "/q/run/job"]),
+    ],
+)
+def test_of_the_run_s_folder_a_container_can_write_only_the_job_s_part(job, given, expected):
+    plan = make_plan(Scenario(job=Job(**job)))
+    mounts = with_run_dir(plan, Path("/p/run"), [Mount(**mount) for mount in given])
+    assert [mount.at + (":ro" if mount.read_only else "") for mount in mounts] == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "is_whole"),
+    [
+        ("OverSubscribe=NO Contiguous=0", True),
+        ("OverSubscribe=OK Contiguous=0", False),
+        ("OverSubscribe=USER Contiguous=0", False),
+        # From SLURM 26.05 on.
+        ("OverSubscribe=NO Exclusive=NODE Contiguous=0", True),
+        ("OverSubscribe=NO Exclusive=NO Contiguous=0", False),
+        ("OverSubscribe=NO Exclusive=USER Contiguous=0", False),
+    ],
+)
+def test_a_job_with_whole_nodes_is_told_from_others_in_old_and_new_slurm(line, is_whole, monkeypatch):
+    shown = f"JobId=7 JobName=a OverSubscribe=NO Exclusive=NODE\n   {line}\n"
+    monkeypatch.setattr(slurm_jobs, "ask", lambda *_: shown)
+    assert slurm_jobs.has_whole_nodes("7") == is_whole
+
+
+@pytest.mark.parametrize(
+    ("resources", "count"),
+    [
+        ("", 0),
+        ("gpu:mi300x:8(IDX:0-7)", 8),
+        ("gpu:2080:2(IDX:0,3)", 2),
+        ("gpu(CNT:4)", 4),
+        ("nic:2(IDX:0-1),gpu:a:1(IDX:0),gpu:b:2(IDX:1-2),gpumem(CNT:64)", 3),
+    ],
+)
+def test_a_job_s_gpus_are_counted_however_the_site_names_them(resources, count, monkeypatch):
+    shown = f"JobId=7\n     Nodes=n1 CPU_IDs=0-3,8 Mem=0 GRES={resources}\n   MinCPUsNode=1\n"
+    monkeypatch.setattr(slurm_jobs, "ask", lambda *words: "n1" if "hostnames" in words else shown)
+    assert slurm_jobs.gpus_by_node("7") == {"n1": count}
 
 
 def test_doctor_calls_tested_what_is_pinned():

@@ -80,6 +80,17 @@ def test_rocm_devices_and_shares_of_the_gpus_reach_each_replica(site, tmp_path, 
     assert run.verdict == "inconclusive"
 
 
+@pytest.mark.parametrize("out", ["project/reports/run", "elsewhere"])
+def test_of_the_run_s_folder_the_job_can_write_only_its_own_part(site, tmp_path, out):
+    (tmp_path / "project").mkdir()
+    look = 'touch own "$0/checkpoint" "$0/../stray"; true'
+    job = Job(replicas=1, command=["sh", "-c", look, "{run_dir}"])
+    scenario = Scenario(job=job, source=tmp_path / "project/scenario.toml")
+    run = trainquake.run(scenario, out=tmp_path / out, profile=profile())
+    assert (run.folder / "job/checkpoint").exists() and (tmp_path / "project/own").exists()
+    assert not (run.folder / "stray").exists()
+
+
 def test_a_lost_lighthouse_is_found_again_under_its_name(site, tmp_path):
     """Whether the job then survives is torchft's affair: see silent-lighthouse in docs/known-defects.md."""
     faults = [HostLoss(target="lighthouse", at_step=5, phase="after-commit")]

@@ -191,6 +191,42 @@ def test_an_ordinary_user_shares_the_allocation_they_are_in(site, user):
     assert len(set(machines)) == 3
 
 
+def in_an_allocation(folder, flags, replicas=2, table=""):
+    """Runs a job on stand-in GPUs that only prints which ones SLURM and trainquake have given it."""
+    look = ["sh", "-c", "echo $ROCR_VISIBLE_DEVICES $HIP_VISIBLE_DEVICES; sleep 2"]
+    (folder / "scenario.toml").write_text(f"[job]\nreplicas = {replicas}\ncommand = {look!r}")
+    (folder / "profile.toml").write_text(f'backend = "slurm"\ndevice = "rocm"\n[slurm]\n{table}')
+    run = [*CLI, "run", "scenario.toml", "--cluster=profile.toml", "--out=out"]
+    done = subprocess.run(["salloc", *flags, *run], cwd=folder, capture_output=True, text=True)
+    return done, sorted(log.read_text().strip() for log in folder.glob("out/logs/replica-*.0.log"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "seen"),
+    [
+        (["--nodes=1", "--exclusive"], ["0,1 0", "0,1 1"]),
+        (["--nodes=2", "--gpus=4"], ["0,1 0", "0,1 0"]),
+        (["--nodes=2", "--gpus-per-node=1"], ["0 0", "0 0"]),
+    ],
+)
+def test_steps_in_a_shared_allocation_get_its_gpus_however_it_came_by_them(site, tmp_path, flags, seen):
+    done, logs = in_an_allocation(tmp_path, flags)
+    assert logs == seen, done.stdout + done.stderr
+
+
+def test_a_shared_allocation_without_gpus_is_refused(site, tmp_path):
+    done, _ = in_an_allocation(tmp_path, ["--nodes=2"])
+    assert done.returncode == 2 and "has no GPU on lab-" in done.stderr
+
+
+@pytest.mark.parametrize("flag", ["--gpus=1", "--exclusive"])
+def test_docker_gets_gpus_only_in_an_allocation_of_whole_nodes(site, tmp_path, flag):
+    table = f'container = "docker"\nimage = "{IMAGE}"'
+    done, _ = in_an_allocation(tmp_path, ["--nodes=1", flag], replicas=1, table=table)
+    assert ("needs --exclusive" in done.stderr) == (flag != "--exclusive")
+    assert (tmp_path / "out").exists() == (flag == "--exclusive")
+
+
 @pytest.mark.parametrize("wrapper", ["apptainer", "docker"])
 def test_a_container_wrapper(site, tmp_path, odd_folder, wrapper):
     (odd_folder / "a,b").mkdir()
@@ -209,10 +245,14 @@ def test_a_container_wrapper(site, tmp_path, odd_folder, wrapper):
     }
     # A sandboxed root lacks a capability that Apptainer would otherwise ask for.
     table["container_flags"] = ["--userns"] * (wrapper == "apptainer")
-    job = Job(replicas=1, command=["sh", "-c", 'test -d "${TMPDIR:-/}" && ls /busybox > seen'])
+    look = 'test -d "${TMPDIR:-/}" && ls /busybox > seen; echo saved > "$0/checkpoint"; touch "$0/../stray"'
+    job = Job(replicas=1, command=["sh", "-c", look + "; true", "{run_dir}"])
     run = trainquake.run(Scenario(job=job), out=tmp_path / "run", profile=profile(**table))
     assert "without using torchft" in run.summary
     assert (odd_folder / "a,b/seen").read_text() == "/busybox\n"
+    assert (run.folder / "job/checkpoint").read_text() == "saved\n"
+    # Apptainer brings the node's /tmp with it.
+    assert wrapper == "apptainer" or not (run.folder / "stray").exists()
     eventually(lambda: not say("docker", "ps", "--all", "--quiet"), 30)
 
 

@@ -20,6 +20,7 @@ from docker.types import Mount as BindMount
 
 from trainquake.backends import Host, Waiting, boot
 from trainquake.backends.ledger import Ledger
+from trainquake.backends.mounts import with_run_dir
 from trainquake.backends.placement import THIS_MACHINE, Placement, pool_of, validate_capacity
 from trainquake.backends.remote import (
     HOST_LABEL,
@@ -160,13 +161,11 @@ def options_for(plan: Plan, run_folder: Path, for_a_service: bool) -> dict[str, 
     config, command = plan.profile.docker, plan.job.command
     with_gpus = plan.profile.device != "cpu" and not for_a_service
     needed = [Mount(source=plan.folder)] if (command or plan.runs_commands) and config.workdir is None else []
-    if any("{run_dir}" in word for word in command or ()) or plan.job.restart_policy.restarts_whole_job:
-        needed.append(Mount(source=str(run_folder)))
     needed += [Mount(source=text, read_only=True)] if (text := plan.job.options.get("text")) else []
     # The user's own come last, and so win.
-    mounts = {mount.at: mount for mount in (*needed, *config.mounts)}
+    mounts = with_run_dir(plan, run_folder, [*needed, *config.mounts])
     options: dict[str, Any] = {
-        "mounts": [BindMount(at, each.source, "bind", each.read_only) for at, each in mounts.items()],
+        "mounts": [BindMount(mount.at, mount.source, "bind", mount.read_only) for mount in mounts],
         "shm_size": config.shm_size,
         "mem_limit": config.memory,
         "user": config.user,

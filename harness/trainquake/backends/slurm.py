@@ -12,10 +12,11 @@ import sys
 import time
 from pathlib import Path
 
-from trainquake.backends import Host, Waiting, boot
+from trainquake.backends import Host, Waiting, boot, slurm_jobs
 from trainquake.backends import slurm_commands as commands
 from trainquake.backends.interposer import python_path_keeper
 from trainquake.backends.ledger import Ledger
+from trainquake.backends.mounts import uses_run_dir, with_run_dir
 from trainquake.backends.placement import Placement, Slot, pool_of, validate_capacity
 from trainquake.backends.remote import Names, await_listening, full_name, validate_remote
 from trainquake.backends.slurm_commands import ask
@@ -47,7 +48,10 @@ class SlurmBackend:
         self._jobs: dict[Host, str] = {}
         self._probe: Path | None = None
         self._shared = "" if plan.job.is_launcher else _shared_job(plan)
-        self._placement = Placement(plan, _nodes_of(self._shared), _pool(plan)) if self._shared else None
+        self._gpus = _gpus_by_node(plan, self._shared)
+        self._placement = (
+            Placement(plan, _nodes_of(self._shared), _pool(plan, self._gpus)) if self._shared else None
+        )
         ledger.open()
         if self._shared:
             ledger.enter(self._shared)
@@ -67,12 +71,7 @@ class SlurmBackend:
                 ask("sbatch", "--version")
                 return
             if job := _shared_job(plan):
-                validate_capacity(plan, len(_nodes_of(job)), _pool(plan))
-                if (
-                    _sees_every_gpu(plan)
-                    and ask("squeue", "--noheader", f"--jobs={job}", "--format=%h").strip() != "NO"
-                ):
-                    raise BadInput(_WHOLE_NODES, "slurm.container")
+                _validate_shared(plan, job)
                 return
             for for_a_service in (False, True):
                 ask("sbatch", "--test-only", *commands.request(plan, for_a_service), "--wrap=true")
@@ -200,8 +199,12 @@ class SlurmBackend:
         self, job: str, node: str, name: str, component: Component, starts: bool, arguments: list[str]
     ) -> ProcessStream:
         device = "cpu" if is_service(component) else self._plan.profile.device
-        python = commands.python_in_wrapper(self._config, device, self._ledger.run, name, starts)
-        step = commands.step(job, node, name + "-channel" * (not starts))
+        mounts = self._config.mounts
+        # Only then must the nodes have the run's folder.
+        if uses_run_dir(self._plan) and not is_service(component):
+            mounts = with_run_dir(self._plan, self._ledger.run_folder, mounts)
+        python = commands.python_in_wrapper(self._config, mounts, device, self._ledger.run, name, starts)
+        step = commands.step(job, node, name if starts else f"{name}-channel", self._gpus.get(node, 0))
         return ProcessStream([*step, *python, *arguments], commands.environment())
 
 
@@ -236,10 +239,27 @@ def _sees_every_gpu(plan: Plan) -> bool:
     return plan.profile.slurm.container == "docker" and plan.profile.device != "cpu"
 
 
-def _pool(plan: Plan) -> list[str]:
-    on_node = os.environ.get("SLURM_GPUS_ON_NODE", "")
-    if plan.profile.slurm.gpus is None and on_node.isdigit():
-        return list(map(str, range(int(on_node))))
+def _validate_shared(plan: Plan, job: str) -> None:
+    nodes, gpus = _nodes_of(job), _gpus_by_node(plan, job)
+    for node, count in gpus.items():
+        if not count and slurm_jobs.schedules_gpus_of(node):
+            raise BadInput(
+                f"job {job}, which trainquake is in, has no GPU on {node}; give it --gpus-per-node",
+                "slurm.allocation",
+            )
+    validate_capacity(plan, len(nodes), _pool(plan, gpus))
+    if _sees_every_gpu(plan) and not slurm_jobs.has_whole_nodes(job):
+        raise BadInput(_WHOLE_NODES, "slurm.container")
+
+
+def _gpus_by_node(plan: Plan, shared_job: str) -> dict[str, int]:
+    return slurm_jobs.gpus_by_node(shared_job) if shared_job and plan.profile.device != "cpu" else {}
+
+
+def _pool(plan: Plan, gpus_by_node: dict[str, int]) -> list[str]:
+    on_every_node = min(gpus_by_node.values(), default=0)
+    if plan.profile.slurm.gpus is None and on_every_node:
+        return list(map(str, range(on_every_node)))
     return pool_of(plan, here=False)
 
 

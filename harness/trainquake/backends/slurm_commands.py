@@ -11,7 +11,7 @@ import sys
 
 from trainquake.backends.remote import RUN_LABEL, deadline_of
 from trainquake.errors import BackendError
-from trainquake.scenario.backend_configs import SlurmConfig
+from trainquake.scenario.backend_configs import Mount, SlurmConfig
 from trainquake.scenario.plan import Plan
 
 
@@ -90,13 +90,18 @@ def _without_resources(flags: list[str]) -> list[str]:
     return kept
 
 
-def step(job: str, node: str, name: str) -> list[str]:
+def step(job: str, node: str, name: str, gpus: int) -> list[str]:
     """Runs one task on one node of a job, with all that the job has there."""
     config = [f"--jobid={job}", f"--nodelist={node}", "--nodes=1", "--ntasks=1", "--overlap", "--whole"]
+    if gpus:
+        # A step inherits no GPUs that came with --exclusive, and asks one node for all those of --gpus.
+        config.append(f"--gres=gpu:{gpus}")
     return ["srun", *config, f"--job-name={name}", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--quiet"]
 
 
-def python_in_wrapper(config: SlurmConfig, device: str, run: str, name: str, starts: bool) -> list[str]:
+def python_in_wrapper(
+    config: SlurmConfig, mounts: list[Mount], device: str, run: str, name: str, starts: bool
+) -> list[str]:
     """What follows srun's flags. With `starts` it makes the host's container, and otherwise it joins it."""
     python = config.python or ["python3" if config.container else sys.executable]
     image, flags = config.image or "", config.container_flags
@@ -104,12 +109,11 @@ def python_in_wrapper(config: SlurmConfig, device: str, run: str, name: str, sta
         if not starts:
             # A container that could be joined needs a name, and Pyxis may leave a named one on the node.
             return ["python3"]
-        mounts = ",".join(f"{each.source}:{each.at}{':ro' * each.read_only}" for each in config.mounts)
-        making = [f"--container-image={image}", *[f"--container-mounts={mounts}"] * bool(mounts), *flags]
-        return [*making, *python]
+        # enroot's root is read-only by default, and has no home, so no library could write its cache.
+        return [f"--container-image={image}", "--container-writable", *_pyxis_mounts(mounts), *flags, *python]
     mounts_given = [
         word
-        for each in config.mounts
+        for each in mounts
         for word in (
             "--mount",
             _fields(
@@ -148,6 +152,14 @@ def python_in_wrapper(config: SlurmConfig, device: str, run: str, name: str, sta
             *python[1:],
         ]
     return python
+
+
+def _pyxis_mounts(mounts: list[Mount]) -> list[str]:
+    for mount in mounts:
+        if not mount.suits_pyxis:
+            raise BackendError(f"Pyxis cannot mount {mount.source}, which has a comma or a colon")
+    listed = ",".join(f"{mount.source}:{mount.at}{':ro' if mount.read_only else ''}" for mount in mounts)
+    return [f"--container-mounts={listed}"] if mounts else []
 
 
 def _fields(*fields: str) -> str:

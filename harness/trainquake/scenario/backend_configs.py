@@ -67,6 +67,10 @@ class Mount(Model):
     def at(self) -> str:
         return self.target or self.source
 
+    @property
+    def suits_pyxis(self) -> bool:
+        return not set(self.source + self.at) & set(",:")
+
 
 def _mount(value: object) -> object:
     if not isinstance(value, str):
@@ -181,7 +185,7 @@ class SlurmConfig(RemoteConfig, GpuPoolConfig):
         for key in ("image", "mounts", "container_flags"):
             if getattr(self, key) and not self.container:
                 raise BadInput('needs a wrapper: container = "pyxis", "apptainer" or "docker"', key)
-        if self.container == "pyxis" and any(set(each.source + each.at) & set(",:") for each in self.mounts):
+        if self.container == "pyxis" and not all(mount.suits_pyxis for mount in self.mounts):
             raise BadInput("Pyxis cannot mount a path that has a comma or a colon", "mounts")
         for flag in self.flags:
             if flag.startswith(("-J", "--job-name")):
