@@ -110,6 +110,22 @@ def test_checkpoint_restart_resumes_from_titan_s_own_checkpoint(tmp_path):
     assert "1 redone step gave the same bits" in run.checks["resume-parity"].summary
 
 
+@pytest.mark.slow
+def test_data_is_streamed_on_a_host_that_has_no_home_to_write_in(tmp_path):
+    """No step gets as far as the last file, which a conversion would stumble on."""
+    (data := tmp_path / "data").mkdir()
+    for shard in range(3):
+        lines = (json.dumps({"text": f"{row * 7919 + shard} is line {row} of {shard}"}) for row in range(900))
+        (data / f"part-{shard}.jsonl").write_text("\n".join(lines))
+    (data / "part-3.jsonl").write_text("{ not JSON")
+    options = {"layers": 1, "data": str(data)}
+    env = {"HOME": "/proc/no-home", "HF_HUB_OFFLINE": "1"}
+    job = Job(workload="titan", replicas=1, ranks_per_replica=1, steps=6, options=options, env=env)
+    run = trainquake.run(Scenario(job=job, expect=NO_BASELINE), out=tmp_path / "run")
+    run.assert_passed()
+    assert len({event.batches for event in events(run, ev.StepEnded)}) >= 6
+
+
 @pytest.mark.soak
 def test_a_config_and_flags_of_one_s_own(tmp_path):
     (tmp_path / "mine.py").write_text(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 import os
 from pathlib import Path
@@ -52,12 +54,11 @@ def llama3(settings: SimpleNamespace, scratch: Path) -> Any:
     config.model_spec.model.layers = config.model_spec.model.layers[: settings.layers]
     config.loss.global_vocab_size = decoder_vocab_size(config.model_spec)
     config.hf_assets_path = settings.tokenizer or assets.tokenizer(scratch)
-    if settings.data or settings.size == "debug":
-        # That name stands for any folder that `datasets` can load.
-        config.dataloader.dataset, config.dataloader.dataset_path = (
-            "c4_test",
-            settings.data or assets.data(scratch),
-        )
+    if settings.data:
+        config.dataloader.dataset, config.dataloader.dataset_path = _streamed(settings.data), settings.data
+    elif settings.size == "debug":
+        # That name stands for any folder that `datasets` can load. It is converted whole.
+        config.dataloader.dataset, config.dataloader.dataset_path = "c4_test", assets.data(scratch)
     else:
         config.dataloader.dataset = "c4"
     config.training.local_batch_size, config.training.seq_len = (
@@ -73,6 +74,16 @@ def llama3(settings: SimpleNamespace, scratch: Path) -> Any:
     if settings.size == "debug":
         config.activation_checkpoint = None
     return config
+
+
+def _streamed(folder: str) -> str:
+    """The name of a data set that reads the folder as it goes. TorchTitan has one for C4's layout only."""
+    from datasets import load_dataset
+    from torchtitan.hf_datasets.text_datasets import DATASETS
+
+    stream = functools.partial(load_dataset, split="train", streaming=True)
+    DATASETS["streamed"] = dataclasses.replace(DATASETS["c4_test"], path=folder, loader=stream)
+    return "streamed"
 
 
 def _fit_to_the_job(config: Any, settings: SimpleNamespace, scratch: Path) -> None:

@@ -69,7 +69,12 @@ def _set_environment(settings: SimpleNamespace, scratch: Path) -> None:
     }
     for name, seconds in waits.items():
         os.environ.setdefault(f"TORCHFT_{name}_SEC", str(math.ceil(seconds)))
-    if settings.size == "debug" and not (settings.module or settings.data):
+    if not os.access(os.path.expanduser("~"), os.W_OK):
+        # As in many containers. Triton, MIOpen and `datasets` all keep their caches there.
+        (scratch / "home").mkdir(parents=True, exist_ok=True)
+        os.environ["HOME"] = str(scratch / "home")
+    is_local = os.path.exists(settings.data) if settings.data else settings.size == "debug"
+    if is_local and not settings.module:
         os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=str(scratch / "huggingface"))
 
 
