@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+import zlib
 
 import pytest
 import torch
@@ -11,12 +12,47 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import JOBS
-from trainquake.host.probe import disk
-from trainquake.host.probe.digest import digest, fold
+from trainquake.host.probe import crc, device, disk
+from trainquake.host.probe import digest as digest_module
+from trainquake.host.probe.digest import TensorDigest, digest
 from trainquake.host.probe.losses import Losses
 from trainquake.host.probe.training import SyncedState
 
-DIGESTS = [lambda tensor: digest([tensor]), lambda tensor: fold(tensor).item()]
+
+def as_on_a_device(tensor):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(digest_module, "is_on_a_device", lambda tensor: True)
+        return digest([tensor])
+
+
+DIGESTS = [lambda tensor: digest([tensor]), as_on_a_device]
+
+
+@pytest.mark.parametrize("chunk", [1 << 27, 1 << 20])
+@pytest.mark.parametrize(
+    "size",
+    [0, 1, 4, 5000, *(times * crc.LENGTH + more for times in (1, 2, 8, 16, 50) for more in (-1, 0, 1, 8))],
+)
+def test_equal_bits_have_one_digest_on_the_cpu_and_on_a_device(size, chunk, monkeypatch):
+    monkeypatch.setattr(crc, "_CHUNK", chunk)
+    # It begins at an odd place in its storage, as a shard may.
+    tensor = torch.randint(
+        256, (size + 3,), dtype=torch.uint8, generator=torch.Generator().manual_seed(size)
+    )[3:]
+    before = tensor.numpy().tobytes()
+    assert as_on_a_device(tensor) == digest([tensor])
+    assert len(crc.shortened(tensor)) <= crc.LENGTH
+    assert tensor.numpy().tobytes() == before
+    # As in the runs that earlier releases have stored.
+    assert TensorDigest([tensor]).each() == f"{zlib.crc32(before):08x}"
+
+
+@pytest.mark.parametrize("kind", [float, int])
+def test_a_number_on_a_device_has_the_digest_of_the_plain_one_when_it_was_read(kind):
+    scale = torch.tensor([1024.0])
+    read = device.Number(scale, kind)
+    scale *= 2
+    assert digest([read]) == digest([kind(1024)])
 
 
 @pytest.mark.parametrize("measure", DIGESTS, ids=["cpu", "device"])

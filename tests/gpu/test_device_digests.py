@@ -1,13 +1,14 @@
 """Digests that are computed on the device."""
 
 import time
+import zlib
 
 import pytest
 import torch
 
 from trainquake.host.probe import digest as module
-from trainquake.host.probe.digest import TensorDigest, digest, fold
-from trainquake.host.probe.matching import contents_of, find
+from trainquake.host.probe.digest import TensorDigest, digest
+from trainquake.host.probe.matching import Snapshot, find, snapshot_of
 from trainquake.host.probe.parts import of_tensors
 from trainquake.host.probe.training import SyncedState
 
@@ -15,8 +16,8 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
-def _the_cpu_folds_too(monkeypatch, request):
-    if "pinned" not in request.node.name:
+def _the_cpu_takes_the_device_s_path(device, monkeypatch, request):
+    if device == "cpu" and "pinned" not in request.node.name:
         monkeypatch.setattr(module, "is_on_a_device", lambda tensor: True)
 
 
@@ -25,8 +26,8 @@ def tensors():
     for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         for size in (1, 3, 1024, 5001):
             yield torch.randn(size, generator=generator).to(dtype)
-    # More than one chunk, with sums that wrap.
-    yield torch.randn(2**24 + 1027, generator=generator) * 1e30
+    # More than one chunk.
+    yield torch.randn(2**25 + 1027, generator=generator)
     yield torch.tensor([float("nan"), float("inf"), -0.0])
     yield torch.empty(0)
 
@@ -34,7 +35,8 @@ def tensors():
 def test_the_device_and_the_cpu_agree(device):
     on_cpu = list(tensors())
     on_device = [each.to(device, copy=True) for each in on_cpu]
-    assert [fold(each).item() for each in on_device] == [fold(each).item() for each in on_cpu]
+    crcs = (zlib.crc32(bytes(tensor.view(torch.uint8).numpy())) if len(tensor) else 0 for tensor in on_cpu)
+    assert TensorDigest(on_device).each() == "".join(f"{crc:08x}" for crc in crcs)
     assert digest(on_device) == digest(on_cpu)
     # A shard can begin anywhere in its storage.
     assert digest(each[1:] for each in on_device) == digest(each[1:] for each in on_cpu)
@@ -48,11 +50,9 @@ def test_live_state_is_found_in_a_copy_on_the_cpu(device):
     live += [("bias", torch.randn(3).to(device)), ("unsent", torch.randn(7).to(device))]
     sent = {name: each.to("cpu", copy=True) for name, each in live[:3]}
     sent["bias"] += 1
-    contents, digests = (
-        contents_of({"net": sent, "other": torch.ones(2)}),
-        TensorDigest(each for _, each in live).each(),
-    )
-    assert find([of_tensors("model", live)], [live], digests, contents) == ("==~-", ["other"])
+    state = snapshot_of({"net": sent, "other": torch.ones(2)})
+    held = Snapshot(live, TensorDigest(tensor for _, tensor in live))
+    assert find([of_tensors("model", live)], [live], held, state) == ("==~-", ["other"])
 
 
 def test_one_flipped_bit_changes_it(device):
@@ -75,20 +75,19 @@ def test_it_is_of_the_moment_when_it_was_asked_for(device):
     assert asked.result() == digest([torch.ones(100_000)])
 
 
-def test_it_waits_for_a_copy_to_pinned_memory(device, monkeypatch):
+def test_pinned_memory_is_read_after_the_copy_that_fills_it(device):
     """DiLoCo keeps the weights of its last sync this way."""
     weights = torch.ones(1_000_000, device=device)
 
-    def digest_while_copying():
+    def digest_while_copying(as_it_is):
         kept = torch.zeros(1_000_000, pin_memory=device != "cpu")
         keep_busy(device)
-        return digest([kept.copy_(weights, non_blocking=True)])
+        return TensorDigest([kept.copy_(weights, non_blocking=True)], as_it_is).result()
 
-    right = digest([weights.cpu()])
-    assert digest_while_copying() == right
+    right = digest([weights])
+    assert digest_while_copying(as_it_is=False) == right
     if device != "cpu":
-        monkeypatch.setattr(module, "wait_for_copies", lambda values: None)
-        assert digest_while_copying() != right
+        assert digest_while_copying(as_it_is=True) != right
 
 
 def test_its_cost_at_a_billion_weights(device, capsys):

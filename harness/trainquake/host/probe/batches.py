@@ -7,12 +7,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from trainquake.host.probe import objects
-from trainquake.host.probe.digest import TensorDigest, digest, is_readable, local
+from trainquake.host.probe import graphs, objects
+from trainquake.host.probe.device import local
+from trainquake.host.probe.digest import TensorDigest, digest, is_readable
 from trainquake.host.probe.inventory import Inventory
 from trainquake.host.probe.link import Guard
 from trainquake.host.probe.parts import LivePart, leaves
@@ -41,6 +42,26 @@ class _Watcher:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+
+class RoundBatches(NamedTuple):
+    digests: list[TensorDigest]
+    drawn: bool
+    rows: list[int]
+
+    @property
+    def must_wait(self) -> bool:
+        return any(digest.must_wait for digest in self.digests)
+
+    def fields(self) -> Fields:
+        if not self.digests:
+            return {}
+        # Two checksums make collisions rare among millions of batches.
+        ids = (hash(tuple(bytes.fromhex(digest.each()))) & (1 << 53) - 1 for digest in self.digests)
+        found: Fields = {"batches": list(dict.fromkeys(ids)), "drawn": self.drawn}
+        if self.rows:
+            found["rows"] = self.rows
+        return found
 
 
 class Batches:
@@ -104,30 +125,33 @@ class Batches:
             self.watch_models()
             self._depth += 1
 
-    def of_the_round(self) -> Fields:
+    def of_the_round(self) -> RoundBatches:
         digests, drawn, self._digests, self._drawn = self._digests, self._drawn, [], False
         if not (digests and self.wanted):
-            return {}
-        # Two checksums make collisions rare among millions of batches.
-        ids = dict.fromkeys(hash(tuple(bytes.fromhex(each.each()))) & (1 << 53) - 1 for each in digests)
-        found: Fields = {"batches": list(ids), "drawn": drawn}
+            return RoundBatches([], False, [])
+        rows: list[int] = []
         if self._rows:
-            found["rows"], self._rows = self._rows[:_MOST_ROWS], []
-        return found
+            rows, self._rows = self._rows[:_MOST_ROWS], []
+        return RoundBatches(digests, drawn, rows)
 
     def _around(self, module: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         inside = self._inside
-        if getattr(inside, "call", False) or not torch.is_grad_enabled() or _is_captured():
+        is_evaluation = not torch.is_grad_enabled() or (self.before_forward and not module.training)
+        if getattr(inside, "call", False) or is_evaluation:
+            return call(*args, **kwargs)
+        if graphs.is_capturing():
+            return self._around_capture(call, args, kwargs)
+        if _is_traced():
             return call(*args, **kwargs)
         if self.before_forward:
-            if not module.training:
-                return call(*args, **kwargs)
             self.before_forward()
         before: list[tuple[LivePart, object]] = []
         with self._guard:
             self._about_to_train()
             parts = self._inventory.parts()
-            self._see_batch(parts, (args, kwargs))
+            if batch := self._batch_in((args, kwargs)):
+                self._see_batch(batch)
+                self._see_draws()
             changed = self._inventory.changed_by_forward
             before = [
                 (part, self._mark(part))
@@ -142,25 +166,59 @@ class Batches:
             with self._guard:
                 changes = [(part.owner, part.group) for part, mark in before if self._mark(part) != mark]
                 self._inventory.changed_by_forward.update(changes)
-                self._passes += 1
-                self._random_state = self.wanted and _random_state(self._inventory.parts())
+                self._passed()
 
-    def _see_batch(self, parts: list[LivePart], arguments: Any) -> None:
-        if not self.wanted or len(self._digests) >= _MOST_IN_A_ROUND:
-            return
+    def _around_capture(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        graphs.before_launch(self._before_replay)
+        with self._guard:
+            graphs.after_launch(self._after_replay, self._batch_in((args, kwargs)))
+        self._inside.call = True
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._inside.call = False
+
+    def _before_replay(self) -> None:
+        # A model of `make_graphed_callables` replays its graph inside a call that has been seen.
+        if not getattr(self._inside, "call", False):
+            if self.before_forward:
+                self.before_forward()
+            with self._guard:
+                self._about_to_train()
+                self._see_draws()
+
+    def _after_replay(self, batch: list[Any]) -> None:
+        if not getattr(self._inside, "call", False):
+            with self._guard:
+                if batch:
+                    self._see_batch(batch)
+                self._passed()
+
+    def _passed(self) -> None:
+        self._passes += 1
+        self._random_state = self.wanted and _random_state(self._inventory.parts())
+
+    def _batch_in(self, arguments: Any) -> list[Any]:
+        if not self.wanted:
+            return []
         values = (value for _, value in itertools.islice(leaves(arguments), 10 * _MOST_INPUTS))
         tensors = [local(each) for each in values if isinstance(each, torch.Tensor) and is_readable(each)]
         # What needs a gradient comes from another module, and is no batch.
-        if tensors and not any(each.requires_grad or each.is_sparse for each in tensors):
-            flat = [each.reshape(-1) for each in tensors[:_MOST_INPUTS]]
-            self._digests.append(
-                TensorDigest(
-                    half for each in flat for half in (each[: len(each) // 2], each[len(each) // 2 :])
-                )
-            )
-            if self._rows is not None and (largest := max(tensors, key=torch.numel)).dim():
-                self._rows += [int(digest([row]), 16) for row in largest[:_MOST_ROWS].cpu()]
-            self._drawn |= self._random_state not in (None, _random_state(parts))
+        return [] if any(each.requires_grad or each.is_sparse for each in tensors) else tensors
+
+    def _see_batch(self, tensors: list[Any]) -> None:
+        if len(self._digests) >= _MOST_IN_A_ROUND:
+            return
+        flat = [each.reshape(-1) for each in tensors[:_MOST_INPUTS]]
+        self._digests.append(
+            TensorDigest(half for each in flat for half in (each[: len(each) // 2], each[len(each) // 2 :]))
+        )
+        if self._rows is not None and (largest := max(tensors, key=torch.numel)).dim():
+            self._rows += [int(digest([row]), 16) for row in largest[:_MOST_ROWS].cpu()]
+
+    def _see_draws(self) -> None:
+        if self.wanted:
+            self._drawn |= self._random_state not in (None, _random_state(self._inventory.parts()))
 
     def _mark(self, part: LivePart) -> object:
         values = [value for _, value in part.read()]
@@ -179,7 +237,7 @@ def _random_state(parts: list[LivePart]) -> str:
     ).each()
 
 
-def _is_captured() -> bool:
+def _is_traced() -> bool:
     """While torch records a graph, tensors may be stand-ins, and nothing may wait for the device."""
     return bool(
         torch._C._is_tracing()

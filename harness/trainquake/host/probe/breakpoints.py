@@ -77,6 +77,7 @@ class Breakpoints:
             self._stopped_at.add(point.occurrence)
             token = f"{os.getpid()}/{next(self._tokens)}"
             waiting = self.waiting[token] = threading.Event()
+        self._link.catch_up()
         self._link.send(AtBreakpoint(point.occurrence, step, token, self.rank))
         self._wait(waiting)
         return True

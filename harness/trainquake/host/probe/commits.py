@@ -6,17 +6,15 @@ import base64
 import functools
 import math
 import os
-import queue
 import time
 from collections.abc import Callable
 from typing import Any
 
-from trainquake.host.probe.digest import wait_for_copies
+from trainquake.host.probe import graphs
 from trainquake.host.probe.link import Link
 from trainquake.host.probe.readings import Extremes, Reading, Readings
 from trainquake.host.probe.training import SyncedState
 from trainquake.host.protocol import Fields, combined
-from trainquake.host.protocol.connection import in_background
 from trainquake.host.protocol.messages import Itemize, StopSampling, Weights
 from trainquake.host.replay import sketch
 
@@ -39,7 +37,6 @@ class Commits:
         self._own_choice, self._reported_at = 1, -math.inf
         self._to_itemize = 0
         self._group_id = self._group_since = -1
-        self._waiting: queue.SimpleQueue[Callable[[], None]] | None = None
 
     def handle(self, message: Itemize | StopSampling) -> None:
         if isinstance(message, Itemize):
@@ -64,8 +61,10 @@ class Commits:
         began = time.monotonic()
         may_sample = step < self._sample_until
         every = self._own_choice if may_sample else self._every
-        if step - self._group_since >= _AFTER_A_CHANGE and not self._is_turn(step, every):
-            self._link.event("digest", state=None, sampled_out=True, sampling=may_sample, **more)
+        is_due = step - self._group_since < _AFTER_A_CHANGE or self._is_turn(step, every)
+        if not is_due or graphs.is_ahead():
+            left_out = {"state": None, "sampled_out": True, "sampling": may_sample, **more}
+            self._link.round_event("digest", lambda: left_out)
             self._reported_at = began
             return
         reading, itemized = self._readings.take(), self._to_itemize > 0
@@ -76,13 +75,10 @@ class Commits:
         send = functools.partial(self._send, reading, shared, extremes, itemized)
         if may_sample and is_large:
             send = functools.partial(send, sampling=True)
-        if not reading.must_wait:
-            send(**more)
+        if reading.must_wait or not self._link.backlog.is_empty:
+            self._link.backlog.add(functools.partial(send, step=step, **more))
         else:
-            if self._waiting is None:
-                self._waiting = queue.SimpleQueue()
-                in_background(self._report_later, self._waiting)
-            self._waiting.put(functools.partial(send, step=step))
+            send(**more)
         interval, self._reported_at = began - self._reported_at, time.monotonic()
         cost = self._reported_at - began
         # Powers of two, so that replicas which choose differently still have steps in common.
@@ -114,9 +110,10 @@ class Commits:
         if (
             not 0 < sum(each.numel() for each in parameters) <= sketch.MOST_WEIGHTS
             or not parameters[0].is_cpu
+            # A GPU may still be filling it.
+            or parameters[0].is_pinned()
         ):
             return {}
-        wait_for_copies(parameters)
         if anchor_every and self._is_turn(step, anchor_every):
             weights = base64.b64encode(sketch.flat(parameters).numpy().tobytes()).decode()
             self._link.send(Weights(step, group_id, weights))
@@ -125,11 +122,3 @@ class Commits:
     def _is_turn(self, step: int, every: int) -> bool:
         # While fragments stream, each has its turn in a run of consecutive steps.
         return step % every < max(1, len(self._optimizers.outer))
-
-    def _report_later(self, waiting: queue.SimpleQueue[Callable[[], None]]) -> None:
-        """The trainer goes on while the device works."""
-        while True:
-            send = waiting.get()
-            with self._link.guard:
-                send()
-            del send

@@ -4,22 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import struct
-import time
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from trainquake.host.probe.crc import crc32, shortened
+from trainquake.host.probe.device import Copies, Number, busy_device, is_on_a_device, local
 from trainquake.host.protocol import combined
 
-try:
-    # The same sums, many times as fast. A user's image may not have it.
-    from zlib_ng.zlib_ng import crc32
-except ImportError:
-    from zlib import crc32
-
-_CHUNK = 1 << 24
-_ROW = 1024
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 #: All memory, from address 1. A view of its own for each tensor would cost more than most tensors' digests.
@@ -29,43 +22,48 @@ _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
 class TensorDigest:
     """Eight hex digits for each tensor or plain value. A sharded tensor gives its local shard.
 
-    What is on a device is folded there, in its stream's order. Only reading the result waits for that.
-    With `device`, every tensor is folded on that one, so that its digest does not depend on where it lives.
+    Equal bits have the same digest wherever they are. What is on a device is read there, in its stream's
+    order, and only reading the result waits for that. So is pinned memory, which a copy may still be filling,
+    as after DiLoCo's sync. With `as_it_is`, that is read at once, as a save would read it.
     """
 
-    def __init__(self, values: Iterable[Any], device: str | None = None) -> None:
+    def __init__(self, values: Iterable[Any], as_it_is: bool = False) -> None:
         self._crcs: list[int] = []
-        self._folded: list[int] = []
-        sums = []
-        values = list(values)
-        wait_for_copies(values)
+        self._numbers: dict[int, Number] = {}
+        on_device: dict[int, torch.Tensor] = {}
+        filling = None if as_it_is else busy_device()
         for value in values:
             if type(value) in _PLAIN:
                 tensor = value
             elif isinstance(value, torch.Tensor):
                 tensor = local(value)
             else:
+                if type(value) is Number:
+                    self._numbers[len(self._crcs)] = value
                 self._crcs.append(crc32(value if type(value) is bytes else repr(value).encode()))
                 continue
             if tensor.is_sparse:
                 tensor = tensor.to_dense()
             crc = 0
-            if device or is_on_a_device(tensor):
-                self._folded.append(len(self._crcs))
-                sums.append(fold(tensor, device))
+            if is_on_a_device(tensor) or (filling is not None and tensor.is_pinned()):
+                on_device[len(self._crcs)] = tensor
             elif size := tensor.nbytes:
                 # The name keeps a copy alive while its memory is read.
                 tensor = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
-                if (start := tensor.data_ptr() - 1) < 0:
-                    raise TypeError(f"cannot read the bits of a {type(tensor).__name__}")
-                crc = crc32(_MEMORY[start : start + size])
+                crc = crc32(_memory(tensor, size))
             self._crcs.append(crc)
-        self._sums = Pending(sums)
-        self.must_wait = bool(sums)
+        self._copied = list(on_device)
+        short = (shortened(tensor, filling if tensor.is_cpu else None) for tensor in on_device.values())
+        self._copies = Copies(short) if on_device else None
+        self.must_wait = bool(on_device or self._numbers)
 
     def each(self) -> str:
-        for place, total in zip(self._folded, self._sums.result(), strict=True):
-            self._crcs[place] = crc32(repr(total).encode())
+        if self._copies is not None:
+            for index, copy in zip(self._copied, self._copies.result(), strict=True):
+                self._crcs[index] = crc32(_memory(copy, copy.nbytes)) if copy.nbytes else 0
+            self._copies = None
+        for index, number in self._numbers.items():
+            self._crcs[index] = crc32(repr(number.result()).encode())
         return struct.pack(f">{len(self._crcs)}I", *self._crcs).hex()
 
     def result(self) -> str:
@@ -73,26 +71,10 @@ class TensorDigest:
         return combined(self.each())
 
 
-class Pending:
-    """Scalars that a device may still be computing."""
-
-    def __init__(self, scalars: list[torch.Tensor]) -> None:
-        self._values = self._copied = None
-        if scalars:
-            device = scalars[0].device
-            stacked = torch.stack([each if each.device == device else each.to(device) for each in scalars])
-            self._values = stacked.to("cpu", non_blocking=True)
-            if stacked.is_cuda:
-                self._copied = torch.cuda.current_stream(device).record_event()
-
-    def result(self) -> list[Any]:
-        while self._copied is not None and not self._copied.query():
-            time.sleep(0.001)
-        return [] if self._values is None else self._values.tolist()
-
-
-def local(tensor: Any) -> Any:
-    return getattr(tensor, "_local_tensor", tensor)
+def _memory(tensor: torch.Tensor, size: int) -> memoryview:
+    if (start := tensor.data_ptr() - 1) < 0:
+        raise TypeError(f"cannot read the bits of a {type(tensor).__name__}")
+    return _MEMORY[start : start + size]
 
 
 def is_readable(tensor: Any) -> bool:
@@ -108,36 +90,3 @@ def is_readable(tensor: Any) -> bool:
 
 def digest(values: Iterable[Any]) -> str:
     return TensorDigest(values).result()
-
-
-def wait_for_copies(values: Iterable[Any]) -> None:
-    """A GPU may still be writing to pinned memory: DiLoCo starts such a copy after each sync, and goes on."""
-    if torch.cuda.is_initialized():
-        tensors = (local(each) for each in values if isinstance(each, torch.Tensor))
-        if any(tensor.is_cpu and not tensor.is_sparse and tensor.is_pinned() for tensor in tensors):
-            torch.cuda.current_stream().synchronize()
-
-
-def is_on_a_device(tensor: Any) -> bool:
-    return not tensor.is_cpu
-
-
-def fold(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
-    """One integer that changes with any bit and its position. It is computed on `device`, or in place."""
-    flat = tensor.detach().contiguous().view(-1)
-    # With fewer than two elements, it counts as contiguous whatever its stride.
-    raw = (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)
-    if len(raw) % 4 == 0:
-        raw = (raw.clone() if raw.storage_offset() % 4 else raw).view(torch.int32)
-    total = torch.zeros((), dtype=torch.int64, device=device or tensor.device)
-    for chunk in raw.split(_CHUNK):
-        words = chunk.to(total.device)
-        whole = len(words) // _ROW * _ROW
-        grid = words[:whole].view(-1, _ROW)
-        sums = torch.cat(
-            [grid.sum(0, dtype=torch.int64), grid.sum(1, dtype=torch.int64), words[whole:].long()]
-        )
-        # Integer sums wrap, so they do not depend on the order in which a device adds.
-        weights = torch.arange(1, 2 * len(sums), 2, device=total.device)
-        total = total * 1_000_003 + (sums * weights).sum()
-    return total

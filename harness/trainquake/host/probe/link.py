@@ -17,6 +17,7 @@ from types import TracebackType
 from typing import Any, get_args
 
 from trainquake.host.probe import launched
+from trainquake.host.probe.backlog import Backlog
 from trainquake.host.probe.encoding import quickest_encoder
 from trainquake.host.protocol import LAUNCHER_VARIABLE, EventType, Fields, StepEventType
 from trainquake.host.protocol.connection import Connection, encode, in_background
@@ -31,6 +32,8 @@ from trainquake.host.protocol.messages import (
 )
 
 _OF_EVERY_STEP = frozenset(get_args(StepEventType))
+#: In seconds. A device that takes longer may never answer.
+_LONGEST_LAG = 30
 _OWN_FRAME = re.compile(r"trainquake/host/(probe|injectors|adapters|plugins)/")
 _NATIVE_FRAME = re.compile(r"(\w+(?:Error|Exception)):.*?\n\nAt:\n\s*(.+?)\((\d+)\)", re.DOTALL)
 
@@ -61,6 +64,9 @@ class Link:
     def __init__(self) -> None:
         self.closed = threading.Event()
         self.guard = Guard(self.fail)
+        self.backlog = Backlog(self.guard)
+        #: Whether the events of a round may wait in the backlog. Where peers act on a commit, they may not.
+        self.may_lag = False
         #: The kernel's id of the thread that reads the agent's messages.
         self.listener = 0
         #: What the stack calls this start of the replica, once it is known.
@@ -118,6 +124,19 @@ class Link:
             self.send(message)
         elif self._connection is not None:
             self._connection.send(message)
+
+    def round_event(self, type: EventType, fields: Callable[[], Fields], must_wait: bool = False) -> None:
+        """One that belongs to the latest round. `must_wait` says that `fields` would wait for a device."""
+        if self.may_lag and (must_wait or not self.backlog.is_empty):
+            now = time.monotonic()
+            self.backlog.add(lambda: self.event(type, t=now, **fields()))
+        else:
+            self.event(type, **fields())
+
+    def catch_up(self) -> None:
+        """Send the rounds so far, since this process may be about to be killed."""
+        if self.may_lag:
+            self.backlog.wait(_LONGEST_LAG)
 
     def ask(self, kind: type[Question], **fields: Any) -> int:
         """Wait for the controller's answer. It is 0 if the run ends first."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
+from trainquake.host.probe.device import Number, arrived, number
 from trainquake.host.protocol import Fields
 
 
@@ -21,15 +23,15 @@ class Losses:
         if not self.recording:
             self.recording = True
             self.clear()
-        self._values.append(detached(value))
+        self._values.append(number(value))
 
     def scaled(self, value: Any) -> None:
-        self._has_scaler, self._unscaled = True, detached(value)
+        self._has_scaler, self._unscaled = True, number(value)
 
     def backward(self, value: Any) -> None:
         unscaled, self._unscaled = self._unscaled, None
         if not self.recording:
-            self._values.append(detached(value) if unscaled is None else unscaled)
+            self._values.append(number(value) if unscaled is None else unscaled)
             self._updates += not self._open_update
             self._open_update = True
 
@@ -41,31 +43,25 @@ class Losses:
         if not self._values:
             return {}
         count = len(self._values) if self.recording else self._updates
-        loss = sum(map(number, self._values)) / count
+        loss = sum(map(arrived, self._values)) / count
         # A scaler skips a step that overflows. If it does not, the weights show that.
         if self._has_scaler and not math.isfinite(loss):
             return {}
         return loss_fields(loss) | {"inferred": not self.recording}
 
-    def if_at_hand(self) -> Fields:
-        """Reading a GPU's number would make the trainer wait. By the commit, it has waited anyway."""
-        return self.so_far() if all(getattr(value, "is_cpu", True) for value in self._values) else {}
+    @property
+    def must_wait(self) -> bool:
+        """Whether `so_far` would wait for a device."""
+        return Number in map(type, self._values)
+
+    def take(self) -> Losses:
+        """Those so far. This one starts afresh."""
+        taken = copy.copy(self)
+        self.clear()
+        return taken
 
     def clear(self) -> None:
         self._values, self._updates, self._open_update = [], 0, False
-
-
-def detached(value: Any) -> Any:
-    if not hasattr(value, "detach"):
-        return float(value)
-    return value.item() if value.is_cpu and not hasattr(value, "_local_tensor") else value.detach().clone()
-
-
-def number(value: Any) -> float:
-    if type(value) is float:
-        return value
-    # A sharded tensor's own conversion could run a collective.
-    return float(detached(getattr(value, "_local_tensor", value)))
 
 
 def loss_fields(value: float) -> Fields:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainquake.host.probe.digest import TensorDigest, local
+from trainquake.host.probe.device import Number, arrived, local, number
+from trainquake.host.probe.digest import TensorDigest
 from trainquake.host.probe.parts import Items, LivePart, leaves, readable
 from trainquake.host.protocol import Fields, combined
 
@@ -31,34 +32,46 @@ class Leaf(NamedTuple):
 Contents = dict[str, Leaf]
 
 
-def contents_of(state: Any) -> Contents:
-    found = [(path, readable(value)) for path, value in itertools.islice(leaves(state), _MOST_LEAVES)]
-    return {path: leaf for (path, _), leaf in zip(found, _leaves(found), strict=True)}
+class Snapshot:
+    """Named values as they are now. Only `leaves` and `contents` wait for a device."""
+
+    def __init__(self, items: Items, digest: TensorDigest) -> None:
+        self._names, self._digest = [name for name, _ in items], digest
+        self._sizes = [local(value).numel() if isinstance(value, torch.Tensor) else -1 for _, value in items]
+        self._scalars = {
+            index: number(value, _as_it_is) if size == 1 else value
+            for index, ((_, value), size) in enumerate(zip(items, self._sizes, strict=True))
+            if size == 1 or isinstance(value, int | float | str | Number)
+        }
+
+    def leaves(self) -> list[Leaf]:
+        digests, found = self._digest.each(), []
+        for index, (name, size) in enumerate(zip(self._names, self._sizes, strict=True)):
+            if index in self._scalars:
+                plain = arrived(self._scalars[index])
+                found.append(Leaf(f"{name.rpartition('.')[2]}={plain!r}".removesuffix(".0"), 1))
+            else:
+                found.append(Leaf(f"{size}:{digests[8 * index : 8 * index + 8]}", size))
+        return found
+
+    def contents(self) -> Contents:
+        return dict(zip(self._names, self.leaves(), strict=True))
 
 
-def _leaves(items: Items, digests: str = "") -> list[Leaf]:
-    # A GPU's tensor is often sent and saved from a copy on the CPU.
-    device = "cuda" if torch.cuda.is_initialized() else None
-    sizes = [local(value).numel() if isinstance(value, torch.Tensor) else -1 for _, value in items]
-    if device or not digests:
-        wanted = [None if size == 1 else value for (_, value), size in zip(items, sizes, strict=True)]
-        digests = TensorDigest(wanted, device).each()
-    found = []
-    for place, ((path, value), size) in enumerate(zip(items, sizes, strict=True)):
-        if size == 1 or isinstance(value, int | float | str):
-            plain = local(value).item() if size == 1 else value
-            found.append(Leaf(f"{path.rpartition('.')[2]}={plain!r}".removesuffix(".0"), 1))
-        else:
-            found.append(Leaf(f"{size}:{digests[8 * place : 8 * place + 8]}", size))
-    return found
+def _as_it_is(value: Any) -> Any:
+    return value
 
 
-def find(
-    parts: list[LivePart], items: list[Items], digests: str, contents: Contents
-) -> tuple[str, list[str]]:
-    """A character for each item, and the keys of the dict that are no item's."""
+def snapshot_of(state: Any, as_it_is: bool = False) -> Snapshot:
+    """Of a state dict. `as_it_is` is that of `TensorDigest`."""
+    items = [(path, readable(value)) for path, value in itertools.islice(leaves(state), _MOST_LEAVES)]
+    return Snapshot(items, TensorDigest((value for _, value in items), as_it_is))
+
+
+def find(parts: list[LivePart], items: list[Items], held: Snapshot, state: Snapshot) -> tuple[str, list[str]]:
+    """A character for each item that is `held`, and the keys of the state dict that are no item's."""
     names = [(part.owner, name) for part, own in zip(parts, items, strict=True) for name, _ in own]
-    live = _leaves([item for own in items for item in own], digests)
+    live, contents = held.leaves(), state.contents()
     prefixes = _prefixes(dict(zip(names, live, strict=True)), contents)
     paths = [prefixes[owner] + name if owner in prefixes else None for owner, name in names]
     named = set(paths)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from trainquake.host.probe.device import Number, arrived, number
 from trainquake.host.probe.link import Link
-from trainquake.host.probe.losses import detached, number
+from trainquake.host.protocol import Fields
 
 
 class MetricRecorder:
@@ -21,16 +22,19 @@ class MetricRecorder:
             try:
                 if isinstance(value, str):
                     raise TypeError
-                self._pending[name] = detached(value)
+                self._pending[name] = number(value)
             except (TypeError, ValueError, RuntimeError):
                 self._link.fail(f"record({name}=...) takes a number or a scalar tensor, not {value!r:.60}")
         if self.between_steps:
             self.send()
 
     def send(self) -> None:
-        """Those of a step under way wait for its end, since reading a GPU's number holds up the trainer."""
         pending, self._pending = self._pending, {}
-        if values := {name: number(value) for name, value in pending.items()}:
-            # JSON has no NaN.
-            exact = {name: value if math.isfinite(value) else str(value) for name, value in values.items()}
-            self._link.event("metrics", values=exact)
+        if pending:
+            self._link.round_event("metrics", lambda: _fields(pending), Number in map(type, pending.values()))
+
+
+def _fields(metrics: dict[str, Any]) -> Fields:
+    values = {name: arrived(value) for name, value in metrics.items()}
+    # JSON has no NaN.
+    return {"values": {name: value if math.isfinite(value) else str(value) for name, value in values.items()}}

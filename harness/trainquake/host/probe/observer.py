@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from trainquake.host.injectors.connections import reset_own
-from trainquake.host.probe import disk
+from trainquake.host.probe import disk, graphs
 from trainquake.host.probe.breakpoints import Breakpoints
+from trainquake.host.probe.device import Number, arrived, number
 from trainquake.host.probe.injecting import RankFaults
 from trainquake.host.probe.inputs import InputFingerprint
 from trainquake.host.probe.link import Link
-from trainquake.host.probe.losses import Losses, loss_fields, number
+from trainquake.host.probe.losses import Losses, loss_fields
 from trainquake.host.probe.metrics import MetricRecorder
 from trainquake.host.probe.stacks import StackDumps
 from trainquake.host.probe.storage import StorageContext
@@ -61,6 +62,7 @@ class Observer:
     def __init__(self, terms: Terms) -> None:
         self._terms, self._step_phases = terms, terms.step_phases
         self.link = Link()
+        self.link.may_lag = terms.is_one_group
         self.guard = self.link.guard
         self.faults = RankFaults(
             self.link, lambda: self.optimizers.inner(), lambda: self.optimizers.parameters()
@@ -103,8 +105,10 @@ class Observer:
             self._commits = commits.Commits(self.link, reader)
             self.transfers = transfers.Transfers(self.link, reader)
             self.batches_seen = batches.Batches(self._inventory, self.guard, self._about_to_train)
-            training.watch_backward(self._backward)
-            training.watch_scaling(self._scaled)
+            training.watch_backward(lambda loss: graphs.after_launch(self._backward, loss))
+            training.watch_scaling(lambda loss: graphs.after_launch(self._scaled, loss))
+            # Another thread's question to the device would spoil a capture.
+            graphs.watch(before_capture=self.link.backlog.wait)
             disk.watch(self._read_from_disk)
             disk.watch_saves(self._saving)
 
@@ -135,6 +139,12 @@ class Observer:
             self.link.event("disk-read", **self._disk_reads.popleft())
 
     def record(self, loss: Any, samples: Iterable[int] | None, held_out: Any, metrics: Fields) -> None:
+        if graphs.is_capturing() and not hasattr(samples, "detach"):
+            # Only a tensor has other ids in each replay.
+            samples = None
+        graphs.after_launch(self._record, loss, samples, held_out, metrics)
+
+    def _record(self, loss: Any, samples: Iterable[int] | None, held_out: Any, metrics: Fields) -> None:
         with self.guard:
             if metrics:
                 self._metrics.record(metrics)
@@ -144,7 +154,8 @@ class Observer:
                 self.batches_seen.wanted = False
                 self._samples.extend(samples if type(samples) is range else map(int, samples))
             if held_out is not None:
-                self.link.event("held-out", **loss_fields(number(held_out)))
+                value = number(held_out)
+                self.link.round_event("held-out", lambda: loss_fields(arrived(value)), type(value) is Number)
 
     def _scaled(self, loss: Any) -> None:
         with self.guard:
@@ -251,28 +262,39 @@ class Observer:
         self._asked, self._leads = None, leads
         if members != self._members:
             self._members = fields["members"] = members
-        self.link.event("step-started", **fields)
+        self.link.round_event("step-started", lambda: fields)
 
     def batches(self) -> Fields:
         return {"samples": list(self._samples), "batch_ends": list(self._batch_ends)}
 
     def contributes(self, counts: bool) -> None:
         with self.guard:
-            self.link.event("contribution", counts=counts, **self.batches(), **self._losses.if_at_hand())
+            fields = self.batches() | ({} if self._losses.must_wait else self._losses.so_far())
+            fields["counts"] = counts
+            self.link.round_event("contribution", lambda: fields)
             self._samples, self._batch_ends = [], []
 
     def step_ended(self, committed: bool, step: int, participants: int) -> None:
         with self.guard:
-            fields = self._losses.so_far() | {
-                "learning_rates": self.optimizers.learning_rates(),
+            losses, rates = self._losses.take(), self.optimizers.learning_rates()
+            batches = self.batches_seen.of_the_round()
+            known = {
+                "committed": committed,
+                "step": step,
+                "updates": self._updates,
                 "participants": participants,
             }
-            fields |= self.batches_seen.of_the_round()
+
+            def fields() -> Fields:
+                return (
+                    known | losses.so_far() | batches.fields() | {"learning_rates": list(map(arrived, rates))}
+                )
+
             self.transfers.starting = False
             self._metrics.send()
             self._metrics.between_steps = True
-            self.link.event("step-ended", committed=committed, step=step, updates=self._updates, **fields)
-            self._losses.clear()
+            must_wait = losses.must_wait or batches.must_wait or Number in map(type, rates)
+            self.link.round_event("step-ended", fields, must_wait)
             self._updates, self._updates_last_round = 0, self._updates
             self._step, self._aborted = step, not committed
             self.storage.committed(step - (not committed))
@@ -314,6 +336,7 @@ class Observer:
             # Such as those of a final evaluation, which no further step will carry.
             self._metrics.send()
             self.faults.undo_all()
+            self.link.catch_up()
 
     def _handle(self, message: Message) -> None:
         match message:
@@ -323,8 +346,8 @@ class Observer:
                 self._commits.handle(message)
             case ReportWaiting() if (asked := self._asked) is not None:
                 self.link.event("waiting-for-peers", step=self._step, seconds=time.monotonic() - asked)
-            case DumpStacks(number):
-                self._stacks.dump(number)
+            case DumpStacks():
+                self._stacks.dump(message.number)
             case ResetConnections(inodes):
                 reset_own(inodes)
             case Close():

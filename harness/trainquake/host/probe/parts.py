@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from trainquake.host.probe import device
 from trainquake.host.probe.digest import is_readable
 from trainquake.host.probe.objects import tree
 
@@ -116,7 +117,9 @@ def of_optimizer(owner: str, optimizer: Any, is_outer: bool) -> Iterator[LivePar
     def learning_rates() -> Items:
         groups = enumerate(getattr(alive(), "param_groups", ()))
         return [
-            (f"param_groups.{number}.lr", float(group["lr"])) for number, group in groups if "lr" in group
+            (f"param_groups.{number}.lr", device.number(group["lr"]))
+            for number, group in groups
+            if "lr" in group
         ]
 
     yield LivePart(owner, "outer optimizer" if is_outer else "optimizer", lambda: optimizer_items(alive()))
@@ -168,7 +171,7 @@ def of_scaler(owner: str, scaler: Any) -> LivePart:
             if each._scale is None
             else (each._scale, each._growth_tracker)
         )
-        return [("scale", float(scale)), ("_growth_tracker", int(tracker))]
+        return [("scale", device.number(scale)), ("_growth_tracker", device.number(tracker, int))]
 
     return LivePart(owner, "gradient scaler", read)
 

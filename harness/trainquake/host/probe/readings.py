@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from trainquake.host.probe import matching
-from trainquake.host.probe.digest import Pending, TensorDigest, local
+from trainquake.host.probe.device import Copies, arrived, busy_device, local
+from trainquake.host.probe.digest import TensorDigest
 from trainquake.host.probe.inventory import Inventory
 from trainquake.host.probe.link import Link
 from trainquake.host.probe.parts import UNREADABLE, Items, LivePart
@@ -47,6 +49,9 @@ class Readings:
             for name, each in items
             if isinstance(each, torch.Tensor) and (tensor := local(each)).dtype in _FLOATS and tensor.numel()
         ]
+        if busy_device():
+            # A copy may not have filled it yet.
+            weights = [(name, weight) for name, weight in weights if not weight.is_pinned()]
         if self._masks is None:
             self._masks = {name for name, each in weights if each.isinf().any() and not each.isnan().any()}
         return Extremes([each for each in weights if each[0] not in self._masks])
@@ -79,7 +84,7 @@ class Readings:
 
 class Reading:
     def __init__(
-        self, parts: list[LivePart], items: list[Items], layout: int, learning_rates: list[float]
+        self, parts: list[LivePart], items: list[Items], layout: int, learning_rates: list[Any]
     ) -> None:
         self.parts, self.items, self.layout, self._learning_rates = parts, items, layout, learning_rates
         self._ends = list(itertools.accumulate((8 * len(each) for each in items), initial=0))
@@ -100,16 +105,25 @@ class Reading:
             return None
         # Sorted, since a healer may have built its optimizers anew, in another order.
         return {kind: combined("".join(sorted(found))) for kind, found in kinds.items()} | {
-            "learning_rates": self._learning_rates
+            "learning_rates": list(map(arrived, self._learning_rates))
         }
 
-    def fields(self, contents: matching.Contents | None = None) -> Fields:
-        """`state` and `held`, which says of each item whether it is among those contents."""
+    def fields(self) -> Fields:
+        """`state` and `held`."""
         by_part = self.by_part()
-        held: Fields = {"layout": self.layout, "items": "".join(by_part)}
-        if contents is not None:
-            held["found"], held["unmatched"] = matching.find(self.parts, self.items, held["items"], contents)
-        return {"state": self.state(by_part), "held": held}
+        return {"state": self.state(by_part), "held": {"layout": self.layout, "items": "".join(by_part)}}
+
+    def compared_with(self, contents: matching.Snapshot) -> Callable[[], Fields]:
+        """Returns what gives `fields`, in which `held` says of each item if it is among those contents."""
+        live = matching.Snapshot([item for own in self.items for item in own], self._digest)
+
+        def fields() -> Fields:
+            found = self.fields()
+            held = found["held"]
+            held["found"], held["unmatched"] = matching.find(self.parts, self.items, live, contents)
+            return found
+
+        return fields
 
 
 class Extremes:
@@ -118,8 +132,18 @@ class Extremes:
     def __init__(self, weights: list[tuple[str, Any]]) -> None:
         self._names = [name for name, _ in weights]
         with torch.no_grad():
-            self._values = Pending([end for _, each in weights for end in torch.aminmax(each)])
+            ends = [end for _, weight in weights for end in torch.aminmax(weight)]
+        #: The indexes of the ends on each device.
+        self._indexes: dict[torch.device, list[int]] = {}
+        for index, end in enumerate(ends):
+            self._indexes.setdefault(end.device, []).append(index)
+        self._ends = Copies(torch.stack([ends[index] for index in own]) for own in self._indexes.values())
 
     def first_not_finite(self) -> str:
-        places = (place for place, value in enumerate(self._values.result()) if not math.isfinite(value))
-        return next((self._names[place // 2] for place in places), "")
+        not_finite = [
+            index
+            for indexes, ends in zip(self._indexes.values(), self._ends.result(), strict=True)
+            for index, end in zip(indexes, ends.tolist(), strict=True)
+            if not math.isfinite(end)
+        ]
+        return self._names[min(not_finite) // 2] if not_finite else ""

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from trainquake.host.probe import graphs
+from trainquake.host.probe.device import number
 from trainquake.host.probe.digest import TensorDigest
 from trainquake.host.probe.parts import optimizer_items
 from trainquake.host.protocol import Fields
@@ -34,8 +36,8 @@ class Optimizers:
             self._made.append(weakref.ref(optimizer))
 
         torch.optim.Optimizer.__init__ = remembered  # type: ignore[method-assign,assignment]
-        register_optimizer_step_pre_hook(lambda optimizer, *_: before_step(optimizer))
-        register_optimizer_step_post_hook(lambda optimizer, *_: after_step(optimizer))
+        register_optimizer_step_pre_hook(lambda optimizer, *_: graphs.after_launch(before_step, optimizer))
+        register_optimizer_step_post_hook(lambda optimizer, *_: graphs.after_update(after_step, optimizer))
 
     def inner(self) -> list[Any]:
         return [each for made in self._made if (each := made()) is not None and each not in self.outer]
@@ -43,7 +45,8 @@ class Optimizers:
     def parameters(self) -> list[Any]:
         return _parameters(self.inner())
 
-    def learning_rates(self) -> list[float]:
+    def learning_rates(self) -> list[Any]:
+        """Each is what `device.number` returns."""
         return _learning_rates(self.inner())
 
 
@@ -67,8 +70,8 @@ def _parameters(optimizers: list[Any]) -> list[Any]:
     return found if len(optimizers) == 1 else list({id(each): each for each in found}.values())
 
 
-def _learning_rates(optimizers: list[Any]) -> list[float]:
-    return [float(group["lr"]) for each in optimizers for group in each.param_groups if "lr" in group]
+def _learning_rates(optimizers: list[Any]) -> list[Any]:
+    return [number(group["lr"]) for each in optimizers for group in each.param_groups if "lr" in group]
 
 
 def watch_backward(seen: Callable[[Any], None]) -> None:
@@ -88,7 +91,7 @@ def watch_backward(seen: Callable[[Any], None]) -> None:
 def watch_updates(before: Callable[..., Any], after: Callable[[Any], None]) -> None:
     """`before` gets the arguments of each `step()`, and returns those to call it with."""
     register_optimizer_step_pre_hook(lambda _, args, kwargs: before(args, kwargs))
-    register_optimizer_step_post_hook(lambda optimizer, *_: after(optimizer))
+    register_optimizer_step_post_hook(lambda optimizer, *_: graphs.after_update(after, optimizer))
 
 
 def watch_scaling(seen: Callable[[Any], None]) -> None:

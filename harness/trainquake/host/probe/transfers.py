@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from trainquake.host.probe import matching
+from trainquake.host.probe import device, matching
 from trainquake.host.probe.confinement import Confinement
-from trainquake.host.probe.digest import digest, local
+from trainquake.host.probe.digest import digest
 from trainquake.host.probe.link import Link
 from trainquake.host.probe.parts import leaves
 from trainquake.host.probe.readings import Readings
@@ -48,20 +48,22 @@ class Transfers:
         self.step, self.starting, self._resumed = step, True, None
 
     def sent(self, state: Any, **fields: Any) -> None:
-        contents = matching.contents_of(state)
-        self._link.event("sent", **self._readings.take().fields(contents), **fields)
+        contents = matching.snapshot_of(state)
+        self._link.event("sent", **self._readings.take().compared_with(contents)(), **fields)
 
     def received(self, state: Any, seconds: float) -> None:
-        size = sum(local(value).nbytes for _, value in leaves(state) if isinstance(value, torch.Tensor))
+        size = sum(
+            device.local(value).nbytes for _, value in leaves(state) if isinstance(value, torch.Tensor)
+        )
         self._link.event("received", seconds=seconds, bytes=size)
 
     def before_heal(self, state: Any) -> Callable[..., None]:
         """Returns what reports the heal, once that state has been loaded."""
         self.starting = False
-        contents, before = matching.contents_of(state), self._random_states()
+        contents, before = matching.snapshot_of(state), self._random_states()
 
         def healed(**fields: Any) -> None:
-            held = self._readings.take(look_again=True).fields(contents)
+            held = self._readings.take(look_again=True).compared_with(contents)()
             kept = [owner for owner, now in self._random_states().items() if now == before.get(owner)]
             self._link.event("healed", kept=kept, **held, **fields)
 
@@ -80,27 +82,48 @@ class Transfers:
             return None
         path = "" if file in ("", "?") or "://" in file else os.path.realpath(file)
         self._confinement.check(path)
-        began, contents = time.monotonic(), matching.contents_of(state)
-        held = self._readings.take().fields(contents)["held"]
-        sizes = {local(each).numel() for each in self._readings.inventory.optimizers.parameters()}
-        fields: Fields = matching.summary(contents, sizes) | {
+        began = time.monotonic()
+        fields: Fields = {
             "step": self.step(),
             "file": re.sub(r"\d+", "N", file.rpartition("/")[2]),
-            "has_step": any(path.endswith("batches_committed") for path in contents),
             "in_background": in_background,
             "path": path,
         }
+        # Any delay would let the job's copies finish, and hide that it has not waited for them.
+        described = None if device.busy_device() else self._describe_save(state)()
 
         def finished(future: Any) -> None:
             self._link.event("save-finished", step=fields["step"], failed=future.exception() is not None)
 
         def saved(result: Any) -> None:
-            self._link.event("saved", held=held, seconds=time.monotonic() - began, **fields)
+            now = time.monotonic()
+            send = functools.partial(self._link.event, "saved", t=now, seconds=now - began, **fields)
             with self._link.guard:
+                if described is None and device.busy_device():
+                    describe = self._describe_save(state)
+                    self._link.backlog.add(lambda: send(**describe()))
+                else:
+                    self._link.catch_up()
+                    send(**(described or self._describe_save(state)()))
                 if in_background:
                     getattr(result, "upload_completion", result).add_done_callback(finished)
 
         return saved
+
+    def _describe_save(self, state: Any) -> Callable[[], Fields]:
+        """Reads that state and the trainer's own. Only what it returns waits for a device."""
+        snapshot = matching.snapshot_of(state, as_it_is=True)
+        compare = self._readings.take().compared_with(snapshot)
+        sizes = {device.local(weight).numel() for weight in self._readings.inventory.optimizers.parameters()}
+
+        def describe() -> Fields:
+            contents = snapshot.contents()
+            return matching.summary(contents, sizes) | {
+                "held": compare()["held"],
+                "has_step": any(path.endswith("batches_committed") for path in contents),
+            }
+
+        return describe
 
     def _may_hold_state(self, state: Any) -> bool:
         """A job may write its data position or its outputs at every step, and digests take time."""

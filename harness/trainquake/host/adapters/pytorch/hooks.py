@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainquake.host.adapters.pytorch import TERMS
 from trainquake.host.injectors.collective_hook import Collective
-from trainquake.host.probe import imports
+from trainquake.host.probe import graphs, imports
 from trainquake.host.protocol import Fields
 from trainquake.host.protocol.messages import WhichStart, WhichStep
 
@@ -45,7 +45,7 @@ class _Steps:
 
         with self.observer.guard:
             self.observer.batches_seen.before_forward = self.forward
-            training.watch_backward(lambda _: self.backward())
+            training.watch_backward(lambda _: graphs.before_launch(self.backward))
             training.watch_updates(self.before_update, self.after_update)
             objects.after_each_call(
                 self.torch.optim.Optimizer,
@@ -76,14 +76,14 @@ class _Steps:
     def before_update(self, args: tuple[Any, ...], kwargs: Fields) -> tuple[tuple[Any, ...], Fields]:
         closure = args[1] if args[1:] else kwargs.get("closure")
         if not callable(closure):
-            self.about_to_update()
+            graphs.before_launch(self.about_to_update)
             return args, kwargs
 
         # Lightning's has the forward and the backward pass in it.
         @functools.wraps(closure)
         def then_update() -> Any:
             result = closure()
-            self.about_to_update()
+            graphs.before_launch(self.about_to_update)
             return result
 
         return (
