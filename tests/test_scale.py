@@ -15,6 +15,7 @@ from support import CLI, cli, events, eventually
 from trainquake import BitFlip, Kill
 from trainquake.history import events as ev
 from trainquake.host.probe import digest
+from trainquake.host.probe.backlog import Backlog
 from trainquake.host.probe.commits import Commits
 from trainquake.host.probe.parts import of_tensors
 from trainquake.host.probe.readings import Readings
@@ -35,7 +36,8 @@ def test_a_digest_on_a_device_is_read_off_the_trainer_s_thread(monkeypatch):
         torch.Tensor, "tolist", lambda self: readers.append(threading.current_thread()) or tolist(self)
     )
     link = SimpleNamespace(
-        event=lambda kind, **fields: kind == "digest" and sent.append(fields), guard=contextlib.nullcontext()
+        event=lambda kind, **fields: kind == "digest" and sent.append(fields),
+        backlog=Backlog(contextlib.nullcontext()),
     )
     weights = torch.arange(5000.0)
     optimizers = SimpleNamespace(outer=(), learning_rates=list)

@@ -40,7 +40,7 @@ def train(name, model, call=None):
     observer._commits.report(1, 1, None)
     reading = observer._commits._readings.take(look_again=True)
     parts = [f"{part.owner}: {part.kind}" for part in reading.parts if part.kind != "random state"]
-    batches = observer.batches_seen.of_the_round().get("batches", [])
+    batches = observer.batches_seen.of_the_round().fields().get("batches", [])
     seen[name] = {
         "parts": parts,
         "batches": len(batches),
