@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from trainquake.history.store import JOB
 from trainquake.scenario.backend_configs import Mount
 from trainquake.scenario.plan import Plan
 
@@ -19,13 +20,13 @@ def uses_run_dir(plan: Plan) -> bool:
 def with_run_dir(plan: Plan, run_folder: Path, given: list[Mount]) -> list[Mount]:
     """Those mounts, and `{run_dir}` if the job uses it. The rest of the run's folder is never writable."""
     mounts = {mount.at: mount for mount in given}
-    folder, job_folder = run_folder.resolve(), run_folder / "job"
+    folder, job_folder = run_folder.resolve(), run_folder / JOB
     for mount in list(mounts.values()):
         # The reports are often inside the folder that a command runs in.
         if not mount.read_only and folder.is_relative_to(source := Path(mount.source).resolve()):
             inside = Path(mount.at, folder.relative_to(source))
             mounts[str(inside)] = Mount(source=str(folder), target=str(inside), read_only=True)
-            mounts[str(inside / "job")] = Mount(source=str(job_folder), target=str(inside / "job"))
+            mounts[str(inside / JOB)] = Mount(source=str(job_folder), target=str(inside / JOB))
     if uses_run_dir(plan):
         mounts[str(job_folder)] = Mount(source=str(job_folder))
     # Pyxis mounts in this order, and a folder would cover what had been mounted inside it.

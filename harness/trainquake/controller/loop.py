@@ -105,8 +105,7 @@ class Controller:
             cleanup.callback(journal.close)
             try:
                 guard = None
-                if self._plan.job.command or self._plan.job.restart_policy.restarts_whole_job:
-                    self._run_dir.mkdir(exist_ok=True)
+                self._run_dir.mkdir(exist_ok=True)
                 if self._plan.job.command:
                     guard = cleanup.enter_context(guard_request(self._plan, journal.folder, self._run_dir))
                 ledger = Ledger(self._plan.profile, journal.folder)
