@@ -89,7 +89,7 @@ def test_what_a_command_is_given(tmp_path, monkeypatch):
     words = ["{replica}/{replicas}/{seed}", "{run_dir}", '{"a": 1}', "$HOME; `x` 'y'"]
     run = run_command(tmp_path, ["python", "-c", script, *words], env={"MINE": 1}, timeouts={"quorum": 7})
     argv, folder, env, customised = json.loads((run.folder / "logs" / "replica-0.0.log").read_text())
-    assert (argv, folder, customised) == (["0/1/0", str(run.folder), *words[2:]], str(tmp_path), True)
+    assert (argv, folder, customised) == (["0/1/0", str(run.run_dir), *words[2:]], str(tmp_path), True)
     expected = {
         "REPLICA_GROUP_ID": "0",
         "NUM_REPLICA_GROUPS": "1",

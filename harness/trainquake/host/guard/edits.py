@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from trainquake.host.guard.caller import Caller
 from trainquake.host.guard.ownership import Ownership
-from trainquake.host.guard.view import Place, View, is_within
+from trainquake.host.guard.view import Place, PrivateView, is_within
 from trainquake.host.protocol.messages import GuardFiles
 from trainquake.host.system import linux
 
@@ -35,7 +35,7 @@ class Refusal(Exception):
 class Edits:
     """Those of one call. Any may raise `Refusal`."""
 
-    def __init__(self, settings: GuardFiles, view: View, ownership: Ownership, caller: Caller) -> None:
+    def __init__(self, settings: GuardFiles, view: PrivateView, ownership: Ownership, caller: Caller) -> None:
         self._settings, self._view, self._owned, self._caller = settings, view, ownership, caller
         self._copied = 0
 

@@ -16,14 +16,14 @@ from trainquake.host.guard.caller import Caller
 from trainquake.host.guard.calls import Call
 from trainquake.host.guard.edits import Edits, Refusal
 from trainquake.host.guard.ownership import Ownership
-from trainquake.host.guard.view import Place, View, error, is_within
+from trainquake.host.guard.view import Place, PrivateView, error, is_within
 from trainquake.host.protocol.messages import GuardFiles
 from trainquake.host.system import linux
 
 _RENAME_NOREPLACE = 1
 
 
-class Answer(NamedTuple):
+class CarriedOut(NamedTuple):
     """The call has been carried out for the job."""
 
     error: int = 0
@@ -34,7 +34,7 @@ class Answer(NamedTuple):
 class Rules:
     def __init__(self, settings: GuardFiles) -> None:
         self.settings = settings
-        self.view = View(settings.state, settings.private)
+        self.view = PrivateView(settings.state, settings.private)
         self.ownership = Ownership(settings)
         self._lock = threading.Lock()
 
@@ -48,19 +48,19 @@ class Rules:
             finally:
                 fcntl.flock(self.view.table, fcntl.LOCK_UN)
 
-    def decide(self, caller: Caller, call: Call) -> Answer | None:
+    def decide(self, caller: Caller, call: Call) -> CarriedOut | None:
         """None lets the call go ahead. Raises `Refusal`."""
         if call.path is None or (call.new_path is None and call.action in ("rename", "link")):
             return None
         try:
             with self.locked():
-                answer: Answer | None = getattr(_Change(self, caller, call), call.action)()
+                answer: CarriedOut | None = getattr(_Decision(self, caller, call), call.action)()
                 return answer
         except OSError as problem:
-            return Answer(problem.errno or errno.EIO)
+            return CarriedOut(problem.errno or errno.EIO)
 
 
-class _Change:
+class _Decision:
     """One call. Each public method is an action of `calls.py`."""
 
     def __init__(self, rules: Rules, caller: Caller, call: Call) -> None:
@@ -68,7 +68,7 @@ class _Change:
         self._caller, self._call = caller, call
         self._edits = Edits(rules.settings, rules.view, rules.ownership, caller)
 
-    def open(self) -> Answer | None:
+    def open(self) -> CarriedOut | None:
         flags, exclusive = self._call.flags, os.O_CREAT | os.O_EXCL
         if flags & os.O_CREAT and _ends_in_a_slash(self._call.path):
             self._source(follows=False)
@@ -82,7 +82,7 @@ class _Change:
                 return None
             try:
                 with self._creating(place):
-                    return Answer(descriptor=os.open(place.path, flags | os.O_EXCL, self._call.mode))
+                    return CarriedOut(descriptor=os.open(place.path, flags | os.O_EXCL, self._call.mode))
             except FileExistsError:
                 # Another program was quicker.
                 return self.open()
@@ -95,16 +95,16 @@ class _Change:
         # A pipe's open would wait for its other end.
         descriptor = os.open(place.path, flags | os.O_NONBLOCK, self._call.mode)
         os.set_blocking(descriptor, not flags & os.O_NONBLOCK)
-        return Answer(descriptor=descriptor)
+        return CarriedOut(descriptor=descriptor)
 
-    def truncate(self) -> Answer | None:
+    def truncate(self) -> CarriedOut | None:
         place = self._source(follows=True)
         if _is_the_kernels(place):
             return None
         place = self._writable(place, os.lstat(place.path), keeps_content=self._call.size > 0)
         return self._on(place, os.truncate, self._call.size)
 
-    def chmod(self) -> Answer | None:
+    def chmod(self) -> CarriedOut | None:
         place = self._source(follows=not self._call.flags & calls.AT_SYMLINK_NOFOLLOW)
         status, mode = os.lstat(place.path), stat.S_IMODE(self._call.mode)
         if _is_the_kernels(place) or self._owned.has_content(place, status):
@@ -112,30 +112,30 @@ class _Change:
         if stat.S_ISREG(status.st_mode) and mode != stat.S_IMODE(status.st_mode):
             with contextlib.suppress(Refusal):
                 os.chmod(self._edits.private_copy(place, status, keeps_content=True).path, mode)
-        return Answer()
+        return CarriedOut()
 
-    def attributes(self) -> Answer | None:
+    def attributes(self) -> CarriedOut | None:
         """An older file keeps its owner and its times, by which jobs pick their newest checkpoint."""
         place = self._source(follows=not self._call.flags & calls.AT_SYMLINK_NOFOLLOW)
         is_own = _is_the_kernels(place) or self._owned.has_content(place, os.lstat(place.path))
-        return None if is_own and not place.is_diverted else Answer()
+        return None if is_own and not place.is_diverted else CarriedOut()
 
-    def mkdir(self) -> Answer | None:
+    def mkdir(self) -> CarriedOut | None:
         place = self._source(follows=False)
         is_slot = place.location == self._view.slot(place.name).location
         if is_slot and not place.status() and os.path.isdir(place.name) and not os.path.islink(place.name):
             # An older folder that the job has emptied and deleted. What is new in it is to be found there.
             self._view.restore(place.name)
-            return Answer()
+            return CarriedOut()
         return self._new_name(place, lambda: os.mkdir(place.path, self._call.mode))
 
-    def symlink(self) -> Answer | None:
+    def symlink(self) -> CarriedOut | None:
         place = self._source(follows=False)
         if _ends_in_a_slash(self._call.path):
             raise error(errno.EEXIST if place.status() else errno.ENOENT)
         return self._new_name(place, lambda: os.symlink(self._call.target or "", place.path))
 
-    def link(self) -> Answer | None:
+    def link(self) -> CarriedOut | None:
         source, new = self._source(bool(self._call.flags & calls.AT_SYMLINK_FOLLOW)), self._destination()
         status = os.lstat(source.path)
         # A file that has no name yet is reached by its descriptor's link.
@@ -153,7 +153,7 @@ class _Change:
 
         return self._new_name(new._replace(is_diverted=source.is_diverted or new.is_diverted), link)
 
-    def delete(self) -> Answer | None:
+    def delete(self) -> CarriedOut | None:
         place = self._source(follows=False)
         if _ends_in_dots(self._call.path) or self._needs_no_record(place):
             return None
@@ -161,9 +161,9 @@ class _Change:
             raise error(errno.ENOTDIR)
         self._require_removable(place, as_a_folder=bool(self._call.flags & calls.AT_REMOVEDIR))
         self._edits.remove(place)
-        return Answer()
+        return CarriedOut()
 
-    def rename(self) -> Answer | None:
+    def rename(self) -> CarriedOut | None:
         source, new = self._source(follows=False), self._destination()
         if _ends_in_dots(self._call.path) or _ends_in_dots(self._call.new_path):
             return None
@@ -173,7 +173,7 @@ class _Change:
         if problem := _error_of_rename(self._call, source, new, stat.S_ISDIR(status.st_mode)):
             raise error(problem)
         if replaced and os.path.samestat(status, replaced):
-            return Answer()
+            return CarriedOut()
         if replaced:
             self._require_removable(new, as_a_folder=stat.S_ISDIR(status.st_mode))
         if not (is_ours := self._edits.is_wholly_ours(source)):
@@ -181,13 +181,13 @@ class _Change:
             self._edits.require_a_view("move", source)
         if replaced and not self._edits.is_wholly_ours(new):
             self._edits.replace(source, new)
-            return Answer()
+            return CarriedOut()
         entry = self._owned.entry(new) if replaced else ""
         if replaced and not is_ours:
             self._edits.remove(new)
         self._edits.move(source, new)
         self._owned.forget(entry)
-        return Answer()
+        return CarriedOut()
 
     def _source(self, follows: bool) -> Place:
         call = self._call
@@ -205,18 +205,18 @@ class _Change:
         """Not so the private folder: a rename there may cross disks where the job's own paths do not."""
         return not place.is_diverted and is_within(place.location, self._settings.run_dir)
 
-    def _on(self, place: Place, change: Callable[[str, int], None], argument: int) -> Answer | None:
+    def _on(self, place: Place, change: Callable[[str, int], None], argument: int) -> CarriedOut | None:
         if not place.is_diverted:
             return None
         change(place.path, argument)
-        return Answer()
+        return CarriedOut()
 
-    def _new_name(self, place: Place, make: Callable[[], None]) -> Answer | None:
+    def _new_name(self, place: Place, make: Callable[[], None]) -> CarriedOut | None:
         if self._needs_no_record(place):
             return None
         with self._creating(place):
             make()
-        return Answer()
+        return CarriedOut()
 
     @contextlib.contextmanager
     def _creating(self, place: Place) -> Iterator[None]:

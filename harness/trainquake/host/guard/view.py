@@ -51,7 +51,7 @@ def is_within(path: str, folder: str) -> bool:
     return bool(folder) and f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
-class View:
+class PrivateView:
     def __init__(self, state: str, private: str) -> None:
         """Every host of this machine may have the same two folders."""
         self.private = private
