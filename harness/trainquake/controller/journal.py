@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -34,6 +35,8 @@ _FREE_TEXT = (
     "to",
     "frames",
     "others",
+    "report",
+    "values",
 )
 _HAS_FREE_TEXT = {
     "exited",
@@ -47,8 +50,11 @@ _HAS_FREE_TEXT = {
     "disk-read",
     "file-operation",
     "stacks",
+    "metrics",
 }
 _TAIL_LINES = 20
+#: A private key is known only as a whole, so its first lines wait for its last.
+_UNFINISHED_KEY = re.compile(r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?:(?!-----END).){0,16000}\Z", re.DOTALL)
 _NOT_LOGGED = {
     BY_TAG[tag] for tag in (*get_args(StepEventType), "layout", "sent", "healed", "saved", "began", "resumed")
 }
@@ -63,6 +69,7 @@ class Journal:
         self.redactor = Redactor.of(plan)
         #: All that the agents have reported.
         self.outside = WroteOutside([], {})
+        self._held_back: dict[str, str] = {}
         self._origin = time.monotonic()
         self._history = store.HistoryWriter(folder)
         (folder / store.LOGS).mkdir(exist_ok=True)
@@ -74,7 +81,7 @@ class Journal:
         return round(moment - self._origin, 6)
 
     def note(self, kind: Callable[..., Event], /, **fields: Any) -> None:
-        self.add(kind(**{"t": self.now(), **fields}))
+        self.add(kind(**{"t": self.now(), **self._redacted(fields)}))
 
     def take_over(self, events: Sequence[Event], listener: Callable[[Event], None]) -> None:
         """Go on from another run's events. Only that listener hears of them."""
@@ -88,13 +95,22 @@ class Journal:
         """An event that an agent sent, on the run's clock and with no secret in it."""
         fields["t"] = round(fields["t"] - self._origin, 6)
         if fields["type"] in _HAS_FREE_TEXT:
-            fields |= {key: self.redactor.data(fields[key]) for key in _FREE_TEXT if key in fields}
+            fields = self._redacted(fields)
         try:
             return msgspec.convert(fields, BY_TAG[fields["type"]])
         except (msgspec.ValidationError, KeyError) as error:
             return Gap(t=self.now(), reason=f"a {fields['type']} event was malformed: {error}", damage=True)
 
+    def _redacted(self, fields: Fields) -> Fields:
+        return fields | {key: self.redactor.data(fields[key]) for key in _FREE_TEXT if fields.get(key)}
+
     def log(self, name: str, text: str) -> None:
+        text = self._held_back.pop(name, "") + text
+        if key := _UNFINISHED_KEY.search(text):
+            text, self._held_back[name] = text[: key.start()], key[0]
+        self._write_log(name, text)
+
+    def _write_log(self, name: str, text: str) -> None:
         with store.naming(path := self.folder / store.LOGS / name), path.open("a", encoding="utf-8") as file:
             file.write(self.redactor.text(text))
 
@@ -109,6 +125,8 @@ class Journal:
         self._history.flush()
 
     def close(self) -> None:
+        for name, text in self._held_back.items():
+            self._write_log(name, text)
         self.note(RunEnded, events=self._history.count, **self.redactor.data(vars(self.outside)))
         self._history.close()
 

@@ -16,6 +16,7 @@ from trainquake.host.protocol import is_service
 from trainquake.scenario.faults.trigger import DURING_RECOVERY, Trigger
 from trainquake.scenario.models import Profile, Scenario
 from trainquake.scenario.plan import Plan
+from trainquake.scenario.secret_references import reference
 
 
 def plan_to_repeat(folder: Path, profile: Profile | None) -> Plan:
@@ -42,7 +43,8 @@ def plan_to_repeat(folder: Path, profile: Profile | None) -> Plan:
             update={"env": _with_secrets(old.profile.backend_config.env)}
         )
         profile = old.profile.model_copy(update={old.profile.backend: config})
-    if HIDDEN in repr((job["command"], job["options"], [each.given() for each in old.faults])):
+    flags = profile.backend_config.model_dump()
+    if HIDDEN in repr((job["command"], job["options"], flags, [each.given() for each in old.faults])):
         raise BadInput(
             "its command held a secret, which was not stored; run its scenario instead", str(folder)
         )
@@ -69,9 +71,8 @@ def plan_to_repeat(folder: Path, profile: Profile | None) -> Plan:
 
 
 def _with_secrets(env: dict[str, str]) -> dict[str, str]:
-    for name in (name for name, value in env.items() if HIDDEN in value and name not in os.environ):
-        raise BadInput(f"the run had a secret in {name}, which was not stored; set it in the environment")
-    return {name: os.environ[name] if HIDDEN in value else value for name, value in env.items()}
+    """Earlier releases stored no reference in a secret's place."""
+    return {name: reference(name) if HIDDEN in value else value for name, value in env.items()}
 
 
 def _pinned(run: Timeline, injection: InjectionRecord, before: InjectionRecord | None) -> dict[str, Any]:

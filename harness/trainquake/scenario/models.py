@@ -140,7 +140,8 @@ class Job(Model):
         digest_every: The steps between two digests of a rank's state.
         checkpoint_every: Under "checkpoint-restart", the steps between a workload's checkpoints.
         checkpoint_folder: Where checkpoints go, and storage faults act. It may begin with `{run_dir}`.
-        env: Variables for every rank.
+        env: Variables for every rank. Here and in `command`, `{secret:NAME}` stands for your variable NAME.
+        uses_network: Whether it needs this machine's network, so that local hosts get no namespaces.
         options: The workload's own settings.
         timeouts: A `Timeouts`, or a dict of its keys.
     """
@@ -166,6 +167,7 @@ class Job(Model):
     checkpoint_every: Count = 10
     checkpoint_folder: Annotated[Text, AfterValidator(_checkpoint_folder)] | None = None
     env: dict[str, Text] = Field(default_factory=dict, repr=False)
+    uses_network: bool = False
     options: dict[str, Any] = Field(default_factory=dict)
     timeouts: Timeouts = Field(default_factory=Timeouts)
 

@@ -9,10 +9,10 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from trainquake import words
-from trainquake.errors import BadInput
+from trainquake.errors import BadInput, Unsupported
 from trainquake.host.protocol import Component
 from trainquake.scenario import validation
 from trainquake.scenario.backend_configs import BACKENDS
@@ -22,6 +22,7 @@ from trainquake.scenario.models import FORMAT, Expect, Format, Job, Profile, Sce
 from trainquake.scenario.plugins import PluginCheck, PluginFault, Plugins, declared
 from trainquake.scenario.profile_commands import fitted
 from trainquake.scenario.schedules import Entry
+from trainquake.scenario.secret_references import SecretsRead
 from trainquake.scenario.timeouts import monarch_patience, resolve_timeouts
 from trainquake.scenario.values import LONGEST
 from trainquake.scenario.workloads import DEFAULT_WORKLOAD, workload_named
@@ -76,6 +77,8 @@ class Plan(Model):
     #: The command that repeats the run.
     repeat: str = ""
     plugins: Plugins = Field(default_factory=Plugins)
+    #: A stored plan has the references in place of these.
+    _secrets: SecretsRead = PrivateAttr(default_factory=SecretsRead)
 
     def __init__(self, /, **given: Any) -> None:
         __tracebackhide__ = True
@@ -189,6 +192,10 @@ def make_plan(
         expect.refuse_unknown_checks(checks)
         validation.refuse_mismatches(job, scenario.faults, expect, scenario.schedule.max_down)
         occurrences = _occurrences(entries, job)
+        # Its defaults are in `job` and `expect` by now, and the other backends' tables play no part.
+        profile = Profile(**profile.model_dump(exclude={"job", "expect", *set(BACKENDS) - {profile.backend}}))
+        profile = _with_the_network(job, profile)
+        scenario, profile, secrets = _with_secrets(scenario.model_copy(update={"job": job}), profile)
     except BadInput as error:
         raise (error.inside(scenario.source) if scenario.source else error) from None
     first_due = {occurrence.entry: occurrence.at for occurrence in reversed(occurrences)}
@@ -200,16 +207,15 @@ def make_plan(
         for fault, _ in entry.choices
         if fault.plugin
     }
-    return Plan(
+    plan = Plan(
         name=scenario.name,
         description=scenario.description,
         seed=seed,
         time_scale=time_scale,
         folder=str(folder),
-        # Its defaults are in `job` and `expect` by now, and the other backends' tables play no part.
-        profile=Profile(**profile.model_dump(exclude={"job", "expect", *set(BACKENDS) - {profile.backend}})),
-        profile_file=str(profile._file or ""),
-        job=job,
+        profile=profile,
+        profile_file=profile_file,
+        job=scenario.job,
         expect=expect,
         faults=scenario.faults,
         occurrences=occurrences,
@@ -222,6 +228,31 @@ def make_plan(
             faults=list(own_kinds.values()),
         ),
     )
+    plan._secrets = secrets
+    return plan
+
+
+def _with_the_network(job: Job, profile: Profile) -> Profile:
+    """A local host that has namespaces reaches nothing but the run's other hosts."""
+    if not job.uses_network:
+        return profile
+    if profile.backend == "docker" and profile.docker.internal:
+        raise Unsupported("is true, and the profile has docker.internal = true", "job.uses_network")
+    if profile.backend != "local":
+        return profile
+    if profile.local.namespaces == "on":
+        raise Unsupported('is true, and the profile has local.namespaces = "on"', "job.uses_network")
+    return profile.model_copy(update={"local": profile.local.model_copy(update={"namespaces": "off"})})
+
+
+def _with_secrets(scenario: Scenario, profile: Profile) -> tuple[Scenario, Profile, SecretsRead]:
+    """With each `{secret:NAME}` filled in."""
+    given, place = scenario.given(), profile.given()
+    own = {key: given[key] for key in ("job", "faults")}
+    secrets = SecretsRead.for_tables(own, place)
+    if not secrets.values:
+        return scenario, profile, secrets
+    return Scenario(**given | secrets.filled(own)), Profile(**secrets.filled(place)), secrets
 
 
 def _with_nodes_as_replicas(scenario: Scenario, profile: Profile) -> tuple[Scenario, Profile]:

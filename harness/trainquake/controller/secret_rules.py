@@ -1,0 +1,175 @@
+"""Finds secrets: by their shape, with Kingfisher's rules, and by the name that they are given."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import kingfisher_sdk
+
+from trainquake.scenario.secret_references import REFERENCE
+
+HIDDEN = "[redacted]"
+#: Shorter values would match all over a log.
+SHORTEST = 6
+
+_SECRET_VARIABLE = re.compile(
+    r"SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|COOKIE|PRIVATE|WEBHOOK|(API|ACCESS|AUTH)_?(KEY|TOKEN)|AUTHORIZATION"
+    r"|(^|_)(TOKEN|KEY|AUTH|PASS|PAT|DSN)(_|$)|TOKEN$|_PWD$",
+    re.IGNORECASE,
+)
+_VARIABLE_OF_A_PATH = re.compile(r"_(FILE|PATH|DIR|SOCK)$", re.IGNORECASE)
+_SWITCHES = ("", "0", "1", "true", "false", "yes", "no", "on", "off", "none", "null")
+
+#: How the name of a flag, a key or a header ends if it is a secret's, and if it only may be.
+_SURE = "secret|passw(?:or)?d|passphrase|credentials?|token|authorization|bearer|cookie|webhook(?:[_-]?url)?"
+_DOUBTFUL = "key|auth|pass|pwd|sig|signature"
+_SURE_NAME = re.compile(rf"({_SURE}|(api|access|account|auth|private|secret)[ _-]?key|^-*pwd)$")
+_DOUBTFUL_NAME = re.compile(rf"({_DOUBTFUL})$")
+_HARMLESS_NAME = re.compile(
+    r"((pad|bos|eos|unk|mask|sep|cls|stop|per|use)[ _-]?token|(cache|hash|public)[ _-]?key)$"
+)
+#: The end of such a name, and what follows it in a command, a URL, a header, YAML, JSON, a repr or a table.
+_NAMED_VALUE = re.compile(
+    rf"(?=[abckpstw])(?:{_SURE}|{_DOUBTFUL})"
+    r"""(?P<gap>\\?['"]\]? ?[:,=] ?(?=b?\\?['"])|[ \t]*+(?:=>|[:=|│]|\.{3,}+)[ \t]*+|[ \t]++)"""
+    r"""(?=(?:b?(?P<quote>\\?['"]))?(?:(?:Basic|Bearer|Token|ApiKey|Bot) )?"""
+    r"""(?:(?P<quoted>(?:(?!(?P=quote))(?:\\.|[^\\\n])){1,4000})(?P=quote)(?!\w)"""
+    r"""|(?P<word>[^\s'"&;,-][^\s'"&;]{0,4000}+)))""",
+    re.IGNORECASE,
+)
+_NAME = re.compile(
+    r"(?<![\w-])(?:--[\w.-]++|(?:(?:api|access|secret|cache|hash|public|per) )?[\w-]++)$", re.IGNORECASE
+)
+#: A shell's variable, a line of code in a traceback, a mask, or what has been hidden already.
+_STAND_IN = re.compile(
+    r"\$[A-Z_][A-Z0-9_]*$|\$[{(]|\{run_dir\}|(self|args|cfg|config|os)\.|Optional\[|\*+$|\[redacted"
+)
+#: What has no name, and what Kingfisher knows only in some forms: a password in a URL, a webhook,
+#: `wandb login KEY`, `--user me:PASSWORD` and Hugging Face's tokens.
+_IN_A_URL = re.compile(
+    r"://[^/\s:@]*+:([^/\s]+)@|://([^/\s:@]{16,})@"
+    r"""|(https?://(?:hooks?\.[\w.:-]++/|[^\s'"]{1,200}?/(?:web)?hook\w{0,4}/(?=[^\s'"]{0,200}?[\w-]{20}))[^\s'",]++)"""
+)
+_OF_A_LOGIN = re.compile(
+    r"""(?:\b(?=hf_[A-Za-z0-9]{30})|login\s(?=[0-9a-f]{40})|--user[\s=]['"]?[^\s:]{1,80}:)([^\s'"]{6,})"""
+)
+_NUMBER_OR_CODE = re.compile(r"\d{1,9}|\d+\.\d+\S{0,4}|[a-z_][\w.]*[(\[].*")
+_OF_A_TENSOR = re.compile(r"[a-z_]+([./][\w-]+)+")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class Secret(NamedTuple):
+    value: str
+    #: The variable, the flag or the key that it was given as, if any.
+    name: str = ""
+
+
+@functools.cache
+def scanner() -> kingfisher_sdk.Scanner:
+    """It takes a moment to load. Scanning is offline: only Kingfisher's `Validator` asks a provider."""
+    # The rules of low confidence take digests for secrets.
+    return kingfisher_sdk.Scanner(kingfisher_sdk.Rules(confidence="medium"), base64=False)
+
+
+def is_secret_variable(name: str, value: str) -> bool:
+    if value.lower() in _SWITCHES or (_VARIABLE_OF_A_PATH.search(name) and value.startswith("/")):
+        return False
+    return bool(_SECRET_VARIABLE.search(name)) and not REFERENCE.search(value) and value != HIDDEN
+
+
+def looks_random(value: str) -> bool:
+    """Whether it is unlikely to turn up as an ordinary word or number."""
+    return len(value) >= 20 or bool(
+        len(value) >= 8 and re.search(r"\d", value) and re.search("[A-Za-z]", value)
+    )
+
+
+def in_text(text: str) -> Iterator[Secret]:
+    if "\x1b" in text:
+        text = _COLOUR.sub("", text)
+    yield from _by_name(text)
+    yield from _by_shape(text)
+
+
+def in_data(data: Any, name: str = "") -> Iterator[Secret]:
+    """A value is named by its key, and a word of a list by the flag before it."""
+    if isinstance(data, dict):
+        for key, value in data.items():
+            yield from in_data(value, str(key))
+    elif isinstance(data, list):
+        words = [word for word in data if isinstance(word, str)]
+        for before, word in zip(["", *map(str, data)], data, strict=False):
+            yield from in_data(word, before if before.startswith("-") and "=" not in before else "")
+        if words:
+            yield from _by_shape("\n".join(words))
+    elif isinstance(data, str):
+        flag, equals, value = data.partition("=")
+        if name and not data.startswith("--") and _is_secret(name, data):
+            yield Secret(data, name)
+        elif equals and re.fullmatch(r"--[\w.-]+", flag) and _is_secret(flag, value):
+            yield Secret(value, flag)
+        yield from in_text(data)
+
+
+def _by_shape(text: str) -> Iterator[Secret]:
+    found = [finding.secret for finding in scanner().scan(text.encode(errors="replace")) if finding.visible]
+    if "hf_" in text or "login" in text or "--user" in text:
+        found += _OF_A_LOGIN.findall(text)
+    if "://" in text:
+        found += [part for parts in _IN_A_URL.findall(text) for part in parts]
+    return (Secret(value) for value in found if _may_be_secret(value))
+
+
+def _by_name(text: str) -> Iterator[Secret]:
+    for match in _NAMED_VALUE.finditer(text):
+        gap, end = match["gap"], match.start("gap")
+        if gap.isspace() and text[end - 6 : end] != "Bearer" and "--" not in text[max(0, end - 80) : end]:
+            continue
+        if not (named := _NAME.search(text, max(0, end - 80), end)):
+            continue
+        name, start = named[0], named.start()
+        # Prose, a list of names, and the inside of a reference.
+        if gap.isspace() and not (name.startswith("--") or name == "Bearer"):
+            continue
+        if ("," in gap and "-" not in name) or (start and REFERENCE.match(text, start - 1)):
+            continue
+        values = [match["quoted"] or match["word"].rstrip(",)]}")]
+        if ":" in gap and not match["quote"]:
+            # In YAML and in a cookie, a value goes on after a space or a semicolon.
+            rest = text[match.end() : match.end() + 4000].partition("\n")[0]
+            before = text[max(0, start - 80) : start].rpartition("\n")[2]
+            if name.lower().endswith("cookie"):
+                values.append(re.split("['\"]", rest)[0].strip())
+            elif not before.strip(" -") and re.search("pass|secret", name, re.IGNORECASE):
+                values.append(rest.partition(" #")[0].strip())
+            elif name.lower() == "token" and not looks_random(values[0]):
+                # "Unexpected token: lambda"
+                continue
+        yield from (Secret(value, name) for value in values if _is_secret(name, value))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    """Stricter than for a variable, since `--text-key content` and `--eos-token </s>` are no secrets."""
+    name = name.lower()
+    if _SURE_NAME.search(name):
+        fits = value != name and not (name.endswith("token") and _NUMBER_OR_CODE.fullmatch(value))
+    else:
+        is_ordinary = _NUMBER_OR_CODE.fullmatch(value) or _OF_A_TENSOR.fullmatch(value)
+        is_long = len(value) >= 16 and re.search(r"\d", value)
+        fits = bool(_DOUBTFUL_NAME.search(name) and is_long and not is_ordinary)
+    return fits and not _HARMLESS_NAME.search(name) and _may_be_secret(value) and not _is_a_path(value)
+
+
+def _may_be_secret(value: str) -> bool:
+    # A word's closing brace may have been cut off.
+    return len(value) >= SHORTEST and not _STAND_IN.match(value) and not REFERENCE.search(value + "}")
+
+
+def _is_a_path(value: str) -> bool:
+    if re.fullmatch(r"[\w./~-]+\.(py|json|ya?ml|toml|txt|pem)", value):
+        return True
+    return value.startswith(("/", "./", "../", "~/")) and os.path.exists(os.path.expanduser(value))
