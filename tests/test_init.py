@@ -103,3 +103,12 @@ def test_init_replaces_what_it_wrote_until_somebody_changes_it(tmp_path):
     with pytest.raises(trainquake.BadInput, match="overwrites nothing"):
         starter.write(tmp_path, {starter.PROFILE: starter.signed("three")})
     assert path.read_text().startswith("mine")
+
+
+def test_a_plain_init_keeps_the_files_that_were_fitted_to_a_command(tmp_path):
+    assert cli("init", tmp_path).returncode == cli("init", tmp_path).returncode == 0
+    fitted = {starter.PROFILE: starter.signed('job = { command = ["python", "train.py"] }')}
+    starter.write(tmp_path, fitted)
+    done = cli("init", tmp_path)
+    assert done.returncode == 2 and "chaos-profile.toml fitted to a command" in done.stderr
+    assert (tmp_path / starter.PROFILE).read_text() == fitted[starter.PROFILE]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from trainquake.explore.fit.settings import fit
 from trainquake.explore.fit.watching import CannotTrain, watch
 from trainquake.scenario import starter
 from trainquake.scenario.loading import load_profile
+from trainquake.words import listed
 
 
 class WithCommand(TyperCommand):
@@ -46,6 +48,7 @@ def init(
     if command == [] or (command is None and (backend or cluster)):
         raise BadInput("give your trainer's command, as in: trainquake init -- torchrun train.py")
     if command is None:
+        starter.refuse_to_undo_a_fit(folder)
         _write(folder, starter.files())
         say(f"pytest reads {starter.PROFILE} by itself; give it to `trainquake run` with --cluster.")
         say("These test a built-in workload. To fit them to your own trainer: trainquake init -- COMMAND")
@@ -65,10 +68,12 @@ def init(
         (outcome := Run(problem.folder, problem.run))._write_reports()
         conclude(outcome, outcome.report)
     say(f"seen: {(found := fit(watched)).seen}")
-    made = files_for(command, found, profile, folder)
+    made, secrets = files_for(command, found, profile, folder)
     _write(folder, made)
     for warning in found.warnings:
         say(f"warning: {warning}")
+    if secrets:
+        say(f"The files hold no secret. They read each from the environment, so set {listed(secrets)}.")
     flags = f" --cluster {starter.PROFILE}" * bool(backend or cluster or submits)
     say("Now run, in that folder:" if folder != Path() else "Now run:")
     say(f"  trainquake run {starter.SCENARIO}{flags}   # one kill")
@@ -82,8 +87,9 @@ def init(
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:
+    older = {name for name in files if os.path.lexists(folder / name)}
     for name in (made := starter.write(folder, files)):
-        say(f"made {folder / name}")
+        say(f"{'replaced' if name in older else 'made'} {folder / name}")
     if not made:
         say("all the starter files are there already")
     say("Runs go to reports/, which belongs in .gitignore.")

@@ -60,6 +60,16 @@ def _is_as_signed(path: Path) -> bool:
     return text == signed(text.rpartition(_SIGNATURE)[0])
 
 
+def refuse_to_undo_a_fit(folder: Path) -> None:
+    """With the files of the built-in workload in their place, the suites would pass without the trainer."""
+    if fitted := [name for name in files() if _is_as_signed(folder / name)]:
+        raise BadInput(
+            f"has {listed(fitted)} fitted to a command, and a plain init would test the built-in workload"
+            " instead; to fit again, run: trainquake init -- COMMAND; to start afresh, delete that first",
+            str(folder),
+        )
+
+
 def refuse_what_is_in_the_way(folder: Path, names: Iterable[str]) -> None:
     """A starter file that nobody has changed is not."""
     starters = files()

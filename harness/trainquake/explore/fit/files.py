@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import tomli_w
 
+from trainquake.controller.secrets import Redactor
 from trainquake.explore.fit.settings import Fit, Setting
+from trainquake.explore.reproducers import comment_on_secrets
 from trainquake.scenario import starter
 from trainquake.scenario.models import Profile
+from trainquake.scenario.secret_references import names_in
 
 #: The other suites are torchft's.
 PLAIN_SUITE = "suites/test_my_job.py"
@@ -21,8 +25,18 @@ def test_recovery_from_a_kill(chaos):
 '''
 
 
-def files_for(command: list[str], found: Fit, profile: Profile, top: Path) -> dict[str, str]:
+class Fitted(NamedTuple):
+    #: The text of each, by its path.
+    files: dict[str, str]
+    #: The variables that they read secrets from.
+    secrets: list[str]
+
+
+def files_for(command: list[str], found: Fit, profile: Profile, top: Path) -> Fitted:
     """`top` is the folder that they go into. The command runs in the present one."""
+    given = profile.given() | {"job": {"command": command}}
+    given = Redactor.of_tables(given).settings(given)
+    command = given["job"]["command"]
 
     def tables(folder: Path) -> str:
         where = Setting(
@@ -34,16 +48,18 @@ def files_for(command: list[str], found: Fit, profile: Profile, top: Path) -> di
         )
 
     place = {"backend": profile.backend, "device": profile.device, "time_scale": 60}
-    place |= {key: value for key, value in profile.given().items() if key not in ("job", "expect")}
+    place |= {key: value for key, value in given.items() if key not in ("job", "expect")}
     is_plain = "stack" in found.job
     cluster = f" --cluster {starter.PROFILE}" * (profile != Profile())
-    for_pytest = f"# The job that pytest runs the suites on.\n{tomli_w.dumps(place)}{tables(top)}"
-    scenario = f"# trainquake run {starter.SCENARIO}{cluster}\n{tables(top / 'faults')}"
-    return starter.files(with_suites=not is_plain) | {
+    secrets = comment_on_secrets(given)
+    for_pytest = f"# The job that pytest runs the suites on.\n{secrets}{tomli_w.dumps(place)}{tables(top)}"
+    scenario = f"# trainquake run {starter.SCENARIO}{cluster}\n{secrets}{tables(top / 'faults')}"
+    files = starter.files(with_suites=not is_plain) | {
         **({PLAIN_SUITE: _PLAIN_TEST} if is_plain else {}),
         starter.PROFILE: starter.signed(for_pytest),
         starter.SCENARIO: starter.signed(scenario + _table("[[faults]]", found.fault)),
     }
+    return Fitted(files, names_in(given))
 
 
 def _table(head: str, settings: dict[str, Setting]) -> str:
