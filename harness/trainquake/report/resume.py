@@ -15,7 +15,7 @@ from trainquake.history import store
 from trainquake.history.events import FORMAT
 from trainquake.report import html, junit
 from trainquake.report.text import printable
-from trainquake.words import counted
+from trainquake.words import counted, listed
 
 TryVerdict = Literal["pass", "fail", "warning", "inconclusive", "not reached"]
 
@@ -39,6 +39,8 @@ class ResumeFinding(msgspec.Struct, kw_only=True):
     #: The names of all the tries that showed it.
     tries: list[str] = []
     repeat: str = ""
+    #: The variables from which that command reads the job's secrets.
+    secrets: list[str] = []
     #: That try's page, from this folder.
     report: str = ""
 
@@ -86,6 +88,8 @@ def describe(finding: ResumeFinding) -> Iterator[str]:
         yield f"    to fix it: {finding.advice}"
     yield from (f"    {line}" for defect in finding.known_defects for line in defect.lines())
     yield f"    repeat:    {finding.repeat}"
+    if finding.secrets:
+        yield f"    first set: {listed(finding.secrets)}, since the scenario holds no secret"
 
 
 def conclusion(result: ResumeResult) -> Iterator[str]:
