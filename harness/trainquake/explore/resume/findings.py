@@ -14,6 +14,7 @@ from trainquake.checks.lost_work import CANNOT_START
 from trainquake.checks.result import causes_first
 from trainquake.controller.folders import file_name
 from trainquake.controller.run import Run
+from trainquake.explore.reproducers import comment_on_secrets, keys_from_the_profile
 from trainquake.explore.resume.runner import Runner
 from trainquake.explore.resume.survey import describe, is_of_a_save
 from trainquake.explore.resume.tries import Try
@@ -22,6 +23,7 @@ from trainquake.history.events import FileOperation
 from trainquake.history.store import write_file
 from trainquake.report import html
 from trainquake.report.resume import ResumeFinding
+from trainquake.scenario.secret_references import names_in
 from trainquake.stacks import known_defects
 
 _ATOMIC = (
@@ -109,6 +111,7 @@ class Findings:
             advice=_ADVICE.get(weak or sign.cause, _ATOMIC * in_a_save),
             tries=[attempt.name],
             repeat=shlex.join(["trainquake", "run", str(self._write_scenario(attempt, run, cause))]),
+            secrets=names_in(run._timeline.plan.job.given()),
             report=str(run.folder.relative_to(self._folder) / html.FILE),
         )
         crashes = (line for crash in run.crashes if not crash.aimed for line in crash.details)
@@ -120,10 +123,12 @@ class Findings:
     def _write_scenario(self, attempt: Try, run: Run, cause: str) -> Path:
         path = self._folder / "findings" / f"{len(self._found) + 1}-{file_name(cause)[:60]}.toml"
         path.parent.mkdir(exist_ok=True)
-        data = self._runner.scenario(attempt).given()
-        # As it is stored, with no secret in it.
-        data["job"]["command"] = run._timeline.plan.job.command
-        write_file(path, tomli_w.dumps(data))
+        data, stored = self._runner.scenario(attempt).given(), run._timeline.plan
+        # The stored plan has references in place of secrets, and the limits of a run without a fault.
+        data["job"] |= stored.job.model_dump(include={"command", "steps", "duration"}, exclude_none=True)
+        data["job"].setdefault("timeouts", stored.job.timeouts.model_dump(include={"start", "run"}))
+        data["job"] |= keys_from_the_profile(stored)
+        write_file(path, comment_on_secrets(data) + tomli_w.dumps(data))
         return path
 
 

@@ -13,11 +13,13 @@ import tomli_w
 from trainquake.checks.result import Result
 from trainquake.checks.symptom import Symptom
 from trainquake.controller.folders import file_name
-from trainquake.controller.secrets import Redactor
+from trainquake.explore.reproducers import comment_on_secrets, keys_from_the_profile
 from trainquake.history.store import write_file
 from trainquake.report.markdown import block, plain
+from trainquake.scenario.base import Model
 from trainquake.scenario.faults import Fault
 from trainquake.scenario.faults.trigger import DURING_RECOVERY
+from trainquake.scenario.models import Profile
 from trainquake.scenario.plan import Plan
 
 
@@ -25,7 +27,7 @@ from trainquake.scenario.plan import Plan
 class SearchFinding:
     symptom: Symptom
     faults: tuple[Fault, ...]
-    #: Of a run that showed it, with the fewest faults so far.
+    #: Of a run that showed it, with the fewest faults so far. The plan is as stored, with no secret in it.
     result: Result
     plan: Plan
     #: Seconds into the search at which it was first seen, and at which it had been shrunk.
@@ -45,29 +47,25 @@ class SearchFinding:
         return f"{sum(self.repeats)} of {len(self.repeats)}"
 
 
-def write(finding: SearchFinding, folder: Path, flags: list[str]) -> Path:
+def write(finding: SearchFinding, folder: Path, profile: Profile, flags: list[str]) -> Path:
     folder.mkdir(exist_ok=True)
     path = folder / f"{finding.name}.toml"
-    text = tomli_w.dumps(_scenario(finding))
+    scenario, command = _scenario(finding, profile), shlex.join(["trainquake", "run", path.name, *flags])
+    text = comment_on_secrets([scenario, finding.plan.profile.given()]) + tomli_w.dumps(scenario)
     unfinished = " Shrinking ran out of time." * (finding.shrunk_after is None and bool(finding.faults))
     write_file(path, f"# Reproduced in {finding.rate} runs.{unfinished}\n{text}")
-    write_file(
-        path.with_suffix(".md"), _report(finding, text, shlex.join(["trainquake", "run", path.name, *flags]))
-    )
+    write_file(path.with_suffix(".md"), _report(finding, text, command))
     return path
 
 
-def _scenario(finding: SearchFinding) -> dict[str, Any]:
+def _scenario(finding: SearchFinding, profile: Profile) -> dict[str, Any]:
     plan = finding.plan
-    # Resolved, so that it needs no profile's defaults.
-    job = Redactor.of(plan).plan(plan.model_dump(mode="json"))["job"]
-    defaults = type(plan.job)().model_dump(mode="json")
-    job = {key: value for key, value in job.items() if value != defaults[key] or key == "replicas"}
-    expect = plan.expect.model_dump(mode="json", exclude_defaults=True)
+    job = {"replicas": plan.job.replicas} | _resolved(plan.job, profile.job) | keys_from_the_profile(plan)
+    expect = _resolved(plan.expect, profile.expect)
     for key in {"replay", "baseline"} & expect.keys():
         expect[key] = str(Path(plan.folder, expect[key]))
     # A command runs where the scenario that it came from is.
-    job |= {"folder": plan.folder} if plan.job.command else {}
+    job |= {"folder": plan.folder} if plan.job.command or plan.job.folder else {}
     faults = [fault.given() for fault in finding.faults]
     scenario = {
         "description": finding.symptom.name,
@@ -79,6 +77,16 @@ def _scenario(finding: SearchFinding) -> dict[str, Any]:
     }
     found: dict[str, Any] = _without_none(scenario)
     return found
+
+
+def _resolved(table: Model, of_the_profile: Model) -> dict[str, Any]:
+    """The keys that make it the same with that profile, and with none."""
+    usual, keys = type(table)().model_dump(mode="json"), table.model_dump(mode="json", exclude_none=True)
+    return {
+        key: value
+        for key, value in keys.items()
+        if value != _without_none(usual[key]) or key in of_the_profile.model_fields_set
+    }
 
 
 def _without_none(value: Any) -> Any:

@@ -207,7 +207,7 @@ class Searcher:
         return finding
 
     def _write(self, finding: SearchFinding) -> None:
-        findings.write(finding, self._folder / "findings", self._flags)
+        findings.write(finding, self._folder / "findings", self._profile, self._flags)
 
     def _run(self, faults: Faults) -> tuple[Run, Symptom | None]:
         folder = self._folder / "runs" / f"{next(self._numbers):04}"
