@@ -27,7 +27,7 @@ def gpu_here() -> str | None:
 
 def no_namespaces(profile: Profile) -> str:
     if profile.local.namespaces == "off":
-        return 'the profile has local.namespaces = "off"; remove that'
+        return 'the profile has local.namespaces = "off", or the job has uses_network; remove that'
     return fabric.unavailable() and f"{fabric.unavailable()}; {_ALLOW_NAMESPACES}"
 
 

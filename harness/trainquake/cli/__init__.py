@@ -9,7 +9,17 @@ from typing import Annotated
 
 import typer
 
-from trainquake.cli import comparing, machine, resuming, running, searching, starting, stored, tuning
+from trainquake.cli import (
+    comparing,
+    exporting,
+    machine,
+    resuming,
+    running,
+    searching,
+    starting,
+    stored,
+    tuning,
+)
 from trainquake.cli.options import EXIT_STATUS, VerboseOption
 from trainquake.errors import BadInput
 from trainquake.host import __version__
@@ -28,7 +38,7 @@ app = typer.Typer(
 
 for command in (
     *(running.run, running.plan, running.rerun, searching.search, tuning.tune),
-    *(stored.check, stored.report, stored.goodput, comparing.compare),
+    *(stored.check, stored.report, stored.goodput, comparing.compare, exporting.export),
     *(machine.doctor, machine.cleanup, machine.schema),
 ):
     app.command()(command)

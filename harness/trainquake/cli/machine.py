@@ -23,6 +23,7 @@ from trainquake.cli.options import (
 from trainquake.controller import folders
 from trainquake.controller.progress import Lines
 from trainquake.controller.running import carry_out
+from trainquake.controller.secrets import Redactor
 from trainquake.errors import BackendError, BadInput, TrainquakeError
 from trainquake.explore.doctor.cluster import examine_cluster
 from trainquake.explore.doctor.machine import Line, examine
@@ -85,12 +86,13 @@ def _try_cluster(profile: Profile, out: Path | None) -> list[Line]:
     (folder / store.LOGS).rmdir()
     progress = Lines(terminal.console(stderr=True).print)
     stop_on_signals()
+    # CI keeps these lines, and a refusal may quote the profile.
+    hide = Redactor.of_tables(profile.given()).text
     try:
-        return list(
-            examine_cluster(
-                profile, lambda plan: carry_out(plan, folders.new_folder(folder, "run"), progress)
-            )
+        lines = examine_cluster(
+            profile, lambda plan: carry_out(plan, folders.new_folder(folder, "run"), progress)
         )
+        return [Line(line.section, line.status, hide(line.what), hide(line.advice)) for line in lines]
     except KeyboardInterrupt:
         print(printable(f"interrupted; what was seen is in {folder}"), file=sys.stderr)
         raise typer.Exit(EXIT_STATUS["inconclusive"]) from None

@@ -141,6 +141,10 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     if _CHAOS in item.stash and report.failed:
         crash = getattr(report.longrepr, "reprcrash", None)
         item.stash[_CHAOS]._note_failure(crash.message if crash else report.longreprtext)
+    if _CHAOS in item.stash or selection.uses_our_fixture(item):
+        from trainquake.pytest_plugin.secrets import hide_secrets
+
+        hide_secrets(report)
     if _CHAOS in item.stash:
         # xdist carries a report's attributes from the worker.
         report.chaos = selection.select([item])[item.nodeid] | item.stash[_CHAOS]._judged()  # type: ignore[attr-defined]

@@ -177,6 +177,7 @@ def make_plan(
     repeat: str = "",
 ) -> Plan:
     profile = profile or Profile()
+    profile_file = str(profile._file or "")
     if not (math.isfinite(time_scale) and time_scale > 0):
         raise BadInput(f"must be a number above 0, not {time_scale}", "time scale")
     seed = scenario.seed if seed is None else Scenario(seed=seed).seed
