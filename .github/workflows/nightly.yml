@@ -20,19 +20,23 @@ concurrency:
 jobs:
   suites:
     runs-on: [self-hosted, linux, mi300]
-    timeout-minutes: 1200
+    # Longer than all its steps together, so that the last ones always run.
+    timeout-minutes: 1380
     env:
       # The controller needs no GPU build of torch: the job runs in the image.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v5
+        timeout-minutes: 10
 
       - name: Install trainquake, and build the image
+        timeout-minutes: 120
         run: |
           make .venv/installed
           docker build --tag trainquake-rocm --file containers/rocm.Dockerfile containers
 
       - name: Remove what an earlier night left
+        timeout-minutes: 10
         run: .venv/bin/trainquake cleanup
 
       - name: Try the cluster with a short job
@@ -43,20 +47,46 @@ jobs:
           mkdir -p reports
           .venv/bin/trainquake doctor --cluster containers/profiles/mi300-docker.toml | tee reports/doctor.txt
 
-      - name: Run the suites
-        # Shorter than the job's limit, so that the steps below still run. The first night, with no
-        # baselines in the cache, is the longest: see docs/nightly.md.
-        timeout-minutes: 1080
+      # GitHub gives a step at most 360 minutes, and a night with no baselines in the cache takes longer: see
+      # docs/nightly.md. So one pytest runs in the background, and several steps follow it in turn.
+      - name: Start the suites
+        timeout-minutes: 5
         env:
           TESTS: ${{ inputs.tests }}
-        run: exec .venv/bin/pytest suites/ -k "$TESTS" --chaos-cluster containers/profiles/mi300-docker.toml
+        run: >-
+          python3 .github/long_command.py start
+          .venv/bin/pytest suites/ -k "$TESTS" --chaos-cluster containers/profiles/mi300-docker.toml
+
+      - name: Follow the suites (1 of 4)
+        timeout-minutes: 275
+        run: python3 .github/long_command.py wait 270
+
+      - name: Follow the suites (2 of 4)
+        timeout-minutes: 275
+        run: python3 .github/long_command.py wait 270
+
+      - name: Follow the suites (3 of 4)
+        timeout-minutes: 275
+        run: python3 .github/long_command.py wait 270
+
+      - name: Follow the suites (4 of 4)
+        timeout-minutes: 275
+        run: python3 .github/long_command.py wait 270
+
+      - name: Stop the suites if they are still running
+        if: always()
+        # A cancelled job has 5 minutes for all its remaining steps.
+        timeout-minutes: 5
+        run: python3 .github/long_command.py stop 2
 
       - name: Clean up
         if: always()
+        timeout-minutes: 10
         run: .venv/bin/trainquake cleanup
 
       - name: Write the job's summary
         if: always()
+        timeout-minutes: 5
         run: |
           if [ -f reports/latest/summary.md ]; then
             cat reports/latest/summary.md
@@ -67,16 +97,24 @@ jobs:
 
       - name: Publish JUnit
         if: always()
+        timeout-minutes: 10
         uses: mikepenz/action-junit-report@v5
         with:
           report_paths: reports/pytest-*/junit.xml
           require_tests: true
 
+      # A job's own files may hold its secrets, so only the files that trainquake wrote are uploaded.
+      - name: Gather the reports
+        if: always()
+        timeout-minutes: 10
+        run: |
+          .venv/bin/trainquake export reports --out upload
+          if [ -f reports/doctor.txt ]; then cp reports/doctor.txt upload/; fi
+
       - name: Keep the reports
         if: always()
+        timeout-minutes: 30
         uses: actions/upload-artifact@v4
         with:
           name: reports
-          path: |
-            reports/pytest-*
-            reports/doctor*
+          path: upload

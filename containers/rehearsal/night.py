@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--step", type=float, default=STEP, help="seconds for a step")
     args = parser.parse_args()
     plans = [each.plan for each in plan_the_suites(workflow.ROOT / workflow.profile()) if each.plan]
-    night, limit = estimate(plans, args.start, args.step), workflow.suites_step()["timeout-minutes"]
+    night, limit = estimate(plans, args.start, args.step), workflow.minutes_for_the_suites()
     print(f"{len(plans)} tests, if a start takes {args.start:g} s and a step {args.step:g} s:")
     print(f"{night.tests:.0f} min, and {night.baselines:.0f} min of baselines with an empty cache.")
     print(f"The workflow allows {limit} min.")

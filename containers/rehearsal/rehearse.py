@@ -72,7 +72,7 @@ def make_workspace(profile: str, ranks: int, one_baseline: bool) -> Path:
     workspace = folders.new_folder(
         ROOT / folders.REPORTS, f"rehearsal-{os.environ['LAB']}-{folders.timestamp()}"
     )
-    for name in ("Makefile", "pyproject.toml", "constraints.txt", "harness", "faults"):
+    for name in (".github", "Makefile", "pyproject.toml", "constraints.txt", "harness", "faults"):
         (workspace / name).symlink_to(ROOT / name)
     (workspace / ".venv").symlink_to(os.environ["LAB_VENV"])
     for name in ("suites", "containers"):
@@ -104,6 +104,7 @@ def slurm_steps(tests: str) -> Iterator[dict[str, Any]]:
     yield {"name": "Run the suites", "run": f"pytest suites/ -k '{tests}' --chaos-cluster {SLURM_PROFILE}"}
     yield {"name": "Clean up", "run": "trainquake cleanup", "if": "always()"}
     yield {"name": "Show the summary", "run": "cat reports/latest/summary.md", "if": "always()"}
+    yield {"name": "Gather the reports", "run": "trainquake export reports --out upload", "if": "always()"}
 
 
 def run_steps(steps: Iterator[dict[str, Any]], workspace: Path) -> list[str]:
@@ -111,6 +112,7 @@ def run_steps(steps: Iterator[dict[str, Any]], workspace: Path) -> list[str]:
     failed: list[str] = []
     env = os.environ | {
         "GITHUB_STEP_SUMMARY": str(workspace / "step-summary.md"),
+        "RUNNER_TEMP": str(folders.new_folder(workspace, "runner-temp")),
         "PYTEST_ADDOPTS": PYTEST_OPTIONS,
     }
     for step in steps:
@@ -118,9 +120,16 @@ def run_steps(steps: Iterator[dict[str, Any]], workspace: Path) -> list[str]:
             continue
         print(f"=== {step['name']}", flush=True)
         shell, began = ["bash", "-e", *["-o", "pipefail"] * (step.get("shell") == "bash")], time.monotonic()
-        done = subprocess.run([*shell, "-c", step["run"]], cwd=workspace, env=env | step.get("env", {}))
-        print(f"=== exit status {done.returncode}, after {time.monotonic() - began:.0f} s", flush=True)
-        failed += [step["name"]] * bool(done.returncode)
+        try:
+            status = subprocess.call(
+                [*shell, "-c", step["run"]], cwd=workspace, env=env | step.get("env", {})
+            )
+        except KeyboardInterrupt:
+            # As when a job is cancelled: a later step stops the pytest that runs in the background.
+            status = 130
+        print(f"=== exit status {status}, after {time.monotonic() - began:.0f} s", flush=True)
+        if status:
+            failed.append(step["name"])
     return failed
 
 

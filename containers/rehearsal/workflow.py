@@ -21,6 +21,12 @@ def suites_step() -> dict[str, Any]:
     return dict(step)
 
 
+def minutes_for_the_suites() -> int:
+    """For how long the steps follow pytest, before it is stopped."""
+    commands = "\n".join(step.get("run", "") for step in job()["steps"])
+    return sum(map(int, re.findall(r"long_command\.py wait (\d+)", commands)))
+
+
 def profile() -> str:
     """Its path from the top of the checkout."""
     (path,) = re.findall(r"--chaos-cluster (\S+)", suites_step()["run"])
