@@ -51,7 +51,7 @@ test-gpu-on-cpu: $(VENV)/installed
 gpu-packages: $(VENV)/installed
 	rm -rf build/gpu-packages
 	$(FOR_THE_GPU_MACHINE) --no-deps torchft
-	$(FOR_THE_GPU_MACHINE) docker junit-xml msgspec 'opentelemetry-sdk<1.46' opentelemetry-exporter-otlp-proto-http \
+	$(FOR_THE_GPU_MACHINE) docker junit-xml kingfisher-secret-scanner msgspec 'opentelemetry-sdk<1.46' opentelemetry-exporter-otlp-proto-http \
 		pydantic pyroute2 tomli-w zlib-ng
 
 ## Tests that take minutes each, and are left out of CI.

@@ -68,7 +68,7 @@ def test_the_night_injects_each_rccl_and_gpu_fault_and_fits_its_limit(the_night)
     plans = [each.plan for each in the_night if each.plan]
     kinds = {fault.kind for plan in plans for _, fault in plan.kinds() if fault.needs in ("rccl", "gpu")}
     assert kinds == {"rccl-error", "rccl-async-error", "rccl-hang", "rccl-delay", "gpu-error", "gpu-hang"}
-    limit = workflow.suites_step()["timeout-minutes"]
+    limit = workflow.minutes_for_the_suites()
     assert sum(night.estimate(plans)) < limit < sum(night.estimate(plans, start=600))
     assert limit + 60 < workflow.job()["timeout-minutes"] < 24 * 60
 
