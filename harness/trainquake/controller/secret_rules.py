@@ -37,7 +37,7 @@ _NAMED_VALUE = re.compile(
     rf"(?=[abckpstw])(?:{_SURE}|{_DOUBTFUL})"
     r"""(?P<gap>\\?['"]\]? ?[:,=] ?(?=b?\\?['"])|[ \t]*+(?:=>|[:=|│]|\.{3,}+)[ \t]*+|[ \t]++)"""
     r"""(?=(?:b?(?P<quote>\\?['"]))?(?:(?:Basic|Bearer|Token|ApiKey|Bot) )?"""
-    r"""(?:(?P<quoted>(?:(?!(?P=quote))(?:\\.|[^\\\n])){1,4000})(?P=quote)(?!\w)"""
+    r"""(?:(?(quote)|(?!))(?P<quoted>(?:(?!(?P=quote))(?:\\.|[^\\\n])){1,4000})(?P=quote)(?!\w)"""
     r"""|(?P<word>[^\s'"&;,-][^\s'"&;]{0,4000}+)))""",
     re.IGNORECASE,
 )
