@@ -85,9 +85,12 @@ def test_pyxis_leaves_no_named_container():
     place = Profile(
         backend="slurm", slurm={"container": "pyxis", "image": "a b.sqsh", "mounts": ["/a:/b:ro", "/c"]}
     ).slurm
-    making = ["--container-image=a b.sqsh", "--container-mounts=/a:/b:ro,/c:/c"]
-    assert slurm_commands.python_in_wrapper(place, "rocm", "run", "n", True) == [*making, "python3"]
-    assert slurm_commands.python_in_wrapper(place, "rocm", "run", "n", False) == ["python3"]
+    making = ["--container-image=a b.sqsh", "--container-writable", "--container-mounts=/a:/b:ro,/c:/c"]
+    assert slurm_commands.python_in_wrapper(place, place.mounts, "rocm", "run", "n", True) == [
+        *making,
+        "python3",
+    ]
+    assert slurm_commands.python_in_wrapper(place, place.mounts, "rocm", "run", "n", False) == ["python3"]
 
 
 def test_the_lighthouse_is_given_no_gpu_by_extra_flags():

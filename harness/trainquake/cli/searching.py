@@ -17,6 +17,7 @@ from trainquake.cli.options import (
     stop_on_signals,
 )
 from trainquake.controller import folders
+from trainquake.controller.trackers import MANY_STARTS
 from trainquake.explore.search.searcher import Searcher
 from trainquake.history import store
 from trainquake.report.text import printable
@@ -47,6 +48,7 @@ def search(
     folder = folders.claim(out, f"search-{source.name}")
     (folder / store.LOGS).rmdir()
     print(printable(f"searching, first with no fault; the results go to {folder}"), flush=True)
+    print(MANY_STARTS, flush=True)
     stop_on_signals()
     try:
         obstacle = searcher.search(folder, limit, source.seed if seed is None else seed)

@@ -9,9 +9,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from trainquake.checks import facts
 from trainquake.cli.options import BackendOption, ClusterOption, VerboseOption, conclude, say, stop_on_signals
 from trainquake.controller import folders
 from trainquake.controller.run import Run
+from trainquake.controller.trackers import MANY_STARTS
 from trainquake.errors import BadInput
 from trainquake.explore.fit.files import PLAIN_SUITE, files_for
 from trainquake.explore.fit.settings import fit
@@ -60,6 +62,7 @@ def init(
     profile = type(profile)(
         **{key: value for key, value in profile.given().items() if key not in ("job", "expect")}
     )
+    say(MANY_STARTS)
     stop_on_signals()
     try:
         watched = watch(command, profile, folder / folders.REPORTS / f"init-{folders.timestamp()}", say)
@@ -68,6 +71,8 @@ def init(
         (outcome := Run(problem.folder, problem.run))._write_reports()
         conclude(outcome, outcome.report)
     say(f"seen: {(found := fit(watched)).seen}")
+    for line in facts.outside(watched.run).lines():
+        say(line)
     made, secrets = files_for(command, found, profile, folder)
     _write(folder, made)
     for warning in found.warnings:

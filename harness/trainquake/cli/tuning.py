@@ -18,6 +18,7 @@ from trainquake.cli.options import (
     stop_on_signals,
 )
 from trainquake.controller import folders
+from trainquake.controller.trackers import MANY_STARTS
 from trainquake.explore.tune import result as text
 from trainquake.explore.tune.tuner import Tuner
 from trainquake.history import store
@@ -44,6 +45,7 @@ def tune(
     folder, result = folders.claim(out, f"tune-{source.name}"), tuner.result
     (folder / store.LOGS).rmdir()
     say(f"tuning for stragglers of {margin}, which --margin changes; the runs go to {folder}")
+    say(MANY_STARTS)
     stop_on_signals()
     try:
         tuner.tune(folder, limit)

@@ -7,6 +7,11 @@ from pathlib import Path
 
 from trainquake.host.guard.view import key_of
 
+#: What a command says before the first of its runs.
+MANY_STARTS = (
+    "The job will be started many times. The usual experiment trackers are switched off unless you have set"
+    " their variables, but whatever else it sends or spends, it will do each time."
+)
 #: Each tracker's documented switch.
 _SWITCHES = {
     "WANDB_MODE": "disabled",

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainquake.history import store
-from trainquake.report import html, junit, markdown, trace
+from trainquake.report import html, invocation, junit, markdown, trace
 
 _FILES = (
-    *(html.FILE, junit.FILE, markdown.FILE, trace.FILE, "search.json"),
+    *(html.FILE, junit.FILE, markdown.FILE, trace.FILE, invocation.FILE, "search.json"),
     *(store.RESULT, store.PLAN, store.HISTORY, store.BASELINE, store.REPLAY, store.TWIN),
     *(store.PLUGIN_CHECKS, store.TEST_FAILURE),
 )

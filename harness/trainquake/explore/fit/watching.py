@@ -42,7 +42,7 @@ def watch(command: list[str], profile: Profile, out: Path, say: Callable[[str], 
         )
         plan = prepare(scenario, profile, seed=None, time_scale=1, repeat="")
         folder = folders.new_folder(out, name)
-        Controller(plan, folder, setup=Setup(counts_replicas=counts_replicas)).run()
+        Controller(plan, folder, setup=Setup(counts_replicas=counts_replicas, is_a_try=True)).run()
         # The job may end by itself before that length.
         unlimited = plan.job.model_copy(update={"steps": None, "duration": None})
         return Timeline.read(folder, plan.model_copy(update={"job": unlimited})), folder

@@ -212,7 +212,7 @@ class Searcher:
     def _run(self, faults: Faults) -> tuple[Run, Symptom | None]:
         folder = self._folder / "runs" / f"{next(self._numbers):04}"
         folder.mkdir(parents=True)
-        run = carry_out(self._plan(faults), folder)
+        run = carry_out(self._plan(faults), folder, is_a_try=True)
         symptom = first_symptom(run._timeline, run._result)
         # A second fault that had no chance to land makes a run inconclusive, and is no matter here.
         unjudged = {each.name for each in run._result.checks if each.verdict == "inconclusive"}
