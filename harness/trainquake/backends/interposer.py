@@ -18,6 +18,13 @@ SOURCE = _HOST / "injectors" / "interposer.c"
 FLAGS = ["-shared", "-fPIC", "-O2", "-nostdlib", "-fno-stack-protector", "-fvisibility=hidden"]
 #: Before glibc 2.34, a program such as cp has no dlsym of its own.
 _DLSYM = ("-Wl,--no-as-needed", "-l:libdl.so.2")
+#: For trainquake's own tests. With this variable set, every library is built with ASan and UBSan.
+SANITIZE = "TRAINQUAKE_SANITIZE"
+_SANITIZED = [
+    *(flag for flag in FLAGS if flag != "-nostdlib"),
+    *("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+    _HOST / "startup" / "sanitizer_options.c",
+]
 
 
 def interposer() -> bytes:
@@ -65,9 +72,11 @@ def _built(*inputs: Path | str) -> bytes:
         raise Unsupported("there is no C compiler here to build the interposer; install gcc, or set CC")
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "interposer.so")
+        flags = _SANITIZED if os.environ.get(SANITIZE) else FLAGS
         try:
             subprocess.run(
-                [*compiler, *FLAGS, *inputs, "-o", library],
+                # On ARM, atomic operations are calls into the compiler's own static library.
+                [*compiler, *flags, *inputs, "-lgcc", "-o", library],
                 check=True,
                 capture_output=True,
                 text=True,
