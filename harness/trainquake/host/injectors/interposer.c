@@ -2,19 +2,22 @@
  *
  * A host's processes share one table of faults, so that a rank's fault reaches its children. The table has no
  * lock, since any of them may be killed. While nothing is armed, each exported call is one test and a jump.
- * It links to no library, so that one build loads on any host, whatever its glibc.
+ * It links to no library, so that one build loads on any host, whatever its glibc. It does its own work by raw system
+ * calls, which no other library sees and at which no thread is cancelled.
  */
 #define _GNU_SOURCE
 #undef _FORTIFY_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 #ifdef VENDOR_HEADER /* The tests define these, so that the compiler checks every signature below. */
@@ -58,11 +61,13 @@ static const char *const names[CALLS];
 
 /* Returns its pid with its start time, which no later process has, or 0 once it is dead. */
 static uint64_t identify(int pid, int *parent) {
-  char text[1024] = {0}, path[32];
-  snprintf(path, sizeof path, "/proc/%d/stat", pid);
-  int file = open(path, O_RDONLY | O_CLOEXEC);
-  long size = file < 0 ? 0 : read(file, text, sizeof text - 1);
-  if (file >= 0) close(file);
+  /* Not snprintf, which takes kilobytes of stack. */
+  char text[512] = {0}, digits[12] = {0}, *first = digits + sizeof digits - 1, path[32];
+  for (int rest = pid; rest > 0; rest /= 10) *--first = '0' + rest % 10;
+  strcpy(stpcpy(stpcpy(path, "/proc/"), first), "/stat");
+  int file = syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
+  long size = file < 0 ? 0 : syscall(SYS_read, file, text, sizeof text - 1);
+  if (file >= 0) syscall(SYS_close, file);
   const char *at = size > 0 ? strrchr(text, ')') : NULL;
   if (!at || at[2] == 'Z') return 0;
   uint64_t fields[21] = {0};
@@ -85,13 +90,16 @@ static int descends_from(uint64_t ancestor) {
 
 static struct table *attach(void) {
   if (table != &not_attached) return table;
-  char path[4096];
+  /* It is the path of a Unix socket, and so short. */
+  char path[128];
   const char *agent = getenv("TRAINQUAKE_AGENT");
-  if (agent) snprintf(path, sizeof path, "%s.rccl", agent);
-  int file = agent ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : -1;
+  if (!agent || strlen(agent) + sizeof ".rccl" > sizeof path) return table = &own;
+  strcpy(stpcpy(path, agent), ".rccl");
+  int file = syscall(SYS_openat, AT_FDCWD, path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
   void *shared = MAP_FAILED;
-  if (file >= 0 && !ftruncate(file, sizeof own)) shared = mmap(NULL, sizeof own, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  if (file >= 0) close(file);
+  if (file >= 0 && !syscall(SYS_ftruncate, file, sizeof own))
+    shared = mmap(NULL, sizeof own, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (file >= 0) syscall(SYS_close, file);
   return table = shared == MAP_FAILED ? &own : shared;
 }
 
@@ -113,7 +121,9 @@ static int sleep_in(struct fault *fault, int uses, long microseconds) {
   while (microseconds && fault->uses == uses && !fault->aborted) {
     long nap = microseconds > 0 && microseconds < 2000 ? microseconds : 2000;
     if (microseconds > 0) microseconds -= nap;
-    usleep(nap);
+    /* A signal does not shorten it. */
+    struct timespec left = {0, 1000 * nap};
+    while (syscall(SYS_nanosleep, &left, &left) && errno == EINTR) {}
   }
   return fault->aborted;
 }
@@ -147,8 +157,10 @@ static ncclResult_t inject(int call, ncclComm_t comm, ncclResult_t *async_error)
 
 #define INTERPOSE(call, name, async_error, parameters, arguments)                         \
   __attribute__((noinline)) static ncclResult_t hook_##name parameters {                  \
+    int before = errno;                                                                   \
     ncclResult_t(*next) parameters = resolve(call);                                       \
     ncclResult_t injected = inject(call, comm, async_error);                              \
+    errno = before;                                                                       \
     if (injected != ncclSuccess) return call == GET_ERROR ? ncclSuccess : injected;       \
     return next ? next arguments : ncclSystemError;                                       \
   }                                                                                       \

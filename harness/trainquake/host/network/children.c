@@ -1,87 +1,101 @@
-/* Keeps the interposer in the programs that a process starts, even with an environment of their own.
+/* Keeps a library in the programs that a process starts, even with an environment of their own.
  *
- * These calls may follow a vfork, so they allocate nothing, and the real ones are found beforehand.
+ * These calls may follow a vfork, so they take no lock and use no malloc.
  */
-#include "interposer.h"
-#include <alloca.h>
+#include "preload.h"
 #include <spawn.h>
 
 #define PRELOAD "LD_PRELOAD="
-#define SETTING(name) {name, name "=", sizeof name}
 
 /* Each as `NAME=value`, as it was first seen. */
-static struct { const char *name; char entry[160]; size_t start; } settings[] = {SETTING("TRAINQUAKE_SOCKETS"), SETTING("TRAINQUAKE_VERBS")};
+static char entries[MOST_VARIABLES][256];
+static const char *_Atomic values[MOST_VARIABLES];
 static const char *library;
-static __typeof__(execve) *real_execve, *real_execvpe;
 
-const char *agent_for(int half) {
-  /* A rank that is forked from a warm parent gets its variables after the library was loaded. */
-  char *kept = settings[half].entry + settings[half].start;
-  const char *value = getenv(settings[half].name);
-  if (value && !*kept) strncpy(kept, value, sizeof settings[half].entry - settings[half].start - 1);
-  return value ? value : *kept ? kept : NULL;
+/* A process may get a variable after the library was loaded, as a rank from a warm parent does.
+ * Once it is known, the environment is left alone, since another thread may be changing it.
+ */
+const char *setting(int variable) {
+  const char *name = variables[variable], *value;
+  if (values[variable] || !name || !(value = getenv(name))) return values[variable];
+  size_t start = strlen(name) + 1, length = strlen(value);
+  if (start + length >= sizeof *entries) return NULL;
+  memcpy(entries[variable], name, start - 1);
+  entries[variable][start - 1] = '=';
+  return values[variable] = memcpy(entries[variable] + start, value, length);
 }
 
 __attribute__((constructor)) static void remember(void) {
   Dl_info own;
   if (dladdr(&library, &own)) library = own.dli_fname;
-  real_execve = REAL(execve), real_execvpe = REAL(execvpe);
-  agent_for(SOCKETS), agent_for(VERBS);
+  for (int variable = 0; variable < MOST_VARIABLES; variable++) setting(variable);
 }
 
-static size_t count(char *const *env) {
-  size_t found = 0;
-  while (env && env[found]) found++;
+/* The last entry of that variable, whose name is the start of `entry`. */
+static const char *find(char *const *env, const char *entry) {
+  const char *found = NULL;
+  size_t length = strcspn(entry, "=") + 1;
+  for (; env && *env; env++)
+    if (!strncmp(*env, entry, length)) found = *env;
   return found;
 }
 
-static const char *preloaded(char *const *env) {
-  const char *value = "";
-  for (; env && *env; env++)
-    if (!strncmp(*env, PRELOAD, strlen(PRELOAD))) value = *env + strlen(PRELOAD);
-  return value;
+/* Room for a copy of an environment. A large one is mapped, since the caller's stack may be small. */
+struct room { void *mapped; size_t size; char *small[128]; };
+
+static void release(struct room *room) {
+  KEEP_ERRNO;
+  if (room->mapped) munmap(room->mapped, room->size);
 }
 
-static char *const *restore(char *const *env, char **copy, char *preload) {
-  send_what_is_queued();
-  if (!library || !(agent_for(SOCKETS) || agent_for(VERBS))) return env;
-  const char *given = preloaded(env);
-  char **end = copy, *rest = stpcpy(stpcpy(preload, PRELOAD), given);
-  if (!strstr(given, strrchr(library, '/'))) strcpy(stpcpy(rest, *given ? ":" : ""), library);
-  *end++ = preload;
-  for (int half = SOCKETS; half <= VERBS; half++)
-    if (agent_for(half)) *end++ = settings[half].entry;
-  for (char **ours = end; env && *env; env++) {
-    int is_ours = 0;
-    for (char **each = copy; each < ours; each++) is_ours |= !strncmp(*each, *env, strcspn(*each, "=") + 1);
-    if (!is_ours) *end++ = *env;
+/* `env` itself, if it lacks nothing. */
+static char *const *restore(char *const *env, struct room *room) {
+  KEEP_ERRNO;
+  before_another_program();
+  if (!library) return env;
+  const char *missing[MOST_VARIABLES], *preload = find(env, PRELOAD) ?: PRELOAD;
+  size_t added = 0, count = 0, is_on = !variables[0];
+  for (int variable = 0; variable < MOST_VARIABLES; variable++) {
+    if (!setting(variable)) continue;
+    is_on = 1;
+    if (!find(env, entries[variable])) missing[added++] = entries[variable];
   }
+  int is_preloaded = strstr(preload, strrchr(library, '/') ?: library) != NULL;
+  if (!is_on || (is_preloaded && !added)) return env;
+
+  while (env && env[count]) count++;
+  size_t slots = count + added + 2;
+  room->size = slots * sizeof(char *) + strlen(preload) + strlen(library) + 2;
+  char **copy = room->size <= sizeof room->small ? room->small : (room->mapped = map(room->size)), **end = copy;
+  if (!copy) return env;
+  char *rest = stpcpy(*end++ = (char *)(copy + slots), preload);
+  if (!is_preloaded) strcpy(stpcpy(rest, preload[strlen(PRELOAD)] ? ":" : ""), library);
+  while (added) *end++ = (char *)missing[--added];
+  for (; env && *env; env++)
+    if (strncmp(*env, PRELOAD, strlen(PRELOAD))) *end++ = *env;
   *end = NULL;
   return copy;
 }
 
-#define RESTORED(env)                                                                              \
-  ({                                                                                               \
-    char **copy = alloca((count(env) + 4) * sizeof *copy);                                         \
-    restore(env, copy, alloca(sizeof PRELOAD + strlen(preloaded(env)) + 1 + strlen(library ?: ""))); \
-  })
-
-EXPORT int execve(const char *path, char *const argv[], char *const env[]) {
-  return (real_execve ?: REAL(execve))(path, argv, RESTORED(env));
-}
-
-EXPORT int execv(const char *path, char *const argv[]) { return (real_execve ?: REAL(execve))(path, argv, RESTORED(environ)); }
-
-EXPORT int execvpe(const char *file, char *const argv[], char *const env[]) {
-  return (real_execvpe ?: REAL(execvpe))(file, argv, RESTORED(env));
-}
-
-EXPORT int execvp(const char *file, char *const argv[]) { return (real_execvpe ?: REAL(execvpe))(file, argv, RESTORED(environ)); }
-
-#define SPAWN(name)                                                                                              \
-  EXPORT int name(pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions,                       \
-                  const posix_spawnattr_t *attributes, char *const argv[], char *const env[]) {                  \
-    return REAL(name)(pid, path, actions, attributes, argv, RESTORED(env));                                      \
+#define STARTS_A_PROGRAM(name, parameters, ...)                \
+  INTERPOSES(name)                                             \
+  EXPORT int name parameters {                                 \
+    struct room room __attribute__((cleanup(release))) = {0};  \
+    return REAL(name)(__VA_ARGS__, restore(env, &room));       \
   }
-SPAWN(posix_spawn)
-SPAWN(posix_spawnp)
+#define SPAWNS(name)                                                                                   \
+  STARTS_A_PROGRAM(name,                                                                               \
+                   (pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions,           \
+                    const posix_spawnattr_t *attributes, char *const argv[], char *const env[]),       \
+                   pid, path, actions, attributes, argv)
+
+STARTS_A_PROGRAM(execve, (const char *path, char *const argv[], char *const env[]), path, argv)
+STARTS_A_PROGRAM(execvpe, (const char *file, char *const argv[], char *const env[]), file, argv)
+STARTS_A_PROGRAM(fexecve, (int fd, char *const argv[], char *const env[]), fd, argv)
+SPAWNS(posix_spawn)
+SPAWNS(posix_spawnp)
+
+/* By the first library's, so that each of those that are preloaded has its turn. */
+EXPORT int execv(const char *path, char *const argv[]) { return execve(path, argv, environ); }
+
+EXPORT int execvp(const char *file, char *const argv[]) { return execvpe(file, argv, environ); }

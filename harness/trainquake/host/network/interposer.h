@@ -1,22 +1,8 @@
-/* What the parts of the network interposer share. It is preloaded into the job, and watcher.py is its other end.
- *
- * It names no version of any symbol, so that one build loads on any host, whatever its glibc.
- */
-#define _GNU_SOURCE
-#undef _FORTIFY_SOURCE
-#include <dlfcn.h>
-#include <errno.h>
-#include <poll.h>
+/* What the parts of the network interposer share. It is preloaded into the job, and watcher.py is its other end. */
+#include "preload.h"
 #include <pthread.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/socket.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#include <signal.h>
 
-#define EXPORT __attribute__((visibility("default")))
-#define REAL(name) ({ static __typeof__(name) *found; found ? found : (found = dlsym(RTLD_NEXT, #name)); })
 #define MOST_POLLED 256
 
 /* processes.py has the same kinds and fields. The first five go to the agent, and the rest come from it. */
@@ -29,25 +15,33 @@ struct message {
   unsigned char address[32];
 };
 
-/* agent_link.c. The lock guards all of the interposer's state. */
-extern pthread_mutex_t lock;
+/* The interposer's halves. The setting of each is the agent's socket, or null if that half is off. */
+enum { SOCKETS, VERBS };
+
+/* A socket of the interposer's own. The job may close any descriptor, and give its number to a file. */
+struct held { int fd; int64_t inode; };
+
+/* agent_link.c */
+struct held hold_copy(int fd);
+int is_held(struct held held);
+void let_go(struct held *held);
+void see_to_link(const char *path);
 void tell_agent(int half, struct message *message, int fd);
-void wake_thread(void);
+int wake_thread(void);
 int thread_is_ours(void);
 
-/* sockets.c */
-int is_tcp(int fd);
+/* agent_link.c. The lock guards the delays and the queue pairs, and is never held across a call that can wait.
+ * Signals are blocked meanwhile, since a handler may send. It can be taken only if `thread_is_ours`.
+ */
+void lock(void);
+void unlock(void);
 
-/* children.c. The agent's socket for one half of the interposer, or null if that half is off. */
-enum { SOCKETS, VERBS };
-const char *agent_for(int half);
-
-/* delays.c. Call it before another process or program can use this one's sockets. */
-void send_what_is_queued(void);
-
-/* delays.c and verbs.c. Call these with the lock held. */
+/* delays.c and verbs.c */
 void set_delay(struct message *message);
 int64_t send_what_is_due(struct pollfd *full, int *count);
-void forget_delays(void);
+void send_what_is_queued(void);
 int break_queue_pair(int64_t handle);
+
+/* delays.c and verbs.c. Call these with the lock held, or in a new process. */
+void forget_delays(void);
 void forget_queue_pairs(void);

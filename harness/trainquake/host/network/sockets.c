@@ -1,19 +1,13 @@
 /* Shows each new TCP socket to the agent, before it carries any of the job's data. */
 #include "interposer.h"
-#include <netinet/in.h>
 
-int is_tcp(int fd) {
-  int protocol = 0, before = errno;
-  socklen_t size = sizeof protocol;
-  getsockopt(fd, SOL_SOCKET, SO_PROTOCOL, &protocol, &size);
-  errno = before;
-  return protocol == IPPROTO_TCP;
-}
+INTERPOSES(listen) INTERPOSES(connect) INTERPOSES(accept) INTERPOSES(accept4)
 
 static int show(int kind, int fd, const void *address, socklen_t size) {
+  if (fd < 0 || !is_tcp(fd)) return fd;
   struct message message = {kind};
   if (address) memcpy(message.address, address, size < sizeof message.address ? size : sizeof message.address);
-  if (fd >= 0 && is_tcp(fd)) tell_agent(SOCKETS, &message, fd);
+  tell_agent(SOCKETS, &message, fd);
   return fd;
 }
 

@@ -21,7 +21,9 @@ struct attributes {
 enum { HAS_STATE = 1, HAS_ADDRESS = 1 << 7, HAS_DESTINATION = 1 << 20 };
 enum { ERROR_STATE = 6, DESTROYED = -1 };
 
-struct known { struct known *next; struct pair *pair; };
+INTERPOSES(dlvsym)
+
+struct known { struct known *next; struct pair *pair; int is_being_broken; };
 
 static struct known *known;
 static int (*real_modify)(struct pair *, struct attributes *, int), (*real_destroy)(struct pair *);
@@ -30,6 +32,7 @@ static void *real_dlvsym(void *library, const char *name) { return REAL(dlvsym)(
 
 /* For a caller that is linked to libibverbs. RTLD_NEXT does not see a library that Python loaded privately. */
 static void *resolve(const char *name) {
+  KEEP_ERRNO;
   void *found = real_dlvsym(RTLD_NEXT, name), *library;
   if (!found && (library = dlopen("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD))) found = real_dlvsym(library, name);
   return found;
@@ -50,11 +53,15 @@ static struct message describe(struct pair *pair, int state) {
 static int modify(struct pair *pair, struct attributes *attributes, int given) {
   if (!real_modify && !(real_modify = resolve("ibv_modify_qp"))) return ENOSYS;
   int error = real_modify(pair, attributes, given);
-  if (error || !(given & HAS_STATE) || !agent_for(VERBS)) return error;
-  pthread_mutex_lock(&lock);
+  if (error || !(given & HAS_STATE) || !setting(VERBS)) return error;
+  KEEP_ERRNO;
+  see_to_link(setting(VERBS));
+  struct known *fresh = calloc(1, sizeof *fresh);
+  lock();
   struct known **link = find((intptr_t)pair);
-  if (!*link && (*link = calloc(1, sizeof **link))) (*link)->pair = pair;
-  pthread_mutex_unlock(&lock);
+  if (!*link && fresh) fresh->pair = pair, *link = fresh, fresh = NULL;
+  unlock();
+  free(fresh);
   struct message message = describe(pair, attributes->state);
   if (given & HAS_ADDRESS && given & HAS_DESTINATION) {
     message.values[3] = attributes->destination, message.values[4] = attributes->lid;
@@ -64,12 +71,21 @@ static int modify(struct pair *pair, struct attributes *attributes, int given) {
   return 0;
 }
 
+/* Takes it off the list, once the interposer's thread has done with it. */
+static struct known *withdraw(struct pair *pair) {
+  for (;; syscall(SYS_sched_yield)) {
+    lock();
+    struct known **link = find((intptr_t)pair), *found = *link;
+    int is_busy = found && found->is_being_broken;
+    if (found && !is_busy) *link = found->next;
+    unlock();
+    if (!is_busy) return found;
+  }
+}
+
 static int destroy(struct pair *pair) {
   if (!real_destroy && !(real_destroy = resolve("ibv_destroy_qp"))) return ENOSYS;
-  pthread_mutex_lock(&lock);
-  struct known **link = find((intptr_t)pair), *found = *link;
-  if (found) *link = found->next;
-  pthread_mutex_unlock(&lock);
+  struct known *found = thread_is_ours() ? withdraw(pair) : NULL;
   if (found) {
     struct message message = describe(pair, DESTROYED);
     tell_agent(VERBS, &message, -1);
@@ -81,8 +97,16 @@ static int destroy(struct pair *pair) {
 /* Returns an errno. */
 int break_queue_pair(int64_t handle) {
   struct attributes attributes = {ERROR_STATE};
+  lock();
   struct known *found = *find(handle);
-  return found ? real_modify(found->pair, &attributes, HAS_STATE) : ENOENT;
+  if (found) found->is_being_broken = 1;
+  unlock();
+  if (!found) return ENOENT;
+  int error = real_modify(found->pair, &attributes, HAS_STATE);
+  lock();
+  found->is_being_broken = 0;
+  unlock();
+  return error;
 }
 
 void forget_queue_pairs(void) { known = NULL; }
