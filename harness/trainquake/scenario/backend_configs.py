@@ -95,6 +95,8 @@ class BackendConfig(Model):
     #: The longest wait for a host, or for free GPUs.
     wait: Interval = 1800.0
     env: Variables = Field(default_factory=dict, repr=False)
+    #: Lets anybody who can reach a host connect to the job's servers.
+    open_ports: bool = False
 
 
 class GpuPoolConfig(BackendConfig):

@@ -185,6 +185,41 @@ class WatchNetwork(Message):
 
 
 @dataclass
+class GuardPorts(Message):
+    """Preload these, given in hex by their names, to keep strangers from the job's servers."""
+
+    libraries: dict[str, str] = field(repr=False)
+
+
+@dataclass
+class PortsGuarded(Message):
+    #: Those that its job connects from. There are none if it has a network of its own.
+    ports: list[int] = field(repr=False)
+
+
+@dataclass
+class Admit(Message):
+    """The job's servers are to admit that host. `Admitted` follows."""
+
+    host: int
+    address: str
+    aliases: list[str]
+    ports: list[int] = field(repr=False)
+
+
+@dataclass
+class Admitted(Message):
+    host: int
+
+
+@dataclass
+class Expel(Message):
+    """That host is no longer the run's."""
+
+    host: int
+
+
+@dataclass
 class InstallPlugin(Message):
     """A user's file that defines these kinds of fault."""
 
