@@ -18,6 +18,8 @@ SOURCE = _HOST / "injectors" / "interposer.c"
 FLAGS = ["-shared", "-fPIC", "-O2", "-nostdlib", "-fno-stack-protector", "-fvisibility=hidden"]
 #: Before glibc 2.34, a program such as cp has no dlsym of its own.
 _DLSYM = ("-Wl,--no-as-needed", "-l:libdl.so.2")
+#: Binding a symbol at its first call takes kilobytes of the caller's stack.
+_BIND_NOW = "-Wl,-z,now"
 #: For trainquake's own tests. With this variable set, every library is built with ASan and UBSan.
 SANITIZE = "TRAINQUAKE_SANITIZE"
 _SANITIZED = [
@@ -37,7 +39,22 @@ def storage_interposer() -> bytes:
 
 
 def network_interposer() -> bytes:
-    return _built(*sorted((_HOST / "network").glob("*.c")), *_DLSYM, "-l:libpthread.so.0")
+    return _built(*sorted((_HOST / "network").glob("*.c")), *_DLSYM, "-l:libpthread.so.0", _BIND_NOW)
+
+
+def loopback_library() -> bytes:
+    """The one that keeps a local run's servers on loopback."""
+    return _for_listeners("loopback.c")
+
+
+def admission_library() -> bytes:
+    """The one that lets servers admit only the run's own hosts and user."""
+    return _for_listeners("admission.c")
+
+
+def _for_listeners(main: str) -> bytes:
+    sources = (_HOST / "network" / "listeners" / name for name in (main, "endpoints.c", "kernel.c"))
+    return _built(*sources, _HOST / "network" / "children.c", *_DLSYM, _BIND_NOW)
 
 
 def guard_interposer() -> bytes:

@@ -14,9 +14,11 @@ from trainquake.backends import Host, Waiting, abilities, fabric, warm
 from trainquake.backends.interposer import network_interposer, why_not_built
 from trainquake.backends.ledger import Ledger
 from trainquake.backends.placement import THIS_MACHINE, Placement, pool_of, validate_capacity
+from trainquake.backends.ports import guarding_libraries
 from trainquake.backends.remote import Names
 from trainquake.backends.streams import ProcessStream
 from trainquake.errors import BadInput, Unsupported
+from trainquake.host.network import LIBRARY
 from trainquake.host.protocol import Component
 from trainquake.host.system import machine
 from trainquake.scenario.faults.network import NetworkFault
@@ -130,8 +132,10 @@ def warm_parent(plan: Plan) -> str | None:
         return None
     kinds = [fault.kind for _, fault in plan.kinds() if isinstance(fault, NetworkFault)]
     interposes = any(machine.has_rdma() or abilities.no_kernel_mechanism(kind, profile) for kind in kinds)
-    library = network_interposer() if interposes and not why_not_built(network_interposer) else b""
-    return warm.parent_for(workload_named(job.workload).module, plan.variables, library)
+    libraries = guarding_libraries(plan)
+    if interposes and not why_not_built(network_interposer):
+        libraries[LIBRARY] = network_interposer()
+    return warm.parent_for(workload_named(job.workload).module, plan.variables, libraries)
 
 
 def _find_programs(command: list[str], own_path: str | None, folder: str) -> None:

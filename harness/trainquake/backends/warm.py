@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 
 from trainquake.backends.helper import end_helper, start_helper
-from trainquake.host.network import LIBRARY
 from trainquake.host.system import scratch
 
 #: A built-in workload's variables that its libraries read when they are imported.
@@ -30,28 +29,30 @@ _KEPT = 2
 _parents: dict[tuple[object, ...], tuple[subprocess.Popen[bytes], str]] = {}
 
 
-def parent_for(module: str, env: dict[str, str], library: bytes = b"") -> str:
+def parent_for(module: str, env: dict[str, str], libraries: dict[str, bytes]) -> str:
     """The socket of a parent that has imported `module` under `env`. It may still be importing.
 
-    `library` is the network interposer, if its ranks are to have that.
+    `libraries` are preloaded in that order, since a rank that is forked can load none of its own.
     """
-    key = (module, bool(library), *sorted(env.items()))
+    key = (module, tuple(libraries), *sorted(env.items()))
     parent = _parents.pop(key, None)
     if parent is None or parent[0].poll() is not None:
-        parent = _start(module, env, library)
+        parent = _start(module, env, libraries)
     _parents[key] = parent
     while len(_parents) > _KEPT:
         end_helper(_parents.pop(next(iter(_parents)))[0])
     return parent[1]
 
 
-def _start(module: str, env: dict[str, str], library: bytes) -> tuple[subprocess.Popen[bytes], str]:
+def _start(
+    module: str, env: dict[str, str], libraries: dict[str, bytes]
+) -> tuple[subprocess.Popen[bytes], str]:
     folder = tempfile.mkdtemp(prefix=scratch.PREFIX, dir=scratch.parent())
     scratch.hold(folder)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     path, env = os.path.join(folder, "warm"), {**os.environ, **IMPORT_ENV, **env}
-    if library:
-        (preloaded := Path(folder, LIBRARY)).write_bytes(library)
+    for name, library in reversed(libraries.items()):
+        (preloaded := Path(folder, name)).write_bytes(library)
         env["LD_PRELOAD"] = os.pathsep.join(filter(None, (str(preloaded), env.get("LD_PRELOAD"))))
     # Listening already, so that requests queue while it imports.
     with socket.socket(socket.AF_UNIX) as server:

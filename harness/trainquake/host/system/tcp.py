@@ -16,7 +16,7 @@ from trainquake.host.system import addresses, netlink
 Endpoint = tuple[str, int]
 
 # From linux/sock_diag.h and linux/inet_diag.h.
-ESTABLISHED, _LISTENING = 1, 10
+ESTABLISHED, LISTENING = 1, 10
 ANY_STATE = range(1, 12)
 _LIST, _DESTROY = 20, 21
 _ID_SIZE = 48
@@ -42,7 +42,7 @@ def sockets(states: range | list[int]) -> list[TcpSocket]:
                 local, remote = (addresses.from_bytes(each[:size]) for each in raw)
                 inode = struct.unpack_from("=I", body, 4 + _ID_SIZE + 16)[0]
                 ends, handle = ((local, local_port), (remote, remote_port)), query + body[4 : 4 + _ID_SIZE]
-                found.append(TcpSocket(inode, *ends, body[1] == _LISTENING, handle))
+                found.append(TcpSocket(inode, *ends, body[1] == LISTENING, handle))
     return found
 
 
