@@ -12,8 +12,14 @@ from pathlib import Path
 
 from trainquake.backends.boot import unpack
 from trainquake.backends.helper import end_helper
-from trainquake.backends.interposer import guard_interposer, python_path_keeper, storage_interposer
+from trainquake.backends.interposer import (
+    guard_interposer,
+    loopback_library,
+    python_path_keeper,
+    storage_interposer,
+)
 from trainquake.host import guard
+from trainquake.host.network import LOOPBACK
 from trainquake.host.protocol import PATH_LIBRARY
 from trainquake.host.startup.handover import LEARN, USE
 from trainquake.host.system import scratch
@@ -38,14 +44,8 @@ class WarmCommands:
     def start(self) -> dict[str, str]:
         """Returns the variables for a run that is to start warm. There are none if nothing was learnt."""
         code = self._folder / "code"
-        unpack(
-            code,
-            {
-                "storage.so": storage_interposer(),
-                PATH_LIBRARY: python_path_keeper(),
-                guard.LIBRARY: guard_interposer(),
-            },
-        )
+        libraries = {"storage.so": storage_interposer(), PATH_LIBRARY: python_path_keeper()}
+        unpack(code, libraries | {LOOPBACK: loopback_library(), guard.LIBRARY: guard_interposer()})
         for path in sorted(self._folder.glob("*.json")):
             note = json.loads(path.read_bytes())
             path.write_text("\n".join(note["modules"]))

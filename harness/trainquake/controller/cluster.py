@@ -15,8 +15,10 @@ from pathlib import Path
 from trainquake.backends import Backend, Host, RunsLaunchers, Waiting
 from trainquake.backends.channel import Channel
 from trainquake.backends.interposer import interposer, python_path_keeper
+from trainquake.backends.ports import OPEN_BATCH_JOB, guarding_libraries, is_out_of_reach
 from trainquake.backends.remote import has_network_faults
 from trainquake.controller.folders import file_name
+from trainquake.controller.gatekeeper import Gatekeeper
 from trainquake.controller.journal import Journal
 from trainquake.controller.network import watches_rdma
 from trainquake.errors import BackendError
@@ -79,6 +81,9 @@ class Cluster:
 
     def open(self, backend: Backend, guard: GuardFiles | None) -> None:
         self._backend, self.guard = backend, guard
+        self._gatekeeper = Gatekeeper(guarding_libraries(self._plan))
+        if is_out_of_reach(self._plan):
+            self._journal.note(ev.Warned, text=OPEN_BATCH_JOB)
         if any(fault.needs == "rccl" for _, fault in self._plan.kinds()):
             self.send_to_replicas(InstallInterposer(interposer().hex()))
         job = self._plan.job
@@ -127,8 +132,9 @@ class Cluster:
                 self._plan.profile.backend_config, "network_faults", False
             )
             log = f"agent.{file_name(host.name)}.log" if _log.isEnabledFor(logging.DEBUG) else ""
-            return Channel(
-                host, lambda message: self.inbox.put((component, node, message)), network_faults, log
+            return self._gatekeeper.open(
+                lambda deliver: Channel(host, deliver, network_faults, log),
+                lambda message: self.inbox.put((component, node, message)),
             )
 
         if not self._stopping.is_set():

@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 
 from trainquake.backends import backend_named
+from trainquake.backends.ports import guarding_libraries
 from trainquake.controller import folders, guard, storage
 from trainquake.controller.baselines import automatic_baseline, needs_a_baseline, stored_baseline, twin_of
 from trainquake.controller.judging import has_failed
@@ -87,6 +88,7 @@ def prepare(
         raise (error.inside(scenario.source) if scenario.source else error) from None
     if preflight:
         backend.preflight(plan)
+        guarding_libraries(plan)
     return plan
 
 

@@ -25,13 +25,17 @@ from trainquake.host.agent.stacks import report_stacks
 from trainquake.host.agent.uplink import Uplink, UplinkLog
 from trainquake.host.guard.server import GuardServer
 from trainquake.host.network import LIBRARY
+from trainquake.host.network.ports import PortGuard
 from trainquake.host.protocol import PATH_LIBRARY, PORT_VARIABLES, Fields, variable_marks
 from trainquake.host.protocol.connection import in_background, typed
 from trainquake.host.protocol.messages import (
+    Admit,
     AgentSettings,
     AwaitLauncher,
     DiscardNewFiles,
+    Expel,
     GuardFiles,
+    GuardPorts,
     Hello,
     HostUnusable,
     Identity,
@@ -69,6 +73,7 @@ class Agent:
         self.registrar = Registrar(os.path.join(PACKAGE_ROOT, "registrar"), uplink, self.children.append)
         self.reception = Reception(uplink)
         self.guard: GuardServer | None = None
+        self.port_guard = PortGuard(PACKAGE_ROOT, network.address, network.isolated, self.job, uplink.send)
         self.port = machine.free_port()
         self.prefixes = {"PYTHONPATH": PACKAGE_ROOT, "PATH": os.path.dirname(sys.executable)}
         # The agent itself ignores PYTHONPATH, and what it starts does not.
@@ -116,6 +121,8 @@ class Agent:
             case WatchNetwork():
                 self.preload(LIBRARY, message.library)
                 self.faults.watch_network(message)
+            case GuardPorts() | Admit() | Expel():
+                self.port_guard.handle(message, self.preload)
             case SocketRule() | RuleStatus():
                 self.faults.from_another_host(message)
             case InstallPlugin():
@@ -167,6 +174,11 @@ class Agent:
         for ended in [child for child in self.children if not child.watcher.is_alive()]:
             self.children.remove(ended)
         self.children.append(Child(request, env, self.uplink, self.ledger))
+
+    def job(self) -> list[linux.Process]:
+        # A rank that a warm parent has taken over is in no child's family.
+        families = [process for child in list(self.children) for process in child.family()]
+        return families + self.probes.processes()
 
     def children_of(self, attempt: int) -> list[JobProcess]:
         return [each for each in self.children if each.request.attempt == attempt and not each.request.daemon]
