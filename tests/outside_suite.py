@@ -21,6 +21,8 @@ with socket.socket() as sock:
 socket.sethostname("localhost")
 os.execvp(sys.argv[1], sys.argv[1:])
 """
+#: Sockets that a network namespace does not keep in, and UDP-Lite, whose tests hang where it is missing.
+_NEVER = ["*VSOCK*", "*Bluetooth*", "*QIPCRTR*", "*UDPLITE*"]
 
 
 def python_with_its_tests():
@@ -59,7 +61,8 @@ class _Run:
         self._report, self._log = folder / "results.xml", folder / "log"
         settings = [f"{name}={value}" for name, value in {"TMPDIR": folder, **variables}.items()]
         # With no --use, the tests that need the resource "network" skip themselves.
-        flags = ["--timeout=240", f"--junit-xml={self._report}", *(f"--ignore={name}" for name in ignore)]
+        flags = ["--timeout=180", f"--junit-xml={self._report}"]
+        flags += [f"--ignore={name}" for name in (*_NEVER, *ignore)]
         command = ["env", *settings, python_with_its_tests(), "-B", "-m", "test", *flags, *suites]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
