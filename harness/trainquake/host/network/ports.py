@@ -89,7 +89,7 @@ class PortGuard:
         self._send(PortsGuarded([sock.getsockname()[1] for sock in self._held]))
 
     def _prepare_admission(self) -> None:
-        for name in ("hosts", "refused"):
+        for name in ("hosts", "clients", "refused"):
             (self._folder / name).mkdir(parents=True)
         self._own_addresses = {_LOOPBACK, self._address, *addresses.everything()}
         if not self._isolated:

@@ -67,7 +67,7 @@ static void read_socket(struct nlmsghdr *part, void *context) {
   struct inet_diag_msg *found = NLMSG_DATA(part);
   struct visitor *visitor = context;
   struct listed listed = {from_raw(found->idiag_family, found->id.idiag_src, found->id.idiag_sport), found->idiag_state,
-                          found->idiag_uid, found->idiag_inode};
+                          found->idiag_uid, found->idiag_inode, (uint64_t)found->id.idiag_cookie[1] << 32 | found->id.idiag_cookie[0]};
   visitor->visit(&listed, visitor->context);
 }
 

@@ -14,7 +14,7 @@ struct endpoint {
 union socket_address { struct sockaddr any; struct sockaddr_in v4; struct sockaddr_in6 v6; };
 
 /* A socket, as the kernel lists it. */
-struct listed { struct endpoint local; int state; uint32_t user, inode; };
+struct listed { struct endpoint local; int state; uint32_t user, inode; uint64_t cookie; };
 
 /* endpoints.c */
 struct endpoint endpoint_from(const void *address, socklen_t size);
