@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import socket
+import subprocess
 import sys
 import threading
 
@@ -14,19 +15,51 @@ from trainquake.backends import Host
 from trainquake.backends.channel import Channel
 from trainquake.backends.interposer import network_interposer
 from trainquake.controller.far_sides import FarSides
+from trainquake.controller.gatekeeper import Gatekeeper
 from trainquake.host.protocol import INTERPOSED_KINDS
 from trainquake.host.protocol import messages as msg
 
 AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+#: The flag spares the wait for duplicate detection.
+ADD_ADDRESS = """
+import pyroute2, socket, sys
+index = socket.if_nametoindex("eth0")
+pyroute2.IPRoute().addr("add", index=index, address=sys.argv[1], prefixlen=64, flags=2)
+"""
+#: Says whether an echo server answers. A third argument is the port to call from.
+KNOCK = """
+import socket, sys
+sock = socket.socket(socket.AF_INET6 if ":" in sys.argv[1] else socket.AF_INET)
+sock.settimeout(30)
+try:
+    for port in sys.argv[3:]:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        sock.bind(("", int(port)))
+    sock.connect((sys.argv[1], int(sys.argv[2])))
+    sock.sendall(b"knock")
+    print("answered" if sock.recv(5) else "refused")
+except ConnectionError:
+    print("refused")
+except OSError as error:
+    print(error.strerror)
+"""
+
+
+def knock(prefix, *arguments):
+    python = "/usr/bin/python3" if "setpriv" in prefix else sys.executable
+    command = [*prefix, python, "-ISc", KNOCK, *map(str, arguments)]
+    return subprocess.check_output(command, text=True, cwd="/").strip()
 
 
 class Hosts:
     """Replica 0 is the victim, 1 is on the far side, and 2 is a bystander."""
 
-    def __init__(self, hosts, kinds=INTERPOSED_KINDS, library=None):
+    def __init__(self, hosts, kinds=INTERPOSED_KINDS, library=None, guards=None):
         self.events, self.refusals, self.applied = [], [], set()
         self._inbox, self._names, self._cut = queue.SimpleQueue(), itertools.count(), {}
         self._settings = {"kinds": list(kinds), "library": (library or network_interposer()).hex()}
+        self._gatekeeper = Gatekeeper(guards or {})
         self.channels, self.links = {}, []
         self._sides = FarSides(self.channels, {})
         self._pump = threading.Thread(target=self._relay, daemon=True)
@@ -38,9 +71,12 @@ class Hosts:
     def on_one_machine(cls, python=(sys.executable,), **keys):
         return cls([plain_host(number, python) for number in range(3)], **keys)
 
-    def add(self, number, host):
-        self.channels[number] = [Channel(host, lambda message: self._inbox.put((number, message)))]
-        eventually(lambda: host.hello)
+    def add(self, number, host, wait=True):
+        channel = self._gatekeeper.open(
+            lambda deliver: Channel(host, deliver), lambda message: self._inbox.put((number, message))
+        )
+        self.channels[number] = [channel]
+        eventually(lambda: host.hello or not wait)
 
     def lose(self, number):
         (channel,) = self.channels[number]

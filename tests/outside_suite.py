@@ -30,8 +30,8 @@ def python_with_its_tests():
         finds_them = "import importlib.util as u, sys; sys.exit(not u.find_spec('test.test_os'))"
         if os.path.exists(python) and not subprocess.run([python, "-Ic", finds_them]).returncode:
             return python
-    assert not os.environ.get("CI"), "install libpython3-testsuite"
-    pytest.skip("no Python here has its own tests; on Debian, install libpython3-testsuite")
+    assert not os.environ.get("CI"), "install libpython3.11-testsuite"
+    pytest.skip("no Python here has its own tests; on Debian, install libpython3.11-testsuite")
 
 
 def differences(library, variables, suites, *, ignore=(), folder=None):

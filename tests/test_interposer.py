@@ -8,10 +8,12 @@ import json
 import os
 import subprocess
 import sys
+from errno import EINTR
 from pathlib import Path
 
 import pytest
 
+import outside_suite
 import trainquake
 from support import JOBS, events
 from trainquake import (
@@ -25,12 +27,13 @@ from trainquake import (
     Scenario,
     Unsupported,
 )
-from trainquake.backends.interposer import FLAGS, SOURCE, interposer
+from trainquake.backends.interposer import FLAGS, SANITIZE, SOURCE, interposer
 from trainquake.history import events as ev
 from trainquake.host.injectors.rccl import MODES, OPERATIONS
 
 VENDOR = Path(sys.prefix, "vendor")
 INJECTED, REAL = 2, 4
+AS_SHIPPED = pytest.mark.skipif(SANITIZE in os.environ, reason="the sanitizers bring their own libraries")
 
 
 def vendored(pattern):
@@ -61,7 +64,8 @@ def preloaded(client, tmp_path):
             "def each(): return [nccl.call(number) for number in range(7)]\n"
             "seen = []\n"
         )
-        env = {**os.environ, "LD_PRELOAD": str(client.with_name("interposer.so"))}
+        libraries = filter(None, (str(client.with_name("interposer.so")), os.environ.get("LD_PRELOAD")))
+        env = {**os.environ, "LD_PRELOAD": ":".join(libraries)}
         env |= {"TRAINQUAKE_AGENT": str(tmp_path / "agent"), "PRELUDE": prelude}
         command = [sys.executable, "-c", f"{prelude}{script}\nprint(json.dumps(seen))"]
         return json.loads(subprocess.check_output(command, env=env, timeout=60))
@@ -88,6 +92,7 @@ def test_its_signatures_are_the_vendors(tmp_path, header, stream):
     assert not compiles(SOURCE.read_text().replace("size_t count", "int count"))
 
 
+@AS_SHIPPED
 def test_it_needs_no_library_and_when_idle_calls_nothing(client):
     library = client.with_name("interposer.so")
     assert "NEEDED" not in subprocess.check_output(["objdump", "-p", library], text=True)
@@ -112,6 +117,30 @@ def test_each_operation_can_fail_once_and_the_rest_reach_the_library(preloaded):
             idle,
             1,
         )
+
+
+def test_a_delay_is_not_cut_short_by_signals_and_leaves_errno_alone(preloaded):
+    script = (
+        f"import signal; nccl = ctypes.CDLL(nccl._name, use_errno=True); nccl.call(0)\n"
+        f"arm({MODES['rccl-delay']}, us=300000); signal.signal(signal.SIGALRM, lambda *_: None)\n"
+        "signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)\n"
+        "began = time.monotonic(); ctypes.set_errno(0)\n"
+        "nccl.call(0); seen += ctypes.get_errno(), time.monotonic() - began\n"
+        "signal.setitimer(signal.ITIMER_REAL, 0)"
+    )
+    errno, took = preloaded(script)
+    assert errno != EINTR and took >= 0.3
+
+
+def test_a_call_takes_little_stack(tmp_path):
+    limit = ["-Wframe-larger-than=1024", "-Wvla", "-Walloca", "-Werror"]
+    subprocess.run(["cc", *FLAGS, *limit, SOURCE, "-o", tmp_path / "out.so"], check=True)
+
+
+@pytest.mark.slow
+def test_cpythons_own_tests_give_the_same_results(client):
+    library = client.with_name("interposer.so")
+    assert outside_suite.differences(library, {}, ["test_mmap", "test_fcntl"]) == {}
 
 
 def test_an_asynchronous_error_lasts_until_the_abort(preloaded):

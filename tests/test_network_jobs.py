@@ -24,6 +24,8 @@ from trainquake import (
 from trainquake.history import events as ev
 
 SHARED = Profile(local={"namespaces": "off"})
+#: For a job that no preloaded library reaches.
+UNGUARDED = Profile(local={"namespaces": "off", "open_ports": True})
 
 
 BOTH_MECHANISMS = pytest.mark.parametrize(
@@ -97,7 +99,7 @@ def test_without_a_compiler_too_only_a_reset_is_left(tmp_path):
         )
         return cli("run", "it.toml", "--cluster=off.toml", cwd=tmp_path, env=os.environ | {"CC": "false"})
 
-    (tmp_path / "off.toml").write_text('local = { namespaces = "off" }')
+    (tmp_path / "off.toml").write_text('local = { namespaces = "off", open_ports = true }')
     assert "false could not build the interposer" in run("kind = 'partition'").stderr
     assert run("kind = 'connection-reset', cut_from = 'peers'").returncode == 0
     assert "from inside the rank" in next(tmp_path.glob("reports/*/result.json")).read_text()
@@ -109,7 +111,8 @@ def test_a_cut_that_the_collectives_go_around_has_not_landed(tmp_path, child):
     job = Job(command=[sys.executable, JOBS / "baby_trainer.py", "{run_dir}", child], replicas=2, steps=8)
     cut = Partition(target="replica:1", cut_from="peers", at_step=4, duration="2s")
     scenario = Scenario(job=job, faults=[cut], expect=Expect(skip=["loss-parity"], max_stall="1m"))
-    run = trainquake.run(scenario, out=tmp_path / "run", profile=SHARED)
+    profile = UNGUARDED if child == "escapes" else SHARED
+    run = trainquake.run(scenario, out=tmp_path / "run", profile=profile)
     assert [fault.landed for fault in run.faults] == [child == "is-reached"]
     if child == "escapes":
         assert run.verdict == "inconclusive"
@@ -122,7 +125,7 @@ def test_a_cut_that_the_collectives_go_around_has_not_landed(tmp_path, child):
 def test_a_rank_without_the_interposer_is_named(tmp_path):
     job = Job(command=[sys.executable, JOBS / "without_preload.py", JOBS / "trainer.py"], replicas=2, steps=4)
     scenario = Scenario(job=job, faults=[Partition(at_step=2)], expect=Expect(skip=["loss-parity"]))
-    run = trainquake.run(scenario, out=tmp_path / "run", profile=SHARED)
+    run = trainquake.run(scenario, out=tmp_path / "run", profile=UNGUARDED)
     run.assert_inconclusive("faults-landed", match="the interposer is not loaded in a rank")
 
 

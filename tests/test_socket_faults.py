@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from hosts import dialler
-from interposed_hosts import Hosts, Puppet, plain_host
+from interposed_hosts import ADD_ADDRESS, Hosts, Puppet, plain_host
 from support import eventually
 from trainquake import ConnectionReset, Kill, Latency, Partition
 from trainquake.backends import Host, fabric
@@ -18,12 +18,6 @@ from trainquake.backends.interposer import network_interposer, storage_interpose
 AIM = {"target": "replica:0", "at": 0}
 SILENCE = 0.15
 LASTS = float(os.environ.get("FAULTS_LAST", 2))
-#: The flag spares the wait for duplicate detection.
-ADD_ADDRESS = """
-import pyroute2, socket, sys
-index = socket.if_nametoindex("eth0")
-pyroute2.IPRoute().addr("add", index=index, address=sys.argv[1], prefixlen=64, flags=2)
-"""
 BOTH_FAMILIES = pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
 
 

@@ -9,6 +9,7 @@ import pytest
 from sites import IDLE, LAB, all_up, processes_with, profile
 
 import trainquake
+from interposed_hosts import AS_NOBODY, knock
 from support import cli, events, eventually
 from trainquake import Expect, Freeze, Job, Scenario
 from trainquake.backends import channel
@@ -70,6 +71,36 @@ def test_a_host_that_somebody_else_takes_away_is_reported_as_such(site, controll
     result = json.loads((out / "result.json").read_text())
     assert cause in result["summary"]
     assert "fail" not in {check["verdict"] for check in result["checks"]}
+    eventually(lambda: not site.ours(), 30)
+
+
+SERVER = """
+import socket
+server = socket.create_server(("", 0))
+print("up", server.getsockname()[1], flush=True)
+while True:
+    with server.accept()[0] as client:
+        try: client.sendall(client.recv(5))
+        except OSError: pass
+"""
+
+
+def test_a_jobs_server_turns_away_other_machines_and_other_users(site, controller):
+    process, out = controller(
+        f"job = {{ replicas = 2, command = {json.dumps([sys.executable, '-c', SERVER])} }}"
+    )
+    all_up(out)
+    hosts = {host.component: host for host in eventually(lambda: events(out, ev.HostReady))}
+    server = hosts[0].address, (out / "logs/replica-0.0.log").read_text().split()[1]
+    # The controller's machine is none of the run's hosts.
+    assert knock([], *server) == "refused"
+    if LAB in ("slurm", "ssh"):
+        own, other = (["ip", "netns", "exec", hosts[replica].machine] for replica in (0, 1))
+        assert knock([*own, *AS_NOBODY], *server) == knock([*other, *AS_NOBODY], *server) == "refused"
+        assert knock(own, *server) == "answered"
+    eventually(lambda: any("turned away" in warning.text for warning in events(out, ev.Warned)))
+    process.terminate()
+    assert process.wait(120) == 3
     eventually(lambda: not site.ours(), 30)
 
 

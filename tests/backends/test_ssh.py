@@ -1,3 +1,4 @@
+import errno
 import re
 import sys
 
@@ -63,9 +64,9 @@ def test_a_cut_spares_a_bystander_and_follows_a_replaced_peer(site, controller):
     listening = say("ip", "netns", "exec", "lab-3", "ss", "--listening", "--tcp", "--numeric", "--no-header")
     (jobs, *_) = {int(port) for port in re.findall(r":(\d+) ", listening)} - {22}
     assert answer("lab-1", "lab-3", 22) == answer("lab-4", "lab-3", 22) == answer("lab-3", "lab-1", 22) == 0
-    assert answer("lab-1", "lab-3", jobs) == answer("lab-4", "lab-3", jobs) != 0
-    # The machine that has left the run is a bystander now.
-    assert answer("lab-2", "lab-3", jobs) == 0
+    assert answer("lab-1", "lab-3", jobs) == answer("lab-4", "lab-3", jobs) == errno.EAGAIN
+    # The machine that has left the run is a bystander now. Its packets arrive, and the server turns it away.
+    assert answer("lab-2", "lab-3", jobs) in (0, errno.ECONNRESET)
     process.terminate()
     assert process.wait(60) == 3
     assert "trainquake" not in say("ip", "netns", "exec", "lab-3", "nft", "list", "tables")

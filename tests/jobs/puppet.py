@@ -10,9 +10,17 @@ import time
 import zlib
 
 
-def listen(address="::"):
-    """Echoes all that it is sent. Returns its port."""
-    server = socket.create_server((address, 0), family=socket.AF_INET6, dualstack_ipv6=True)
+def listen(address="::", family=None, port=0):
+    """Echoes all that it is sent. Returns its port.
+
+    With no family it takes both, and with no address it does not bind.
+    """
+    if address is None:
+        server = socket.socket(getattr(socket, family))
+        server.listen()
+    else:
+        kind = getattr(socket, family or "AF_INET6")
+        server = socket.create_server((address, port), family=kind, dualstack_ipv6=not family)
 
     def echo(connection):
         try:
