@@ -14,7 +14,7 @@ IN_LAB := LAB_VENV=$(abspath $(VENV)) containers/lab/lab run
 
 .PHONY: chaos suites test test-slow test-soak $(LABS) rehearsal rehearsal-short
 .PHONY: chaos-nightly suites-nightly suites-released test-gpu test-gpu-on-cpu gpu-packages
-.PHONY: test-frameworks test-rdma lint docs repeat repeat-stack bench bench-checks bench-resume
+.PHONY: test-sanitized test-frameworks test-rdma lint docs repeat repeat-stack bench bench-checks bench-resume
 
 ## Break a real torchft job, and judge its recovery.
 chaos: $(VENV)/installed
@@ -38,6 +38,14 @@ test: $(VENV)/installed
 
 test-slow: $(VENV)/installed
 	$(BIN)/pytest tests/ -m "slow and not soak" $(ARGS)
+
+## The tests of the preloaded libraries, with those built under ASan and UBSan. Any report fails it.
+SANITIZED := tests/test_being_watched.py tests/test_interposer.py tests/test_ports.py tests/test_socket_faults.py
+test-sanitized: $(VENV)/installed
+	reports=$$(mktemp -d) && trap 'rm -rf $$reports' EXIT && chmod 1777 $$reports && status=0; \
+	TRAINQUAKE_SANITIZE=1 ASAN_OPTIONS=log_path=$$reports/asan UBSAN_OPTIONS=log_path=$$reports/ubsan \
+		$(BIN)/pytest $(SANITIZED) -m "not slow and not soak" $(ARGS) || status=1; \
+	! grep -r '' $$reports && exit $$status
 
 ## Every GPU path that one GPU can exercise. With no GPU it skips, and says so.
 test-gpu: $(VENV)/installed
