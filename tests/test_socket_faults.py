@@ -95,7 +95,7 @@ def test_it_holds_for_new_connections_children_and_a_restarted_victim(hosts, add
     "start",
     [
         "subprocess.call(argv, env={})",
-        "subprocess.call(['env', '-i', 'LD_PRELOAD=libm.so.6', *argv])",
+        "subprocess.call(['env', '-i', 'LD_PRELOAD=libdl.so.2', *argv])",
         "os.waitstatus_to_exitcode(os.waitpid(os.posix_spawn(argv[0], argv, {}), 0)[1])",
         "os.environ.clear() or subprocess.call(argv)",
     ],
