@@ -16,7 +16,7 @@ Deliver = Callable[[Message | Fields], None]
 
 
 @dataclass
-class _Host:
+class _GuardedHost:
     channel: Channel
     deliver: Deliver
     hello: Hello | None = None
@@ -33,7 +33,7 @@ class Gatekeeper:
 
     def __init__(self, libraries: dict[str, bytes]) -> None:
         self._request = GuardPorts({name: library.hex() for name, library in libraries.items()})
-        self._hosts: dict[int, _Host] = {}
+        self._hosts: dict[int, _GuardedHost] = {}
         self._numbers = itertools.count()
         # Each channel delivers on a thread of its own.
         self._lock = threading.Lock()
@@ -54,7 +54,7 @@ class Gatekeeper:
         with self._lock:
             channel = start(hear)
             channel.send(self._request)
-            self._hosts[number] = _Host(channel, deliver)
+            self._hosts[number] = _GuardedHost(channel, deliver)
         return channel
 
     def _take(self, number: int, message: Message) -> None:
