@@ -135,6 +135,8 @@ class Dispatcher:
                 host = cluster.hosts(component)[node].name
                 journal.note(ev.Reattached, component=component, host=host, since=journal.time_of(since))
                 self._state.disturbed = journal.now()
+            case msg.HeldUp(seconds):
+                self._state.held_up(seconds)
             case msg.Signalled() if component not in self._host_losses:
                 self._signalled[component, node] = message
             case ChannelClosed():

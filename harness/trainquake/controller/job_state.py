@@ -66,6 +66,10 @@ class JobState:
                 self._given_up.add(injection)
                 self._disturb(now)
 
+    def held_up(self, seconds: float) -> None:
+        """The time that the job has waited for an agent does not count towards a hang."""
+        self.disturbed = min(self.journal.now(), max(self.disturbed, self.advanced or 0.0) + seconds)
+
     def awaited(self) -> Iterator[InjectionRecord]:
         """Injections that are still in force, or whose recovery is not decided."""
         return (injection for injection in self._open if injection not in self._given_up)

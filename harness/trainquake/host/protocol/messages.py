@@ -168,6 +168,8 @@ class WatchStorage(Message):
     recorded_rank: int = 0
     recorded_saves: list[int] = field(default_factory=list)
     recorded_starts: list[int] = field(default_factory=list)
+    #: The step and the number of each of those operations that is to get no snapshot.
+    not_recorded: list[list[int]] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -489,6 +491,13 @@ class AtBreakpoint(Message):
     token: str
     #: Within its replica.
     rank: int
+
+
+@dataclass
+class HeldUp(Message):
+    """The job has had to wait for the agent's own work for this much longer."""
+
+    seconds: float
 
 
 @dataclass
