@@ -6,7 +6,6 @@ A checkpoint may hold that path, so a recorded one is good only where it was wri
 from __future__ import annotations
 
 import itertools
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from trainquake.explore.resume.tries import Try
 from trainquake.history import store
 from trainquake.history.store import Twin
 from trainquake.history.timeline import Timeline
+from trainquake.host.system.permissions import remove_tree
 from trainquake.scenario.backend_configs import LocalConfig
 from trainquake.scenario.models import Expect, Job, Profile, Scenario
 from trainquake.scenario.plan import Plan
@@ -72,7 +72,7 @@ class Runner:
                 setup.env["TRAINQUAKE_CONFINED"] = "1"
             Controller(plan, folder, None, setup).run()
         finally:
-            shutil.rmtree(run_dir)
+            remove_tree(run_dir)
         timeline = Timeline.read(folder)
         if plan.job.duration and timeline.records.ending and timeline.records.ending.reason == "job-ended":
             # That was only a limit.
