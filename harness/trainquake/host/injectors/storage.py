@@ -1,17 +1,14 @@
-"""Faults of the disk. They act only under the checkpoint folder, on what the job itself writes there."""
+"""Faults of the disk. They act only under the checkpoint folder, on what the run itself has created there."""
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import fnmatch
 import math
 import os
 import signal
-import stat
 import threading
 import time
-import zipfile
 from collections.abc import Callable
 from typing import Literal
 
@@ -20,7 +17,9 @@ from trainquake.host.plugins.injection import Missed
 from trainquake.host.plugins.keys import PositiveSeconds
 from trainquake.host.plugins.registry import DEFAULT_DURATION, fault
 from trainquake.host.protocol.terms import LOADING, SAVING
-from trainquake.host.storage import snapshots
+from trainquake.host.storage import files
+from trainquake.host.storage.damage import damage_file
+from trainquake.host.storage.files import File, Identity
 from trainquake.host.storage.operations import Operation
 from trainquake.host.storage.watcher import StorageWatcher
 from trainquake.host.system.linux import Process
@@ -105,62 +104,40 @@ def corrupt_checkpoint(
     watcher = _watcher(injection)
     injection.on_time()
     with watcher.lock:
-        path, status = _newest(watcher, file)
-        if damage == "delete":
-            os.unlink(path)
-            proof = "was deleted"
-        else:
-            proof = (_flip if damage == "flip" else _truncate)(path, status.st_size)
-            # Damage does not make a checkpoint any newer.
-            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-        step = watcher.written.pop(status.st_ino)
-        watcher.report_damage(injection.replica or 0, injection.request.attempt, path, step)
-    injection.landed(f"{watcher.name(path)}, of step {step}, {proof}")
+        names = _newest(watcher, file)
+        names = names[:1] if damage == "delete" else names
+        try:
+            proof = damage_file(names, damage)
+        except OSError as error:
+            raise Missed(f"{watcher.name(names[0].path)} could not be damaged: {error}") from None
+        watcher.damaged(names, is_deleted=damage == "delete")
+        step = watcher.written.pop(names[0].identity)
+        for name in names:
+            watcher.report_damage(injection.replica or 0, injection.request.attempt, name.path, step)
+    injection.landed(f"{watcher.name(names[0].path)}, of step {step}, {proof}")
 
 
-def _newest(watcher: StorageWatcher, pattern: str) -> tuple[str, os.stat_result]:
-    under_way = {each.sequence.step for each, _ in watcher.held.values()}
-    files = {
-        status.st_ino: (path, status)
-        for path, status in snapshots.walk(watcher.folder)
-        if status.st_ino in watcher.written and watcher.written[status.st_ino] not in under_way
-        if stat.S_ISREG(status.st_mode) and status.st_size
-        if not pattern or fnmatch.fnmatch(os.path.basename(path), pattern)
-    }
-    if not files:
-        named = f" named {pattern}" * bool(pattern)
+def _newest(watcher: StorageWatcher, pattern: str) -> list[File]:
+    """The file to damage, under each name that the run has given it. One that matches comes first."""
+    under_way = {operation.sequence.step for operation, _ in watcher.held.values()}
+    names: dict[Identity, list[File]] = {}
+    matching: dict[Identity, File] = {}
+    for file in files.walk(watcher.folder):
+        is_saved = file.identity in watcher.written and watcher.written[file.identity] not in under_way
+        if is_saved and file.is_regular and file.status.st_size and watcher.ownership.owns(file):
+            names.setdefault(file.identity, []).append(file)
+            if not pattern or fnmatch.fnmatch(os.path.basename(file.path), pattern):
+                matching[file.identity] = file
+    if not matching:
+        named = f" named {pattern}" if pattern else ""
         raise Missed(f"this host had saved no file{named} under {watcher.folder} by then")
     # A job may write small files of another kind at every step.
-    least = 0 if pattern else max(status.st_size for _, status in files.values()) / 2
-    step = [
-        step for inode, step in watcher.written.items() if inode in files and files[inode][1].st_size >= least
-    ][-1]
-    of_that_step = (each for inode, each in files.items() if watcher.written[inode] == step)
-    return max(of_that_step, key=lambda each: each[1].st_size)
-
-
-def _flip(path: str, size: int) -> str:
-    """Inside a tensor if it can, where no parser will notice."""
-    middle = size // 2
-    with contextlib.suppress(zipfile.BadZipFile, ValueError, OSError), zipfile.ZipFile(path) as archive:
-        members = sorted(archive.infolist(), key=lambda each: each.header_offset)
-        largest = max(members, key=lambda each: ("/data/" in each.filename, each.compress_size))
-        with open(path, "rb") as file:
-            # The lengths of the name and of the padding end its header.
-            lengths = os.pread(file.fileno(), 4, largest.header_offset + 26)
-        start = (
-            largest.header_offset + 30 + sum(int.from_bytes(lengths[at : at + 2], "little") for at in (0, 2))
-        )
-        middle = start + largest.compress_size // 2
-    with open(path, "r+b") as file:
-        before = os.pread(file.fileno(), 8, middle)
-        os.pwrite(file.fileno(), bytes(each ^ 1 for each in before), middle)
-    return f"had a bit flipped in each of {len(before)} bytes, from byte {middle:,}"
-
-
-def _truncate(path: str, size: int) -> str:
-    os.truncate(path, size // 2)
-    return f"was cut from {size:,} bytes to {size // 2:,}"
+    least = 0 if pattern else max(file.status.st_size for file in matching.values()) / 2
+    large = {identity for identity, file in matching.items() if file.status.st_size >= least}
+    step = [step for identity, step in watcher.written.items() if identity in large][-1]
+    of_that_step = (file for identity, file in matching.items() if watcher.written[identity] == step)
+    chosen = max(of_that_step, key=lambda file: file.status.st_size)
+    return sorted(names[chosen.identity], key=lambda file: file is not chosen)
 
 
 @fault("power-loss", manual=True, needs="storage", fatal=True)

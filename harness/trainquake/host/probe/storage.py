@@ -7,9 +7,11 @@ import ctypes
 import os
 import threading
 
+from trainquake.host.probe import frames
+
 
 class _Fields(ctypes.Structure):
-    """As in `storage/interposer.c`."""
+    """As in `storage/requests.h`."""
 
     _fields_ = [
         (name, ctypes.c_int)
@@ -21,7 +23,9 @@ class StorageContext:
     def __init__(self) -> None:
         self._fields = _Fields()
         with contextlib.suppress(ValueError):
-            self._fields = _Fields.in_dll(ctypes.CDLL(None), "trainquake_rank")
+            library = ctypes.CDLL(None)
+            self._fields = _Fields.in_dll(library, "trainquake_rank")
+            frames.describe_to(library)
         self._fields.loading = True
 
     def joined(self, rank: int, global_rank: int) -> None:

@@ -1,7 +1,8 @@
 """What a power loss would leave of a folder.
 
 POSIX promises a file's data only as of that file's last fsync, and a name only as of its folder's last.
-Whatever the run has not written counts as safe, and is never touched.
+It does not promise that an unsynced name is lost, so a name may outlast the data that it stands for.
+Whatever the run has not created counts as safe, and is never touched.
 """
 
 from __future__ import annotations
@@ -10,116 +11,180 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from trainquake.host.storage.operations import Operation
-from trainquake.host.storage.snapshots import (
-    FILE,
-    FOLDER,
-    Snapshot,
-    SnapshotEntry,
-    SnapshotStore,
-    status_of,
-    walk,
-)
+from trainquake.host.storage import files, snapshots
+from trainquake.host.storage.files import File, Identity
+from trainquake.host.storage.ownership import Ownership
+from trainquake.host.storage.snapshots import FILE, FOLDER, Snapshot, SnapshotEntry, SnapshotStore
+from trainquake.host.system.permissions import permitted
 
 
 @dataclass(eq=False)
 class _Inode:
-    #: As last synced. None if the run has not written it.
+    #: As last synced. None if the run has not created it.
     synced: SnapshotEntry | None = None
-    #: A folder's names, as last synced. None while the run has changed none.
-    names: dict[str, _Inode] | None = field(default=None)
+    #: The run's own names in a folder, as last synced. None while the run has changed none.
+    names: dict[str, _Inode] | None = None
+
+
+@dataclass
+class _Present:
+    """A name as it is now."""
+
+    file: File
+    is_own: bool
+    inode: _Inode
+    inside: dict[str, _Present]
 
 
 class Durability:
-    def __init__(self, folder: str, store: SnapshotStore) -> None:
-        self._folder, self._store = folder, store
-        self._inodes: dict[int, _Inode] = {}
+    def __init__(self, folder: str, store: SnapshotStore, ownership: Ownership) -> None:
+        self._folder, self._store, self._ownership = folder, store, ownership
+        self._inodes: dict[Identity, _Inode] = {}
+        #: The size at which each file was synced while it was outside the folder. None stands for any.
+        self._synced_elsewhere: dict[Identity, int | None] = {}
 
-    def before(self, operation: Operation) -> None:
-        for path in filter(self._is_inside, (operation.path, operation.to)):
-            if (parent := self._at(os.path.dirname(path))) and parent.names is None:
-                parent.names = self._listing(os.path.dirname(path))
-        changes_data = operation.kind in ("create", "write", "finish writing", "truncate")
-        if changes_data and (inode := self._at(operation.path)) and inode.synced is None:
-            self._sync(operation.path, inode)
+    def before(self, paths: list[str], own: list[File]) -> None:
+        """An operation is about to be made on those paths, where the run has those files."""
+        for file in own:
+            if files.is_inside(file.path, self._folder):
+                self.follow(file)
+        for folder in map(os.path.dirname, paths):
+            if files.is_inside(folder, self._folder) and (parent := files.find(folder)):
+                inode = self.follow(parent)
+                if inode.names is None:
+                    inode.names = self._own_names(folder)
 
-    def created(self, path: str, status: os.stat_result) -> None:
-        entry = self._store.entry(path, status)
-        is_folder = entry.kind == FOLDER
-        self._inodes[status.st_ino] = _Inode(entry, {} if is_folder else None)
-
-    def removed(self, inode: int) -> None:
-        self._inodes.pop(inode, None)
+    def follow(self, file: File) -> _Inode:
+        """From now on. A file of the run's has nothing in it yet, unless it was synced before it came here."""
+        if not self._ownership.owns(file):
+            return self._inodes.setdefault(file.identity, _Inode()) if file.is_folder else _Inode()
+        inode = self._inodes.get(file.identity)
+        # A folder may have been seen between its making and the report of that.
+        if inode is None or inode.synced is None:
+            inode = self._inodes[file.identity] = _Inode(names={} if file.is_folder else None)
+            inode.synced = _empty(file) if file.is_regular else self._store.entry(file)
+            size = self._synced_elsewhere.pop(file.identity, -1)
+            if size is None or size == file.status.st_size:
+                self._sync(file)
+        return inode
 
     def synced(self, path: str) -> None:
         """With no path, everything."""
-        for each in [path] if path else [self._folder, *(each for each, _ in walk(self._folder))]:
-            if (inode := self._at(each)) and (inode.synced or inode.names is not None):
-                self._sync(each, inode)
+        if not path:
+            self._synced_elsewhere = dict.fromkeys(set(self._ownership.identities()) - set(self._inodes))
+            with self._now() as root:
+                for _, present in _all_of(root):
+                    self._sync(present.file)
+        if file := files.find(path or self._folder):
+            self._sync(file)
 
-    def survivors(self, loses_names: bool) -> Snapshot:
-        """What would be left of all that the run has written."""
-        root = self._at(self._folder)
-        return dict(self._below(self._folder, root, loses_names)) if root else {}
+    def synced_elsewhere(self, file: File, always: bool) -> None:
+        if self._ownership.owns(file) and self._synced_elsewhere.get(file.identity, -1) is not None:
+            self._synced_elsewhere[file.identity] = None if always or file.is_folder else file.status.st_size
+        if file.identity in self._inodes and not always:
+            # It has been here, and may come back.
+            self._sync(file)
 
-    def whole(self, loses_names: bool) -> Snapshot:
-        """The same, with all else that is in the folder."""
-        found = self.survivors(loses_names)
-        for name, entry in self._store.take(self._folder).items():
-            inode, parent = self._at(os.path.join(self._folder, name)), os.path.dirname(name)
-            if inode and inode.synced is None and (not parent or parent in found):
-                found.setdefault(name, entry)
-        return dict(sorted(found.items()))
+    def replaced(self, old: File, new: File) -> None:
+        """The disk itself has changed that file."""
+        self._inodes[new.identity] = self._inodes.get(old.identity) or _Inode()
+        self._sync(new)
+
+    def crash_states(self) -> dict[str, Snapshot]:
+        """What each kind of crash would leave now, with all that is not the run's."""
+        with self._now() as root:
+            return {
+                snapshots.KILL: {name: self._store.entry(present.file) for name, present in _all_of(root)},
+                snapshots.POWER_LOSS: self._survivors(root, loses_names=True, with_others=True),
+                snapshots.DATA_LOSS: self._survivors(root, loses_names=False, with_others=True),
+            }
 
     def lose(self, loses_names: bool) -> list[str]:
-        """Put the folder back to that. Returns the paths that have changed."""
-        left, changed = self.survivors(loses_names), []
-        for path, status in reversed(list(walk(self._folder))):
-            name, inode = os.path.relpath(path, self._folder), self._inodes.get(status.st_ino)
-            if not (inode and inode.synced) or (
-                name in left and left[name][:2] == self._store.entry(path, status)[:2]
-            ):
-                continue
-            # A folder stays if it has something in it that is not the run's.
-            with contextlib.suppress(OSError):
-                (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(path)
-                self.removed(status.st_ino)
-                self._store.changed(status.st_ino)
-                changed.append(name)
-        missing = [name for name in left if not os.path.lexists(os.path.join(self._folder, name))]
-        self._store.put_back(left, self._folder)
-        for path in (os.path.join(self._folder, name) for name in missing):
-            self.created(path, os.lstat(path))
+        """Put the folder back to what a power loss leaves. Returns the paths that have changed."""
+        removed = []
+        with self._now() as root:
+            left = self._survivors(root, loses_names, with_others=False)
+            for name, present in reversed(list(_all_of(root))):
+                file = present.file
+                if present.is_own and not self._is_as(file, left.get(name)) and file.is_still_there():
+                    # A folder stays if it has something in it that is not the run's.
+                    with contextlib.suppress(OSError):
+                        (os.rmdir if file.is_folder else os.unlink)(file.path)
+                        self._ownership.names_changed([file], [])
+                        removed.append(name)
+            made = self._store.put_back(left, self._folder)
+            for file in filter(None, (files.find(os.path.join(self._folder, name)) for name in made)):
+                self._ownership.created(file)
         self.synced("")
-        return sorted({*changed, *missing})
+        return sorted({*removed, *made})
 
-    def _below(self, path: str, folder: _Inode, loses_names: bool) -> Iterator[tuple[str, SnapshotEntry]]:
-        names = folder.names if loses_names and folder.names is not None else self._listing(path)
-        for name, inode in sorted(names.items()):
-            inner = os.path.join(path, name)
-            entry = inode.synced
-            if entry is None and (status := status_of(inner)) and stat.S_ISDIR(status.st_mode):
-                entry = self._store.entry(inner, status)
-            if entry is not None:
-                yield os.path.relpath(inner, self._folder), entry
-                if entry.kind == FOLDER:
-                    yield from self._below(inner, inode, loses_names)
+    def _is_as(self, file: File, entry: SnapshotEntry | None) -> bool:
+        if entry is None or (entry.kind == FILE and not entry.content and file.status.st_size):
+            return False
+        return entry[:2] == self._store.entry(file)[:2]
 
-    def _sync(self, path: str, inode: _Inode) -> None:
-        if os.path.isdir(path):
-            inode.names = self._listing(path)
-        elif (status := status_of(path)) and (entry := self._store.entry(path, status)).kind == FILE:
-            inode.synced = entry
+    @contextlib.contextmanager
+    def _now(self) -> Iterator[_Present | None]:
+        """Meanwhile the run's files can be read and its folders written, whatever modes the job gave them."""
 
-    def _listing(self, path: str) -> dict[str, _Inode]:
-        names = os.listdir(path) if os.path.isdir(path) else []
-        return {name: inode for name in names if (inode := self._at(os.path.join(path, name)))}
+        def look_at(file: File) -> _Present:
+            is_own, inode = self._ownership.owns(file), self.follow(file)
+            bits = stat.S_IRWXU if file.is_folder else stat.S_IRUSR
+            if (is_own or inode.names is not None) and file.status.st_mode & bits != bits:
+                permits.enter_context(permitted(file.path, bits))
+            inside = files.listing(file.path) if file.is_folder else {}
+            return _Present(file, is_own, inode, {name: look_at(inner) for name, inner in inside.items()})
 
-    def _at(self, path: str) -> _Inode | None:
-        status = status_of(path)
-        return self._inodes.setdefault(status.st_ino, _Inode()) if status else None
+        with contextlib.ExitStack() as permits:
+            root = files.find(self._folder)
+            yield look_at(root) if root else None
 
-    def _is_inside(self, path: str) -> bool:
-        return path.startswith(os.path.join(self._folder, ""))
+    def _survivors(self, root: _Present | None, loses_names: bool, with_others: bool) -> Snapshot:
+        left: Snapshot = {}
+
+        def add(folder: str, inode: _Inode, now: dict[str, _Present]) -> None:
+            names = {name: present.inode for name, present in now.items()}
+            if loses_names and inode.names is not None:
+                names = inode.names | {name: names[name] for name in names if not now[name].is_own}
+            for name in sorted(names):
+                path, inner, present = os.path.join(folder, name), names[name], now.get(name)
+                if present and present.inode is not inner:
+                    present = None
+                if inner.synced is not None:
+                    left[path] = inner.synced
+                    if present:
+                        left[path] = inner.synced._replace(mode=stat.S_IMODE(present.file.status.st_mode))
+                elif present and (with_others or present.file.is_folder):
+                    left[path] = self._store.entry(present.file)
+                if path in left and left[path].kind == FOLDER:
+                    add(path, inner, present.inside if present else {})
+
+        if root:
+            add("", root.inode, root.inside)
+        return left
+
+    def _sync(self, file: File) -> None:
+        inode = self.follow(file)
+        if file.is_folder and inode.names is not None:
+            with permitted(file.path, stat.S_IRUSR | stat.S_IXUSR):
+                inode.names = self._own_names(file.path)
+        elif file.is_regular and inode.synced is not None:
+            with permitted(file.path, stat.S_IRUSR):
+                inode.synced = self._store.entry(file)
+
+    def _own_names(self, folder: str) -> dict[str, _Inode]:
+        found = files.listing(folder).items()
+        return {name: self.follow(file) for name, file in found if self._ownership.owns(file)}
+
+
+def _empty(file: File) -> SnapshotEntry:
+    return SnapshotEntry(FILE, "", stat.S_IMODE(file.status.st_mode), file.status.st_mtime_ns)
+
+
+def _all_of(folder: _Present | None, path: str = "") -> Iterator[tuple[str, _Present]]:
+    """Each name below it, by its path from there. A folder comes before what is in it."""
+    for name, present in folder.inside.items() if folder else ():
+        yield os.path.join(path, name), present
+        yield from _all_of(present, os.path.join(path, name))

@@ -1,18 +1,24 @@
 /* Preloaded into the job, to ask the agent before each file operation under the checkpoint folder.
  * watcher.py is the other end. It may hold an operation up, fail it, or have a write made in two halves.
  *
- * It names no version of any symbol, so that one build loads on any host, whatever its glibc.
+ * Any of these functions may be called with a lock held, in a signal handler or on a small stack.
+ * It names no version of any symbol, and none that new headers rename, so one build loads whatever the host's glibc.
  */
 #define _GNU_SOURCE
 #undef _FORTIFY_SOURCE
+#undef _FILE_OFFSET_BITS
+#undef _TIME_BITS
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdarg.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -21,190 +27,164 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#define EXPORT __attribute__((visibility("default")))
-#define WEAK __attribute__((weak, visibility("default")))
-#define REAL(name) ({ static __typeof__(name) *found; found ? found : (found = dlsym(RTLD_NEXT, #name)); })
-#define MOST_FRAMES 60
+#include "basics.h"
+#include "python_stack.h"
+#include "requests.h"
 
-/* The probe sets these. probe/storage.py has the same fields. */
-EXPORT struct {
-  int pid, thread, rank, global_rank, step, background_step, loading;
-} trainquake_rank = {0, 0, -1, -1, -1, -1, 0};
+/* Before glibc 2.34, only a program with threads has it. */
+#pragma weak pthread_testcancel
 
-/* Null outside Python. None of them runs bytecode, so none can run the job's signal handlers. */
-WEAK int Py_IsInitialized(void), PyGILState_Ensure(void), PyFrame_GetLineNumber(void *);
-WEAK void PyGILState_Release(int), Py_IncRef(void *), Py_DecRef(void *);
-WEAK void PyErr_Fetch(void **, void **, void **), PyErr_Restore(void *, void *, void *);
-WEAK void *PyGILState_GetThisThreadState(void), *PyEval_GetFrame(void), *PyFrame_GetBack(void *);
-WEAK void *PyFrame_GetCode(void *), *PyObject_GetAttrString(void *, const char *);
-WEAK const char *PyUnicode_AsUTF8(void *);
+#define FUNCTIONS(X) \
+  X(openat64) X(fopen) X(read) X(write) X(pwrite) X(writev) X(fwrite) X(sendfile) X(ftruncate) X(fsync) X(fdatasync) \
+  X(syncfs) X(sync) X(mkdirat) X(unlinkat) X(symlinkat) X(linkat) X(renameat) X(mkostemps) X(mkdtemp) X(setenv)
 
-typedef char path_t[PATH_MAX];
-
-struct request {
-  int socket; /* -1 if the agent was not asked */
-  int error;
-  size_t allowed;
-};
-
-static int path_of(int fd, path_t path) {
-  char link[40];
-  snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
-  ssize_t length = readlink(link, path, PATH_MAX - 1);
-  path[length > 0 ? length : 0] = 0;
-  return length > 0;
-}
-
-static int is_watched(const char *path) {
-  const char *folder = getenv("TRAINQUAKE_STORAGE");
-  size_t length = folder ? strlen(folder) : 0;
-  return length && !strncmp(path, folder, length) && (path[length] == '/' || !path[length]);
-}
-
-/* Whether `name` is watched. Links are followed in its folder's path, and not in its last part. */
-static int name_is_watched(int folder, const char *name, path_t path) {
-  size_t length = strlen(name);
-  while (length > 1 && name[length - 1] == '/') length--;
-  size_t start = length;
-  while (start && name[start - 1] != '/') start--;
-  if (length >= PATH_MAX) return 0;
-  snprintf(path, PATH_MAX, "%.*s.", (int)start, name);
-  int before = errno, fd = syscall(SYS_openat, folder, path, O_PATH | O_CLOEXEC);
-  int found = fd >= 0 && path_of(fd, path);
-  if (fd >= 0) close(fd);
-  errno = before;
-  if (!found) return 0;
-  size_t used = strlen(path);
-  snprintf(path + used, PATH_MAX - used, "/%.*s", (int)(length - start), name + start);
-  return is_watched(path);
-}
-
-/* `type` is S_IFREG, or 0 for any. What is opened for appending is a log. */
-static int fd_is_watched(int fd, mode_t type, path_t path) {
-  struct stat status;
+static APART void *next_after_ours(const char *name) {
   int before = errno;
-  int found = !syscall(SYS_fstat, fd, &status) && status.st_nlink && (!type || (status.st_mode & S_IFMT) == type) &&
-              path_of(fd, path) && is_watched(path) && !(fcntl(fd, F_GETFL) & O_APPEND);
+  void *found = dlsym(RTLD_NEXT, name);
   errno = before;
   return found;
 }
 
-static size_t add_stack(char *text, size_t used, size_t room) {
-  if (!PyFrame_GetBack || !Py_IsInitialized() || !PyGILState_GetThisThreadState()) return used;
-  int state = PyGILState_Ensure();
-  void *type, *error, *trace;
-  PyErr_Fetch(&type, &error, &trace);
-  void *frame = PyEval_GetFrame();
-  Py_IncRef(frame);
-  for (int depth = 0; frame && depth < MOST_FRAMES && used + PATH_MAX < room; depth++) {
-    void *code = PyFrame_GetCode(frame), *name = PyObject_GetAttrString(code, "co_filename");
-    const char *file = name ? PyUnicode_AsUTF8(name) : NULL;
-    if (file) used += snprintf(text + used, room - used, "%c%.4000s:%d", 0, file, PyFrame_GetLineNumber(frame));
-    void *caller = PyFrame_GetBack(frame);
-    Py_DecRef(name), Py_DecRef(code), Py_DecRef(frame);
-    frame = caller;
+/* dlsym takes the loader's lock. So it is called at the start, unless another library's own start comes first. */
+#define DEFINE(name)                             \
+  static __typeof__(name) *real_##name(void) {   \
+    static __typeof__(name) *found;              \
+    if (!found) found = next_after_ours(#name);  \
+    return found;                                \
   }
-  Py_DecRef(frame);
-  PyErr_Restore(type, error, trace);
-  PyGILState_Release(state);
-  return used;
+FUNCTIONS(DEFINE)
+#define REAL(name) real_##name()
+#define FIND(name) REAL(name);
+
+__attribute__((constructor)) static void start(void) {
+  int before = errno;
+  FUNCTIONS(FIND)
+  for (int index = 0; index < VARIABLES; index++) {
+    /* A copy, since a program that sets its title overwrites these. */
+    const char *value = getenv(variable_names[index]);
+    variables[index] = value ? strdup(value) : NULL;
+  }
+  errno = before;
 }
 
-static int number(int known, const char *variable) {
-  const char *text = getenv(variable);
-  return known >= 0 || !text ? known : atoi(text);
-}
-
-static int exchange(int socket, const void *said, size_t size, void *heard, size_t room) {
-  ssize_t count;
-  while ((count = send(socket, said, size, MSG_NOSIGNAL)) < 0 && errno == EINTR) continue;
-  if (count < 0) return 0;
-  while ((count = recv(socket, heard, room, 0)) < 0 && errno == EINTR) continue;
-  return count == (ssize_t)room;
-}
-
-/* With no agent to ask, the operation goes ahead. */
-static struct request ask(const char *kind, const char *path, const char *to, size_t size) {
-  struct sockaddr_un address = {.sun_family = AF_UNIX};
-  const char *agent = getenv("TRAINQUAKE_AGENT"), *attempt = getenv("TRAINQUAKE_ATTEMPT");
-  char text[6 * PATH_MAX];
-  long answer[2];
-  if (!agent || !attempt) return (struct request){-1, 0, size};
-  snprintf(address.sun_path, sizeof address.sun_path, "%s.storage", agent);
-  size_t used = snprintf(
-      text, sizeof text, "%s %.40s %zu %d %d %d %d %d %d%c%s%c%s", kind, attempt, size, trainquake_rank.pid,
-      trainquake_rank.pid && syscall(SYS_gettid) != trainquake_rank.thread,
-      number(trainquake_rank.rank, "LOCAL_RANK"), number(trainquake_rank.global_rank, "RANK"),
-      trainquake_rank.step, trainquake_rank.background_step, 0, path, 0, to);
-  used = add_stack(text, used, sizeof text);
-  int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0), failed;
-  while ((failed = connect(fd, (struct sockaddr *)&address, sizeof address)) && errno == EINTR) continue;
-  if (!failed && exchange(fd, text, used, answer, sizeof answer)) return (struct request){fd, answer[0], answer[1]};
-  if (fd >= 0) close(fd);
-  return (struct request){-1, 0, size};
-}
-
-/* The agent answers once it has taken note of what the operation did. */
-static long tell(struct request request, long result) {
-  int error = request.error ? request.error : errno;
-  long said = result < 0 ? error : 0;
-  char heard;
-  if (request.socket >= 0) exchange(request.socket, &said, sizeof said, &heard, 1), close(request.socket);
-  errno = error;
+/* A warm start sets its variables after the fork, and a launcher's rank learns its attempt late. */
+EXPORT int setenv(const char *name, const char *value, int overwrite) {
+  int result = REAL(setenv)(name, value, overwrite);
+  for (int index = 0; !result && index < VARIABLES; index++)
+    if (!strcmp(name, variable_names[index])) variables[index] = getenv(name);
   return result;
 }
 
-#define ASKED(kind, path, to, size, call) \
-  ({ struct request request = ask(kind, path, to, size); tell(request, request.error ? -1 : (call)); })
-#define ON_NAME(kind, folder, name, call) \
-  ({ path_t path; name_is_watched(folder, name, path) ? ASKED(kind, path, "", 0, call) : (call); })
-#define ON_FD(kind, fd, size, call) \
-  ({ path_t path; fd_is_watched(fd, 0, path) ? ASKED(kind, path, "", size, call) : (call); })
+/* The real call is made with cancellation off, so a thread that is to be cancelled there is cancelled here. */
+static void cancellation_point(void) {
+  if (pthread_testcancel) pthread_testcancel();
+}
+
+#define ASKED(request, kind, size, call) tell(request, ask(request, kind, size) ? (call) : -1)
+/* `found` is a request, or null for what is not watched. */
+#define WATCHED(found, kind, size, call, otherwise)                         \
+  ({                                                                        \
+    struct request *request = (found);                                      \
+    long result = request ? ASKED(request, kind, size, call) : (otherwise); \
+    finish(request);                                                        \
+    result;                                                                 \
+  })
+#define ON_NAME(kind, folder, name, call) WATCHED(request_for_name(folder, name), kind, 0, call, call)
 
 /* `call` is to write `part` bytes, from byte `done` on. */
-#define WRITTEN(fd, size, call)                                              \
-  ({                                                                         \
-    path_t path;                                                             \
-    size_t done = 0, part = (size), wanted = part;                           \
-    ssize_t count;                                                           \
-    if (!wanted || !fd_is_watched(fd, S_IFREG, path)) count = (call);        \
-    else {                                                                   \
-      do {                                                                   \
-        struct request request = ask("write", path, "", wanted - done);      \
-        part = request.allowed;                                              \
-        count = tell(request, request.error ? -1 : (call));                  \
-      } while (count > 0 && (done += count) < wanted && (size_t)count == part); \
-      if (done && fcntl(fd, F_GETFL) & O_DSYNC) ASKED("fsync", path, "", 0, 0); \
-      if (done) count = done;                                                \
-    }                                                                        \
-    count;                                                                   \
+#define WRITTEN_IN_PARTS(request, fd, size, call)                                          \
+  ({                                                                                       \
+    size_t done = 0, part, wanted = (size);                                                \
+    ssize_t count;                                                                         \
+    do {                                                                                   \
+      int may_write = ask(request, "write", wanted - done);                                \
+      part = request->answer.allowed;                                                      \
+      count = tell(request, may_write ? (call) : -1);                                      \
+    } while (count > 0 && (done += count) < wanted && (size_t)count == part);              \
+    if (done && RAW(SYS_fcntl, fd, F_GETFL) & O_DSYNC) ASKED(request, "fsync", 0, 0);      \
+    done ? (ssize_t)done : count;                                                          \
+  })
+
+#define WRITTEN(fd, size, call, whole_call)                                                             \
+  ({                                                                                                    \
+    cancellation_point();                                                                               \
+    struct request *request = (size) && (size) <= SSIZE_MAX ? request_for_fd(fd, S_IFREG) : NULL;       \
+    ssize_t written = request ? WRITTEN_IN_PARTS(request, fd, size, call) : (whole_call);               \
+    finish(request);                                                                                    \
+    written;                                                                                            \
   })
 
 /* Reads count only while the rank is starting. Later ones are of data. */
 static int may_read(const char *kind, int fd) {
-  path_t path;
-  return !trainquake_rank.loading || !fd_is_watched(fd, S_IFREG, path) || ASKED(kind, path, "", 0, 0) == 0;
+  return !trainquake_rank.loading || WATCHED(request_for_fd(fd, S_IFREG), kind, 0, 0, 0) == 0;
+}
+
+enum target { ABSENT, REGULAR, OTHER };
+
+/* An OTHER is not followed: opening a pipe may wait for ever, and has to be open to cancellation. */
+static APART enum target target_of(int folder, const char *name) {
+  struct stat status;
+  long error = RAW(SYS_newfstatat, folder, name, &status, 0);
+  return error == -ENOENT ? ABSENT : !error && S_ISREG(status.st_mode) ? REGULAR : OTHER;
+}
+
+/* The run owns a file only if it has created it. */
+static void claim(struct request *request, int fd) {
+  if (!request) note_fd(RAW(SYS_fcntl, fd, F_GETFL) & O_DSYNC ? "note-created-synchronous" : "note-created", fd);
+  else if (!RAW(SYS_fstat, fd, &request->status)) request->outcome.created = request->status.st_ino;
+}
+
+/* Only O_EXCL shows that no other program has just made it. */
+static int create(struct request *request, enum target target, int folder, const char *name, int flags, mode_t mode) {
+  if (target == ABSENT && flags & O_CREAT) {
+    int before = errno, fd = REAL(openat64)(folder, name, flags | O_EXCL, mode);
+    if (fd >= 0) claim(request, fd);
+    if (fd >= 0 || errno != EEXIST || flags & O_EXCL) return fd;
+    errno = before;
+  }
+  return REAL(openat64)(folder, name, flags, mode);
 }
 
 static int opened(int folder, const char *name, int flags, mode_t mode) {
-  if ((flags & O_ACCMODE) != O_RDONLY && flags & (O_CREAT | O_TRUNC) && !(flags & O_APPEND))
-    return ON_NAME("create", folder, name, REAL(openat64)(folder, name, flags, mode));
+  int writes = (flags & O_ACCMODE) != O_RDONLY && !(flags & O_PATH);
+  enum target target = writes && flags & (O_CREAT | O_TRUNC) && !(flags & O_APPEND) ? target_of(folder, name) : OTHER;
+  if (target != OTHER) {
+    cancellation_point();
+    return WATCHED(request_for_name(folder, name), "create", 0, create(request, target, folder, name, flags, mode),
+                   create(NULL, target, folder, name, flags, mode));
+  }
   int fd = REAL(openat64)(folder, name, flags, mode);
-  if (fd < 0 || (flags & O_ACCMODE) != O_RDONLY || flags & O_PATH || may_read("open", fd)) return fd;
-  int error = errno;
-  close(fd);
-  errno = error;
+  if (fd < 0 || writes || flags & O_PATH || may_read("open", fd)) return fd;
+  RAW(SYS_close, fd);
   return -1;
 }
 
-#define MODE ({ va_list rest; va_start(rest, flags); mode_t mode = va_arg(rest, mode_t); va_end(rest); mode; })
+#define MODE                                                              \
+  ({                                                                      \
+    va_list rest;                                                         \
+    va_start(rest, flags);                                                \
+    int has_mode = flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE;   \
+    mode_t mode = has_mode ? va_arg(rest, mode_t) : 0;                    \
+    va_end(rest);                                                         \
+    mode;                                                                 \
+  })
 EXPORT int open(const char *name, int flags, ...) { return opened(AT_FDCWD, name, flags, MODE); }
 EXPORT int openat(int folder, const char *name, int flags, ...) { return opened(folder, name, flags, MODE); }
+EXPORT int creat(const char *name, mode_t mode) { return opened(AT_FDCWD, name, O_WRONLY | O_CREAT | O_TRUNC, mode); }
+
+static int create_stream(struct request *request, enum target target, const char *name, const char *mode, FILE **file) {
+  if (!(*file = REAL(fopen)(name, mode))) return -1;
+  if (target == ABSENT) claim(request, fileno(*file));
+  return 0;
+}
 
 EXPORT FILE *fopen(const char *name, const char *mode) {
   FILE *file = NULL;
-  if (*mode == 'w') ON_NAME("create", AT_FDCWD, name, (file = REAL(fopen)(name, mode)) ? 0 : -1);
-  else if ((file = REAL(fopen)(name, mode)) && *mode == 'r' && !may_read("open", fileno(file))) {
+  enum target target = *mode == 'w' ? target_of(AT_FDCWD, name) : OTHER;
+  if (target != OTHER) {
+    WATCHED(request_for_name(AT_FDCWD, name), "create", 0, create_stream(request, target, name, mode, &file),
+            create_stream(NULL, target, name, mode, &file));
+  } else if ((file = REAL(fopen)(name, mode)) && *mode == 'r' && !may_read("open", fileno(file))) {
     int error = errno;
     fclose(file);
     errno = error;
@@ -213,84 +193,163 @@ EXPORT FILE *fopen(const char *name, const char *mode) {
   return file;
 }
 
+/* The C library opens these by itself, so they are only noted. */
+EXPORT int mkostemps(char *pattern, int suffix, int flags) {
+  int fd = REAL(mkostemps)(pattern, suffix, flags);
+  if (fd >= 0 && !(flags & O_APPEND)) claim(NULL, fd);
+  return fd;
+}
+
+EXPORT char *mkdtemp(char *pattern) {
+  char *name = REAL(mkdtemp)(pattern);
+  if (name) note_new_folder(AT_FDCWD, name);
+  return name;
+}
+
 EXPORT ssize_t read(int fd, void *data, size_t size) { return may_read("read", fd) ? REAL(read)(fd, data, size) : -1; }
 
 EXPORT ssize_t write(int fd, const void *data, size_t size) {
-  return WRITTEN(fd, size, REAL(write)(fd, (const char *)data + done, part));
+  return WRITTEN(fd, size, REAL(write)(fd, (const char *)data + done, part), REAL(write)(fd, data, size));
 }
 
 EXPORT ssize_t pwrite(int fd, const void *data, size_t size, off_t at) {
-  return WRITTEN(fd, size, REAL(pwrite)(fd, (const char *)data + done, part, at + done));
+  return WRITTEN(fd, size, REAL(pwrite)(fd, (const char *)data + done, part, at + done), REAL(pwrite)(fd, data, size, at));
 }
 
-EXPORT ssize_t writev(int fd, const struct iovec *pieces, int count) {
-  path_t path;
-  ssize_t total = 0;
-  if (!fd_is_watched(fd, S_IFREG, path)) return REAL(writev)(fd, pieces, count);
-  for (int each = 0; each < count; each++) {
-    ssize_t written = write(fd, pieces[each].iov_base, pieces[each].iov_len);
-    if (written < 0) return total ? total : -1;
-    total += written;
-    if ((size_t)written < pieces[each].iov_len) break;
+/* 0 for pieces that the kernel will refuse. */
+static size_t total_of(const struct iovec *pieces, int count) {
+  size_t total = 0;
+  for (int index = 0; count <= IOV_MAX && index < count; index++)
+    if (__builtin_add_overflow(total, trainquake_word_at((uintptr_t)pieces + index * sizeof *pieces + sizeof(void *)), &total))
+      return 0;
+  return total;
+}
+
+static ssize_t write_pieces(int fd, const struct iovec *piece, size_t skipped, size_t size) {
+  size_t total = 0;
+  for (; total < size; piece++) {
+    if (skipped >= piece->iov_len) {
+      skipped -= piece->iov_len;
+      continue;
+    }
+    size_t part = piece->iov_len - skipped < size - total ? piece->iov_len - skipped : size - total;
+    ssize_t written = REAL(write)(fd, (const char *)piece->iov_base + skipped, part);
+    if (written < 0) return total ? (ssize_t)total : -1;
+    total += written, skipped = 0;
+    if ((size_t)written < part) break;
   }
   return total;
 }
 
+/* It stays one call, which others cannot come between, unless the agent cuts it. */
+EXPORT ssize_t writev(int fd, const struct iovec *pieces, int length) {
+  size_t size = may_be_watched(fd, S_IFREG) ? total_of(pieces, length) : 0;
+#define WHOLE_WRITEV REAL(writev)(fd, pieces, length)
+  return WRITTEN(fd, size, part == size ? WHOLE_WRITEV : write_pieces(fd, pieces, done, part), WHOLE_WRITEV);
+}
+
 /* The C library's own writes cannot be seen, so nothing is left in its buffer. */
-EXPORT size_t fwrite(const void *data, size_t size, size_t count, FILE *file) {
-  path_t own;
+EXPORT size_t fwrite(const void *data, size_t size, size_t items, FILE *file) {
   int before = errno, fd = fileno(file);
   errno = before;
-  if (!size || !fd_is_watched(fd, S_IFREG, own)) return REAL(fwrite)(data, size, count, file);
-  ssize_t written = WRITTEN(
-      fd, size * count, REAL(fwrite)((const char *)data + done, 1, part, file) < part || fflush(file) ? -1 : (ssize_t)part);
+  size_t total;
+  int has_size = !__builtin_mul_overflow(size, items, &total) && total && total <= SSIZE_MAX;
+  if (!has_size || !may_be_watched(fd, S_IFREG)) return REAL(fwrite)(data, size, items, file);
+  cancellation_point();
+  struct request *request = request_for_fd(fd, S_IFREG);
+  if (!request) return REAL(fwrite)(data, size, items, file);
+  /* The real one holds this lock too, so that threads do not mix their writes. */
+  flockfile(file);
+  ssize_t written = WRITTEN_IN_PARTS(
+      request, fd, total, REAL(fwrite)((const char *)data + done, 1, part, file) < part || fflush(file) ? -1 : (ssize_t)part);
+  funlockfile(file);
+  finish(request);
   return written < 0 ? 0 : written / size;
 }
 
 /* Callers ask for far more than the source has, and half of that would be all of it. */
-static size_t at_most(int source, size_t size) {
+static APART size_t at_most(int source, size_t size) {
   struct stat status;
-  int is_less = !syscall(SYS_fstat, source, &status) && status.st_size > 0 && (size_t)status.st_size < size;
+  int is_less = !RAW(SYS_fstat, source, &status) && status.st_size > 0 && (size_t)status.st_size < size;
   return is_less && S_ISREG(status.st_mode) ? (size_t)status.st_size : size;
 }
 
 EXPORT ssize_t sendfile(int fd, int source, off_t *at, size_t size) {
-  return WRITTEN(fd, at_most(source, size), REAL(sendfile)(fd, source, at, part));
+  size_t likely = at_most(source, size);
+  return WRITTEN(fd, likely, REAL(sendfile)(fd, source, at, part), REAL(sendfile)(fd, source, at, size));
 }
 
 EXPORT ssize_t copy_file_range(int source, off64_t *from, int fd, off64_t *at, size_t size, unsigned flags) {
-  return WRITTEN(fd, at_most(source, size), syscall(SYS_copy_file_range, source, from, fd, at, part, flags));
+  size_t likely = at_most(source, size);
+#define COPY(count) syscall(SYS_copy_file_range, source, from, fd, at, count, flags)
+  return WRITTEN(fd, likely, COPY(part), COPY(size));
 }
 
-EXPORT int ftruncate(int fd, off_t size) { return ON_FD("truncate", fd, size, REAL(ftruncate)(fd, size)); }
-EXPORT int fsync(int fd) { return ON_FD("fsync", fd, 0, REAL(fsync)(fd)); }
-EXPORT int fdatasync(int fd) { return ON_FD("fsync", fd, 0, REAL(fdatasync)(fd)); }
-EXPORT int syncfs(int fd) { return ASKED("sync", "", "", 0, REAL(syncfs)(fd)); }
-EXPORT void sync(void) { ASKED("sync", "", "", 0, (REAL(sync)(), 0)); }
+EXPORT int ftruncate(int fd, off_t size) {
+  return WATCHED(request_for_fd(fd, 0), "truncate", size, REAL(ftruncate)(fd, size), REAL(ftruncate)(fd, size));
+}
+
+static int synced_unwatched(int fd, int (*real)(int)) {
+  int result = real(fd);
+  if (!result) note_fd("note-synced", fd);
+  return result;
+}
+
+static int synced(int fd, int (*real)(int)) {
+  cancellation_point();
+  return WATCHED(request_for_fd(fd, 0), "fsync", 0, real(fd), synced_unwatched(fd, real));
+}
+
+EXPORT int fsync(int fd) { return synced(fd, REAL(fsync)); }
+EXPORT int fdatasync(int fd) { return synced(fd, REAL(fdatasync)); }
+EXPORT int syncfs(int fd) { return WATCHED(begin(), "sync", 0, REAL(syncfs)(fd), REAL(syncfs)(fd)); }
+EXPORT void sync(void) { WATCHED(begin(), "sync", 0, (REAL(sync)(), 0), (REAL(sync)(), 0)); }
+
+static int mkdir_unwatched(int folder, const char *name, mode_t mode) {
+  int result = REAL(mkdirat)(folder, name, mode);
+  if (!result) note_new_folder(folder, name);
+  return result;
+}
 
 EXPORT int mkdirat(int folder, const char *name, mode_t mode) {
-  return ON_NAME("mkdir", folder, name, REAL(mkdirat)(folder, name, mode));
+  return WATCHED(request_for_name(folder, name), "mkdir", 0, REAL(mkdirat)(folder, name, mode),
+                 mkdir_unwatched(folder, name, mode));
 }
 
 EXPORT int unlinkat(int folder, const char *name, int flags) {
   return ON_NAME("delete", folder, name, REAL(unlinkat)(folder, name, flags));
 }
 
+static int unlink_or_rmdir(const char *name) {
+  int before = errno, result = REAL(unlinkat)(AT_FDCWD, name, 0);
+  if (!result || errno != EISDIR) return result;
+  errno = before;
+  return REAL(unlinkat)(AT_FDCWD, name, AT_REMOVEDIR);
+}
+
+EXPORT int remove(const char *name) { return ON_NAME("delete", AT_FDCWD, name, unlink_or_rmdir(name)); }
+
 EXPORT int symlinkat(const char *target, int folder, const char *name) {
   return ON_NAME("symlink", folder, name, REAL(symlinkat)(target, folder, name));
 }
 
 EXPORT int linkat(int old_folder, const char *old, int folder, const char *name, int flags) {
-  return ON_NAME("link", folder, name, REAL(linkat)(old_folder, old, folder, name, flags));
+  struct request *found = request_for_name(folder, name);
+  if (found) resolve(found, old_folder, old, found->to);
+#define LINK REAL(linkat)(old_folder, old, folder, name, flags)
+  return WATCHED(found, "link", 0, LINK, LINK);
 }
 
 EXPORT int renameat2(int old_folder, const char *old, int folder, const char *name, unsigned flags) {
-  path_t from = "", to = "";
+  struct request *found = begin();
+  int watched = found && resolve(found, old_folder, old, found->path) + resolve(found, folder, name, found->to);
 #define RENAME (flags ? syscall(SYS_renameat2, old_folder, old, folder, name, flags) : REAL(renameat)(old_folder, old, folder, name))
-  int watched = name_is_watched(old_folder, old, from) | name_is_watched(folder, name, to);
-  return watched ? ASKED("rename", from, to, 0, RENAME) : RENAME;
+  return WATCHED(unless_unwatched(found, watched), "rename", 0, RENAME, RENAME);
 }
 
+EXPORT int mkstemp(char *pattern) { return mkostemps(pattern, 0, 0); }
+EXPORT int mkstemps(char *pattern, int suffix) { return mkostemps(pattern, suffix, 0); }
+EXPORT int mkostemp(char *pattern, int flags) { return mkostemps(pattern, 0, flags); }
 EXPORT int mkdir(const char *name, mode_t mode) { return mkdirat(AT_FDCWD, name, mode); }
 EXPORT int unlink(const char *name) { return unlinkat(AT_FDCWD, name, 0); }
 EXPORT int rmdir(const char *name) { return unlinkat(AT_FDCWD, name, AT_REMOVEDIR); }
@@ -304,7 +363,12 @@ EXPORT int renameat(int old_folder, const char *old, int folder, const char *nam
 #define ALSO_AS_64(name) EXPORT __typeof__(name##64) name##64 __attribute__((alias(#name)))
 ALSO_AS_64(open);
 ALSO_AS_64(openat);
+ALSO_AS_64(creat);
 ALSO_AS_64(fopen);
+ALSO_AS_64(mkstemp);
+ALSO_AS_64(mkstemps);
+ALSO_AS_64(mkostemp);
+ALSO_AS_64(mkostemps);
 ALSO_AS_64(pwrite);
 ALSO_AS_64(sendfile);
 ALSO_AS_64(ftruncate);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from trainquake.host.protocol.terms import LOADING, SAVING
 from trainquake.host.system.linux import Process
@@ -12,6 +13,39 @@ from trainquake.host.system.source_lines import user_line
 
 #: Files that a job writes beside its checkpoints, and does not resume from.
 _LOGS = re.compile(r"\.(log|csv|jsonl)$|tfevents")
+
+
+class Request(NamedTuple):
+    """As `ask` in `requests.h` writes it."""
+
+    kind: str
+    #: In a note, the file's inode.
+    size: int
+    #: A write may be cut only at a multiple of this.
+    unit: int
+    #: Whether that process has made an operation that it could not report.
+    has_missed: int
+    #: The rank's process. 0 if the probe has not told.
+    pid: int
+    background: int
+    rank: int
+    global_rank: int
+    step: int
+    background_step: int
+    replica: int
+    attempt: int
+    path: str
+    #: A rename's new path, or the path that a link is made from.
+    other_path: str
+    stack: list[str]
+
+
+def parse(message: bytes) -> Request:
+    head, start, path, other_path, *frames = message.split(b"\0")
+    kind, *numbers = head.split()
+    stack = [frame.decode("unicode_escape") for frame in frames]
+    counts = map(int, (*numbers, *start.split(b"/")))
+    return Request._make((kind.decode(), *counts, os.fsdecode(path), os.fsdecode(other_path), stack))
 
 
 @dataclass(eq=False)
@@ -80,13 +114,12 @@ class Numbering:
         earlier = [each.count for each in own if 0 <= each.step < operation.sequence.step]
         return earlier[-1] if earlier else 0
 
-    def read(self, request: bytes, process: Process) -> Operation:
-        head, path, to, *stack = map(os.fsdecode, request.split(b"\0"))
-        kind, start, *numbers = head.split()
-        replica, attempt = map(int, start.split("/"))
-        size, pid, background, rank, global_rank, step, background_step = map(int, numbers)
-        rank, global_rank, owner = max(rank, 0), max(global_rank, 0), Process.of(pid) if pid else process
-        if pid:
+    def read(self, request: Request, process: Process) -> Operation:
+        kind, path, attempt, step = request.kind, request.path, request.attempt, request.step
+        background, background_step = bool(request.background), request.background_step
+        rank, global_rank = max(request.rank, 0), max(request.global_rank, 0)
+        owner = Process.of(request.pid) if request.pid else process
+        if request.pid:
             self._ranks[attempt, rank] = owner, step
         elif (known := self._ranks.get((attempt, rank))) and known[0].state():
             # A program that the rank has started, such as cp.
@@ -97,9 +130,11 @@ class Numbering:
         sequence = self._sequences.setdefault((owner, step, is_read), OperationSequence(step))
         if background and background_step < 0 and step >= 0 and not is_read:
             sequence = self._save_in_the_background(owner, kind, path, sequence)
-        who = (process, owner, replica, attempt, rank, global_rank)
-        operation = Operation(kind, path, to, size, *who, bool(background), user_line(stack), sequence)
-        if operation.phase and self._is_new(operation):
+        who = (process, owner, request.replica, attempt, rank, global_rank)
+        to = request.other_path if kind == "rename" else ""
+        line = user_line(request.stack)
+        operation = Operation(kind, path, to, request.size, *who, background, line, sequence)
+        if operation.phase and self._is_new(operation, request.unit):
             sequence.count, sequence.last = sequence.count + 1, (kind, path)
             operation.number = sequence.count
         return operation
@@ -115,7 +150,7 @@ class Numbering:
             self._background[owner].created.add(name)
         return self._background[owner]
 
-    def _is_new(self, operation: Operation) -> bool:
+    def _is_new(self, operation: Operation, unit: int) -> bool:
         """A file's writes count as two, so that a crash can leave it empty, or else half written."""
         kind, path = operation.kind, operation.path
         if kind == "create":
@@ -125,6 +160,7 @@ class Numbering:
             self._files[path] = 0, [0, operation.size // 2]
         elif kind == "write":
             written, marks = self._files.get(path) or (0, [0, operation.size // 2])
+            marks = [mark - mark % unit for mark in marks]
             operation.size = min([operation.size, *(mark - written for mark in marks if mark > written)])
             self._files[path] = written + operation.size, marks
             operation.kind = "finish writing" if written else "write"

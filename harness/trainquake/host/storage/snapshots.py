@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
 from typing import NamedTuple
+
+from trainquake.host.storage.files import File, Identity
 
 FOLDER, FILE, LINK = "folder", "file", "link"
 
@@ -27,22 +29,6 @@ class SnapshotEntry(NamedTuple):
 Snapshot = dict[str, SnapshotEntry]
 
 
-def walk(folder: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Each path below it, parents first. Links are not followed, and what vanishes is passed over."""
-    for parent, folders, files in os.walk(folder):
-        folders.sort()
-        for name in sorted(folders + files):
-            if status := status_of(path := os.path.join(parent, name)):
-                yield path, status
-
-
-def status_of(path: str) -> os.stat_result | None:
-    try:
-        return os.lstat(path)
-    except OSError:
-        return None
-
-
 def fingerprint(snapshot: Snapshot) -> str:
     contents = sorted((path, entry.kind, entry.content) for path, entry in snapshot.items())
     return hashlib.sha256(ascii(contents).encode()).hexdigest()
@@ -51,50 +37,60 @@ def fingerprint(snapshot: Snapshot) -> str:
 class SnapshotStore:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._digests: dict[int, tuple[object, str]] = {}
+        self._digests: dict[Identity, tuple[object, str]] = {}
         os.makedirs(folder, exist_ok=True)
 
-    def changed(self, inode: int) -> None:
+    def changed(self, file: File) -> None:
         """Its times may not show it: the kernel's clock for files is coarse."""
-        self._digests.pop(inode, None)
+        self._digests.pop(file.identity, None)
 
-    def entry(self, path: str, status: os.stat_result) -> SnapshotEntry:
+    def entry(self, file: File) -> SnapshotEntry:
         """It keeps a copy of a file."""
-        kind, content = FILE, ""
+        kind, content, (path, status, identity) = FILE, "", file
         if stat.S_ISDIR(status.st_mode):
             kind = FOLDER
         elif stat.S_ISLNK(status.st_mode):
             kind, content = LINK, os.readlink(path)
         elif status.st_size:
             version = status.st_size, status.st_mtime_ns
-            if self._digests.get(status.st_ino, [None])[0] != version:
-                self._digests[status.st_ino] = version, self._keep(path)
-            content = self._digests[status.st_ino][1]
+            if self._digests.get(identity, [None])[0] != version:
+                self._digests[identity] = version, self._keep(path)
+            content = self._digests[identity][1]
         return SnapshotEntry(kind, content, stat.S_IMODE(status.st_mode), status.st_mtime_ns)
 
-    def take(self, folder: str) -> Snapshot:
-        return {os.path.relpath(path, folder): self.entry(path, status) for path, status in walk(folder)}
-
-    def put_back(self, snapshot: Snapshot, folder: str) -> None:
-        """Make whatever the folder lacks of it."""
-        paths = {os.path.join(folder, name): entry for name, entry in snapshot.items()}
-        missing = {path: entry for path, entry in paths.items() if not os.path.lexists(path)}
-        for path, entry in missing.items():
-            if entry.kind == FOLDER:
-                os.mkdir(path, entry.mode)
-            elif entry.kind == LINK:
-                os.symlink(entry.content, path)
-            else:
-                shutil.copyfile(
-                    os.path.join(self._folder, entry.content) if entry.content else os.devnull, path
-                )
-                os.chmod(path, entry.mode)
-        for path, entry in missing.items():
+    def put_back(self, snapshot: Snapshot, folder: str) -> list[str]:
+        """Make whatever the folder lacks of it, and return those names. Nothing that is there is written to."""
+        made, folders = [], {""}
+        for name, entry in snapshot.items():
+            path = os.path.join(folder, name)
+            # Not below a link or a file that has taken a folder's name.
+            if os.path.dirname(name) in folders:
+                with contextlib.suppress(FileExistsError):
+                    self._make(path, entry)
+                    made.append(name)
+                if entry.kind == FOLDER and stat.S_ISDIR(os.lstat(path).st_mode):
+                    folders.add(name)
+        # A folder may be read-only, so it comes after what is in it.
+        for name in reversed(made):
+            path, entry = os.path.join(folder, name), snapshot[name]
             os.utime(path, ns=(entry.modified, entry.modified), follow_symlinks=False)
+            if entry.kind != LINK:
+                os.chmod(path, entry.mode)
+        return made
+
+    def _make(self, path: str, entry: SnapshotEntry) -> None:
+        if entry.kind == FOLDER:
+            os.mkdir(path)
+        elif entry.kind == LINK:
+            os.symlink(entry.content, path)
+        else:
+            source = os.path.join(self._folder, entry.content) if entry.content else os.devnull
+            with open(path, "xb") as file, open(source, "rb") as kept:
+                shutil.copyfileobj(kept, file, 1 << 20)
 
     def write(self, name: str, snapshot: Snapshot) -> None:
         with open(os.path.join(self._folder, f"{name}.json"), "w") as file:
-            json.dump(snapshot, file)
+            file.write(json.dumps(snapshot))
 
     def read(self, name: str) -> Snapshot | None:
         try:
@@ -111,6 +107,10 @@ class SnapshotStore:
                 copy.write(chunk)
         os.replace(copy.name, os.path.join(self._folder, digest.hexdigest()))
         return digest.hexdigest()
+
+
+#: The faults whose states are recorded: a kill, and a power loss that takes or keeps the unsynced names.
+KILL, POWER_LOSS, DATA_LOSS = "kill", "power-loss", "data-loss"
 
 
 def name_of(fault: str, step: int, number: int) -> str:

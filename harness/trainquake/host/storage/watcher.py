@@ -7,7 +7,6 @@ import errno
 import itertools
 import os
 import socket
-import stat
 import struct
 import threading
 import time
@@ -16,11 +15,22 @@ from collections.abc import Callable
 
 from trainquake.host.protocol import Fields, event
 from trainquake.host.protocol.connection import in_background
-from trainquake.host.protocol.messages import Arm, AtBreakpoint, Continue, Disarm, Message, WatchStorage
+from trainquake.host.protocol.messages import (
+    Arm,
+    AtBreakpoint,
+    Continue,
+    Disarm,
+    HeldUp,
+    Message,
+    WatchStorage,
+)
 from trainquake.host.protocol.terms import FILE_PHASES, LOADING
-from trainquake.host.storage import snapshots
+from trainquake.host.storage import files, snapshots
 from trainquake.host.storage.durability import Durability
-from trainquake.host.storage.operations import Numbering, Operation
+from trainquake.host.storage.files import File, Identity
+from trainquake.host.storage.operations import Numbering, Operation, Request, parse
+from trainquake.host.storage.overhead import Stopwatch, TimedLock
+from trainquake.host.storage.ownership import Ownership
 from trainquake.host.system.linux import Process, peer_of
 
 #: Gets an operation that is about to be made. It may wait, and returns an errno to fail it with, or 0.
@@ -28,6 +38,10 @@ Interceptor = Callable[[Operation], int]
 #: The other ranks have gone as far as they can once they have made no operation for this long.
 _QUIET = 0.1
 _LONGEST_WAIT = 30.0
+#: How often the controller hears for how long the job has waited for us.
+_OVERHEAD_INTERVAL = 0.25
+_WRITES = ("create", "write", "finish writing", "truncate")
+_MISSED = "a file operation was not followed, since its process had no descriptor or no memory left"
 #: A job meets these in the ordinary course, as when it makes a folder that is there.
 _ORDINARY_ERRORS = (0, errno.EEXIST, errno.ENOENT, errno.ENOTEMPTY, errno.EISDIR, errno.EINTR, errno.EXDEV)
 
@@ -36,18 +50,21 @@ class StorageWatcher:
     def __init__(self, path: str, settings: WatchStorage, send: Callable[[Message | Fields], None]) -> None:
         self.folder = os.path.realpath(settings.folder)
         self.settings = settings
+        self._overhead = Stopwatch()
         #: No operation begins while this is held.
-        self.lock = threading.RLock()
+        self.lock = TimedLock(self._overhead)
+        self.ownership = Ownership()
         self.numbering = Numbering()
         self.interceptors: list[Interceptor] = []
         #: The operations that wait at a breakpoint, by their tokens.
         self.held: dict[str, tuple[Operation, threading.Event]] = {}
-        #: By inode, the files that saves have written, each with its step. The latest is last.
-        self.written: dict[int, int] = {}
+        #: The run's own files that saves have written, each with its step. The latest is last.
+        self.written: dict[Identity, int] = {}
         self._store = snapshots.SnapshotStore(settings.snapshots or f"{path}.snapshots")
-        self.durability = Durability(self.folder, self._store) if settings.follows_syncs else None
+        durability = Durability(self.folder, self._store, self.ownership)
+        self.durability = durability if settings.follows_syncs else None
+        self._not_recorded = {(step, number) for step, number in settings.not_recorded}
         self._send = send
-        self._began = time.time()
         self._armed: dict[int, Arm] = {}
         self._tokens = itertools.count()
         #: For each rank's process, when its last operation ended. Infinity during one.
@@ -56,6 +73,7 @@ class StorageWatcher:
         self._server.bind(path)
         self._server.listen(1024)
         in_background(self._accept)
+        in_background(self._report_overhead)
 
     def handle(self, message: Message) -> None:
         match message:
@@ -68,8 +86,13 @@ class StorageWatcher:
 
     def name(self, path: str) -> str:
         """Its path from the checkpoint folder."""
-        is_inside = os.path.join(path, "").startswith(os.path.join(self.folder, ""))
-        return os.path.relpath(path, self.folder) if is_inside else path
+        return os.path.relpath(path, self.folder) if files.is_inside(path, self.folder) else path
+
+    def _report_overhead(self) -> None:
+        while True:
+            time.sleep(_OVERHEAD_INTERVAL)
+            if seconds := self._overhead.take():
+                self._send(HeldUp(seconds))
 
     def _accept(self) -> None:
         while True:
@@ -78,31 +101,48 @@ class StorageWatcher:
     def _serve(self, sock: socket.socket) -> None:
         try:
             with sock, contextlib.suppress(ConnectionError):
-                if request := sock.recv(1 << 16):
-                    with self.lock:
-                        operation = self.numbering.read(request, peer_of(sock))
-                    self._carry_out(operation, sock)
+                if message := sock.recv(1 << 16):
+                    self._answer(parse(message), sock)
         except Exception:
             self._send(event("gap", reason=f"a file operation was not followed: {traceback.format_exc()}"))
 
-    def _carry_out(self, operation: Operation, sock: socket.socket) -> None:
+    def _answer(self, request: Request, sock: socket.socket) -> None:
+        if request.has_missed and self.durability:
+            # It may have been an fsync.
+            self._send(event("gap", reason=_MISSED))
+        with self.lock:
+            if request.kind.startswith("note-"):
+                self._note(request)
+                sock.send(struct.pack("2l", 0, 0))
+                return
+            operation = self.numbering.read(request, peer_of(sock))
+        self._carry_out(operation, request.other_path, sock)
+
+    def _note(self, request: Request) -> None:
+        file = files.find(request.path)
+        if file is None or file.status.st_ino != request.size:
+            return
+        if request.kind != "note-synced":
+            self.ownership.created(file)
+        if self.durability and request.kind != "note-created":
+            self.durability.synced_elsewhere(file, always=request.kind == "note-created-synchronous")
+
+    def _carry_out(self, operation: Operation, other_path: str, sock: socket.socket) -> None:
         if operation.number:
             self._arrive(operation)
         self._active[operation.owner] = float("inf")
         try:
             error = next(filter(None, (each(operation) for each in list(self.interceptors))), 0)
             with self.lock:
-                replaced = snapshots.status_of(operation.to or operation.path)
-                if self.durability and operation.phase != LOADING:
-                    self.durability.before(operation)
+                own = self._before(operation, other_path) if operation.phase != LOADING else []
             sock.send(struct.pack("2l", error, operation.size))
-            if result := sock.recv(8):
-                (error,) = struct.unpack("l", result)
+            if result := sock.recv(16):
+                error, created = struct.unpack("2l", result)
                 if error not in _ORDINARY_ERRORS and operation.phase:
                     self._report(operation, error=os.strerror(error))
-                elif not error:
+                elif not error and operation.phase != LOADING:
                     with self.lock:
-                        self._done(operation, replaced)
+                        self._done(operation, own, created)
                 sock.send(b".")
         finally:
             self._active[operation.owner] = time.monotonic()
@@ -111,7 +151,8 @@ class StorageWatcher:
         points = [point for point in list(self._armed.values()) if self._stops_at(point, operation)]
         is_recorded = self._is_recorded(operation)
         if points or is_recorded:
-            self._wait_for_the_others(operation)
+            with self._overhead:
+                self._wait_for_the_others(operation)
         with self.lock:
             if is_recorded:
                 self._record(operation)
@@ -135,6 +176,8 @@ class StorageWatcher:
         settings, step = self.settings, operation.sequence.step
         if operation.phase == LOADING or operation.global_rank != settings.recorded_rank:
             return False
+        if (step, operation.number) in self._not_recorded:
+            return False
         return step in settings.recorded_saves or (operation.number == 1 and step in settings.recorded_starts)
 
     def _wait_for_the_others(self, operation: Operation) -> None:
@@ -150,43 +193,48 @@ class StorageWatcher:
 
     def _record(self, operation: Operation) -> None:
         assert self.durability is not None
-        states = {"kill": self._store.take(self.folder), "power-loss": self.durability.whole(True)}
-        for fault, snapshot in states.items():
+        for fault, snapshot in self.durability.crash_states().items():
             self._store.write(snapshots.name_of(fault, operation.sequence.step, operation.number), snapshot)
 
-    def _done(self, operation: Operation, replaced: os.stat_result | None) -> None:
-        kind, status = operation.kind, snapshots.status_of(operation.path)
-        if (
-            kind in ("delete", "rename")
-            and replaced
-            and (replaced.st_nlink == 1 or stat.S_ISDIR(replaced.st_mode))
-        ):
-            self.written.pop(replaced.st_ino, None)
-            self._store.changed(replaced.st_ino)
-            if self.durability:
-                self.durability.removed(replaced.st_ino)
-        if kind == "rename" and os.path.isabs(self.name(operation.path)):
-            self._moved_in(operation)
-        if status and kind in ("create", "write", "finish writing", "truncate"):
-            self._store.changed(status.st_ino)
-            if operation.phase:
-                self.written.pop(status.st_ino, None)
-                self.written[status.st_ino] = operation.sequence.step
-        if self.durability and kind in ("create", "mkdir", "symlink") and status and not replaced:
-            self.durability.created(operation.path, status)
-        elif self.durability and kind in ("fsync", "sync"):
+    def _before(self, operation: Operation, other_path: str) -> list[File]:
+        """Returns the run's own files among those that it names."""
+        paths = [path for path in (operation.path, other_path) if path]
+        own = [file for file in map(files.find, paths) if file and self.ownership.owns(file)]
+        if self.durability:
+            self.durability.before([operation.path, operation.to], own)
+        return own
+
+    def _done(self, operation: Operation, own: list[File], created: int) -> None:
+        """`own` is from before the operation. `created` is the inode that an `open` has made, or 0."""
+        kind = operation.kind
+        now = [file for file in map(files.find, filter(None, (operation.path, operation.to))) if file]
+        if kind in ("delete", "rename", "link"):
+            self.ownership.names_changed(own, now)
+        if kind == "rename" and not files.is_inside(operation.path, self.folder):
+            self._moved_in(operation.to, operation.sequence.step)
+        elif kind == "link" and own and not files.is_inside(own[0].path, self.folder):
+            self._moved_in(operation.path, operation.sequence.step)
+        for file in now:
+            if kind in ("mkdir", "symlink") or file.status.st_ino == created:
+                self.ownership.created(file)
+            if kind in _WRITES:
+                self._store.changed(file)
+                self.ownership.wrote(file, own)
+                if operation.phase:
+                    self._saved(file, operation.sequence.step)
+        if self.durability and kind in ("fsync", "sync"):
             self.durability.synced(operation.path)
 
-    def _moved_in(self, operation: Operation) -> None:
-        """What the job has written elsewhere. Its syncs there were not seen, so it is taken to be synced."""
-        top = snapshots.status_of(operation.to)
-        # A folder comes after what is in it.
-        for path, status in reversed([(operation.to, top), *snapshots.walk(operation.to)] if top else []):
-            if status.st_mtime >= self._began:
-                self.written[status.st_ino] = operation.sequence.step
-                if self.durability:
-                    self.durability.created(path, status)
-                    self.durability.synced(path)
+    def _moved_in(self, path: str, step: int) -> None:
+        for file in filter(None, (files.find(path), *files.walk(path))):
+            self._saved(file, step)
+            if self.durability:
+                self.durability.follow(file)
+
+    def _saved(self, file: File, step: int) -> None:
+        if self.ownership.owns(file):
+            self.written.pop(file.identity, None)
+            self.written[file.identity] = step
 
     def _report(self, operation: Operation, error: str = "") -> None:
         self._send(
@@ -206,6 +254,15 @@ class StorageWatcher:
                 error=error,
             )
         )
+
+    def damaged(self, names: list[File], is_deleted: bool) -> None:
+        """A fault has damaged a file under those names, where a copy may now stand for it."""
+        self.ownership.names_changed(names, [])
+        for new in () if is_deleted else filter(None, (files.find(name.path) for name in names)):
+            self.ownership.created(new)
+            self._store.changed(new)
+            if self.durability:
+                self.durability.replaced(names[0], new)
 
     def report_damage(self, replica: int, attempt: int, path: str, step: int) -> None:
         who = {"replica": replica, "attempt": attempt, "rank": 0}
