@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,6 +19,9 @@ from trainquake.host.protocol.messages import Message, ReportWaiting
 from trainquake.stacks import stack_of
 from trainquake.stacks.base import StartProblems
 from trainquake.words import exit_status, seconds
+
+#: The code of a run that was stopped at its deadline.
+OUT_OF_TIME = "out-of-time"
 
 
 class End(NamedTuple):
@@ -38,7 +42,10 @@ class Endings:
         orchestrator: Orchestrator,
         digests: DigestRequests,
         tell_probes: Callable[[Message], None],
+        deadline: float = math.inf,
     ) -> None:
+        """`deadline` is by `time.monotonic()`."""
+        self._deadline = deadline
         self._digests = digests
         self._tell_probes = tell_probes
         self._next_question = 0.0
@@ -52,7 +59,9 @@ class Endings:
         self._last_step: int | None = None
 
     def decide(self, now: float, informed: bool) -> End | None:
-        """Only the time limit applies while some host's news is missing or unread."""
+        """Only the time limits apply while some host's news is missing or unread."""
+        if time.monotonic() > self._deadline:
+            return End("timeout", "the budget was spent", code=OUT_OF_TIME)
         if now - self._state.began > self._plan.timeout("run") + self._queued(now):
             return End("timeout", f"the run passed job.timeouts.run ({seconds(self._plan.timeout('run'))})")
         if not informed:
