@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -59,6 +60,8 @@ class Setup:
     counts_replicas: bool = False
     #: Whether it is one of many runs, which must not find what the job leaves outside its folder.
     is_a_try: bool = False
+    #: The `time.monotonic()` at which the run is stopped, however far it has come.
+    deadline: float = math.inf
 
 
 class Controller:
@@ -85,7 +88,9 @@ class Controller:
             self._setup.counts_replicas,
         )
         digests = DigestRequests(journal.records, cluster.send_to_replicas)
-        self._endings = Endings(state, scheduler, orchestrator, digests, cluster.send_to_replicas)
+        self._endings = Endings(
+            state, scheduler, orchestrator, digests, cluster.send_to_replicas, self._setup.deadline
+        )
         self._stack_dumps = StackRequests(state, cluster)
         self._mechanisms = Mechanisms(plan, cluster.channels)
         self._dispatcher = Dispatcher(
