@@ -26,7 +26,7 @@ def resume(
         bool, typer.Option("--strict", help="Fail on what only a power loss or a damaged checkpoint shows.")
     ] = False,
     budget: Annotated[
-        str, typer.Option(metavar="TIME", help="No try is begun after this long.")
+        str, typer.Option(metavar="TIME", help="The command stops after this long.")
     ] = DEFAULT_BUDGET,
     verbose: VerboseOption = False,
 ) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from trainquake.backends.interposer import storage_interposer, why_not_built
 from trainquake.backends.warm_commands import WarmCommands
 from trainquake.checks.fault_free import determinism, twin_from
 from trainquake.checks.lost_work import NOTHING_SAVED
+from trainquake.controller.ending import OUT_OF_TIME
 from trainquake.controller.loop import Setup
 from trainquake.controller.run import Run
 from trainquake.controller.secrets import Redactor
@@ -26,9 +26,12 @@ from trainquake.explore.resume.tries import Try
 from trainquake.explore.resume.verdict import conclude
 from trainquake.history import events as ev
 from trainquake.host.protocol import SAVED_OUTSIDE
+from trainquake.host.storage.snapshots import DATA_LOSS, KILL, POWER_LOSS
+from trainquake.host.system.permissions import remove_tree
 from trainquake.report import resume as report
 from trainquake.report.resume import ResumeResult, TryResult, TryVerdict
-from trainquake.words import counted, listed
+from trainquake.scenario.plan import Plan
+from trainquake.words import counted, listed, seconds
 
 DEFAULT_BUDGET = "30m"
 #: A job that has not ended by itself is stopped after this share of the budget.
@@ -41,11 +44,22 @@ class _CannotBeTried(Exception):
     pass
 
 
+@dataclasses.dataclass
+class _Batch:
+    """Operations of one rank that are recorded in one run."""
+
+    rank: int
+    operations: list[ev.FileOperation]
+    #: None if there was no time for that run.
+    recording: Recording | None
+
+
 class Explorer:
     def __init__(
         self, command: list[str], cwd: Path, strict: bool, budget: float, say: Callable[[str], None]
     ) -> None:
         """Raises `BadInput` if the command cannot be run."""
+        self._began = time.monotonic()
         if not command:
             raise BadInput(
                 "is missing; write: trainquake resume -- python train.py --out '{run_dir}/ck'", "COMMAND"
@@ -53,8 +67,11 @@ class Explorer:
         if reason := why_not_built(storage_interposer):
             raise Unsupported(f"the job's file operations have to be seen, but {reason}")
         self.was_interrupted = False
+        #: The try that each state of the folder has had.
+        self._tried: dict[object, TryResult] = {}
         self._runner, self._budget, self._say = Runner(command, cwd), budget, say
-        limits = {"start": max(budget, 600.0), "run": budget + 3600}
+        # The budget ends that run before either of these does.
+        limits = {"start": budget + 600, "run": budget + 3600}
         try:
             self._first_plan = self._runner.plan(
                 _NO_FAULT, duration=max(10.0, _FIRST_RUNS_SHARE * budget), timeouts=limits
@@ -68,7 +85,7 @@ class Explorer:
 
     def explore(self, folder: Path) -> ResumeResult:
         """Raises `BadInput` unless the job saves under `{run_dir}`. After Ctrl-C it reports what it has."""
-        self._folder, self._began, result = folder, time.monotonic(), self._result
+        self._folder, result = folder, self._result
         self._findings, obstacle = Findings(self._runner, folder, result.strict), ""
         try:
             with contextlib.closing(WarmCommands()) as warm:
@@ -80,7 +97,7 @@ class Explorer:
         except KeyboardInterrupt:
             obstacle, self.was_interrupted = "it was interrupted", True
         finally:
-            shutil.rmtree(folder / "snapshots", ignore_errors=True)
+            remove_tree(folder / "snapshots")
         result.findings, result.seconds = list(self._findings), time.monotonic() - self._began
         conclude(result, obstacle, self._budget)
         report.write(folder, result)
@@ -89,8 +106,16 @@ class Explorer:
     def _learn(self, warm: WarmCommands) -> Survey:
         self._tell("running the job without a fault")
         runner, setup = self._runner, Setup(env=warm.learning | {"TRAINQUAKE_ROWS": "1"})
-        run = runner.run(self._first_plan, self._folder, setup)
+        run = self._run(self._first_plan, setup)
         runner.keep(run)
+        if _ran_out_of_time(run):
+            self._result.log_tail = run._result.log_tail
+            self._result.not_reached.append("every try, since the run without a fault took the whole budget")
+            made = f"had made {counted(run.steps, 'step')}" if run.steps else "had made no step"
+            fix = "give a longer --budget" if run.steps else "give a longer --budget, if it does train"
+            raise _CannotBeTried(
+                f"the job {made} when the budget of {seconds(self._budget)} was spent; {fix}"
+            )
         if (ending := run._timeline.records.ending) and ending.code == SAVED_OUTSIDE:
             raise BadInput(ending.detail)
         self._require_a_clean_run(run)
@@ -134,45 +159,68 @@ class Explorer:
         left_out += [f"the saves at step {listed(more)}, which differ from those tried"] * bool(more)
         left_out += [f"crashes of rank {listed(survey.writers[1:-1])} alone"] * bool(survey.writers[2:])
         left_out += ["an epoch's boundary, since no sample was seen to come again"] * (not survey.epoch)
-        first = self._record(survey, ranks[0], saves, list(survey.checkpoints_to_resume().values()))
+        batches = {rank: survey.batches(saves, rank) for rank in ranks}
+        starts = list(survey.checkpoints_to_resume().values())
+        first = self._record(survey, ranks[0], batches[ranks[0]][0], starts)
         for attempt in tries.kills(survey):
             self._try(attempt)
-        known: dict[object, TryResult] = {}
-        for rank in ranks:
-            recording = first if rank == ranks[0] else self._record(survey, rank, saves, [])
-            self._try_crash_points(recording, "kill", survey, rank, saves, known)
+        self._try_crash_points(first, KILL)
+        for rank in ranks[1:]:
+            self._try_crash_points(self._record(survey, rank, batches[rank][0], []), KILL)
         for attempt in tries.storage_faults(survey):
             self._try(attempt)
-        if ranks[0] == 0:
-            self._try_crash_points(first, "power-loss", survey, 0, saves, known)
+        self._try_power_losses(first)
+        # The rest of a long save comes last, since it has more of the same.
+        for rank in ranks:
+            for operations in batches[rank][1:]:
+                batch = self._record(survey, rank, operations, [])
+                self._try_crash_points(batch, KILL)
+                self._try_power_losses(batch)
 
-    def _record(self, survey: Survey, rank: int, saves: list[int], starts: list[int]) -> Recording | None:
+    def _try_power_losses(self, batch: _Batch) -> None:
+        if batch.rank == 0:
+            self._try_crash_points(batch, POWER_LOSS)
+            self._try_crash_points(batch, DATA_LOSS)
+
+    def _record(
+        self, survey: Survey, rank: int, operations: list[ev.FileOperation], starts: list[int]
+    ) -> _Batch:
         """The first of these also shows whether the job is deterministic, and whether it can start warm."""
-        if self._is_late:
-            return None
+        batch, saves = _Batch(rank, operations, None), sorted({operation.step for operation in operations})
+        if self._is_late or not saves:
+            return batch
         self._tell(f"recording the saves at step {listed(saves)}, as rank {rank} makes them")
         runner, result, snapshots = self._runner, self._result, self._folder / "snapshots" / str(rank)
+        every = {(step, operation.number) for step in saves for operation in survey.operations[step][rank]}
+        others = sorted(map(list, every - {(operation.step, operation.number) for operation in operations}))
         recording = {"snapshots": str(snapshots), "recorded_rank": rank, "recorded_saves": saves}
-        recording |= {"recorded_starts": starts, "waits_for_other_ranks": survey.world > 1}
+        recording |= {"recorded_starts": starts, "not_recorded": others}
+        recording |= {"waits_for_other_ranks": survey.world > 1}
         # A save in the background goes on until the next has begun.
         last = max(saves + starts)
         in_background = any(each.background for each in survey.all_of(last))
         until = (
             next((step for step in survey.saves if step > last), survey.last_step) if in_background else last
         )
-        plan = runner.plan(dataclasses.replace(_NO_FAULT, until=until + 1))
+        # Recording may take far longer than the job itself.
+        limits = runner.job["timeouts"] | {"run": self._first_plan.timeout("run")}
+        plan = runner.plan(dataclasses.replace(_NO_FAULT, until=until + 1), timeouts=limits)
 
         def record(is_cold: bool) -> tuple[Run, tuple[bool, bool]]:
-            shutil.rmtree(snapshots, ignore_errors=True)
-            run = runner.run(plan, self._folder, Setup(recording=recording), is_cold=is_cold)
+            remove_tree(snapshots)
+            run = self._run(plan, Setup(recording=recording), is_cold=is_cold)
             assert runner.twin is not None
             return run, determinism(run._timeline, runner.twin)
 
         run, same = record(is_cold=False)
-        if result.deterministic is None:
-            if runner.warm and not (run.verdict == "pass" and same[0]):
-                was_sound, (run, same) = run.verdict == "pass", record(is_cold=True)
-                runner.warm = runner.warm if was_sound and not same[0] else {}
+        is_first = result.deterministic is None
+        if is_first and runner.warm and not _ran_out_of_time(run) and not (run.verdict == "pass" and same[0]):
+            was_sound, (run, same) = run.verdict == "pass", record(is_cold=True)
+            runner.warm = runner.warm if was_sound and not same[0] else {}
+        if _ran_out_of_time(run):
+            remove_tree(run.folder)
+            return batch
+        if is_first:
             result.deterministic = same[0]
             # The fault-free run's batches say all that this check could, and with no guess about epochs.
             runner.expect["skip"] += ["data-accounting"] * same[1]
@@ -183,37 +231,31 @@ class Explorer:
                 + (", and its batches with the first run's." if same[1] else ".")
             )
         self._require_a_clean_run(run)
-        found = Recording(run.folder, snapshots, rank)
-        shutil.rmtree(run.folder)
-        return found
+        batch.recording = Recording(run.folder, snapshots, rank)
+        remove_tree(run.folder)
+        return batch
 
-    def _try_crash_points(
-        self,
-        recording: Recording | None,
-        kind: str,
-        survey: Survey,
-        rank: int,
-        saves: list[int],
-        known: dict[object, TryResult],
-    ) -> None:
+    def _try_crash_points(self, batch: _Batch, kind: str) -> None:
         """Each distinct state once. Those between two saves come first: they show what any crash would."""
+        recording = batch.recording
         states = sorted(
-            recording.states(kind) if recording else (), key=lambda each: each.operation.number > 1
+            recording.states(kind) if recording else (), key=lambda state: state.operation.number > 1
         )
         for state in states:
-            if same := known.get(state.key):
+            if same := self._tried.get(state.key):
                 twin = TryResult(name=state.attempt.name, verdict=same.verdict, summary=same.summary)
                 twin.is_built, twin.same_as = True, same.name
                 self._result.tries.append(twin)
             else:
-                known[state.key] = self._try(state.attempt, state)
-        for step in (step for step in saves if not any(each.operation.step == step for each in states)):
-            why = "that save was not seen again" if recording else _NO_TIME
-            for each in survey.operations[step][rank]:
-                verdict: TryVerdict = "inconclusive" if recording else "not reached"
-                self._result.tries.append(
-                    TryResult(name=tries.crash_point(kind, each).name, verdict=verdict, summary=why)
-                )
+                self._tried[state.key] = self._try(state.attempt, state)
+        seen = {state.operation.step for state in states}
+        verdict: TryVerdict = "inconclusive" if recording else "not reached"
+        why = "that save was not seen again" if recording else _NO_TIME
+        self._result.tries += (
+            TryResult(name=tries.name_of_crash_point(kind, operation), verdict=verdict, summary=why)
+            for operation in batch.operations
+            if operation.step not in seen
+        )
 
     def _try(self, attempt: Try, state: CrashState | None = None) -> TryResult:
         result, began = (
@@ -229,7 +271,10 @@ class Explorer:
             attempt = dataclasses.replace(attempt, until=None)
         elif attempt.until:
             attempt = dataclasses.replace(attempt, until=max(attempt.until, max(steps, default=0) + 1))
-        run = self._runner.run(self._runner.plan(attempt), self._folder, Setup(), state, attempt.is_cold)
+        run = self._run(self._runner.plan(attempt), Setup(), state, attempt.is_cold)
+        if _ran_out_of_time(run):
+            remove_tree(run.folder)
+            return result
         judged = self._note(attempt, run, time.monotonic() - began)
         result.verdict, result.summary, result.seconds = judged.verdict, judged.summary, judged.seconds
         result.is_built = state is not None
@@ -238,6 +283,10 @@ class Explorer:
             + f": {result.summary}" * (result.verdict == "inconclusive")
         )
         return result
+
+    def _run(self, plan: Plan, setup: Setup, state: CrashState | None = None, is_cold: bool = False) -> Run:
+        setup.deadline = self._began + self._budget
+        return self._runner.run(plan, self._folder, setup, state, is_cold)
 
     def _note(self, attempt: Try, run: Run, took: float) -> TryResult:
         result, keep = TryResult(name=attempt.name, verdict="pass", seconds=took), False
@@ -262,7 +311,7 @@ class Explorer:
         if keep:
             self._runner.keep(run)
         else:
-            shutil.rmtree(run.folder)
+            remove_tree(run.folder)
         return result
 
     def _doubts(self, attempt: Try, run: Run) -> Iterator[str]:
@@ -286,3 +335,8 @@ class Explorer:
 
     def _tell(self, line: str) -> None:
         self._say(f"{time.monotonic() - self._began:7.1f} s  {line}")
+
+
+def _ran_out_of_time(run: Run) -> bool:
+    ending = run._timeline.records.ending
+    return ending is not None and ending.code == OUT_OF_TIME

@@ -13,6 +13,8 @@ from trainquake.words import counted, listed
 
 #: Saves whose every file operation is tried, and checkpoints that are resumed from.
 _MOST_SAVES, _MOST_CHECKPOINTS = 6, 8
+#: One run records this many operations of each save. Each costs a look at the whole folder.
+_BATCH = 30
 _NEW_NAME = ("create", "rename")
 
 
@@ -72,6 +74,16 @@ class Survey:
         found = sorted({*self.saves[:2], *first_of_its_kind.values()})
         return found[:_MOST_SAVES], found[_MOST_SAVES:]
 
+    def batches(self, saves: list[int], rank: int) -> list[list[FileOperation]]:
+        """That rank's operations in those saves, as many at a time as one run records."""
+        found: list[list[FileOperation]] = [[]]
+        for step in saves:
+            for index, operation in enumerate(_unlike_first(self.operations[step][rank])):
+                if index // _BATCH == len(found):
+                    found.append([])
+                found[index // _BATCH].append(operation)
+        return found
+
     def checkpoints_to_resume(self) -> dict[int, int]:
         """Those at the first epochs' ends, and others spread evenly, each with the save that follows it."""
         pairs = dict(itertools.pairwise(self.saves))
@@ -92,6 +104,15 @@ class Survey:
             f"It saves after step {shown}. At step {self.usual_save} that takes"
             f" {counted(len(operations), 'file operation')}, and creates {files}.",
         ]
+
+
+def _unlike_first(operations: list[FileOperation]) -> list[FileOperation]:
+    """The first that each line makes of each kind, then the last, then the second, and so on."""
+    alike: dict[tuple[str, str], list[FileOperation]] = defaultdict(list)
+    for operation in operations:
+        alike[operation.kind, operation.line].append(operation)
+    turns = itertools.zip_longest(*([own[0], *own[1:][-1:], *own[1:-1]] for own in alike.values()))
+    return [operation for turn in turns for operation in turn if operation]
 
 
 def is_of_a_save(operation: FileOperation) -> bool:

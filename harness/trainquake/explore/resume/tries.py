@@ -8,6 +8,7 @@ from typing import Any
 
 from trainquake.explore.resume.survey import Survey, describe
 from trainquake.history.events import FileOperation
+from trainquake.host.storage.snapshots import DATA_LOSS, KILL, POWER_LOSS
 from trainquake.scenario.faults import KINDS, Fault
 
 #: A job may reasonably leave these to its storage.
@@ -70,11 +71,15 @@ def kills(survey: Survey) -> Iterator[Try]:
 
 def crash_point(kind: str, operation: FileOperation) -> Try:
     """It goes on until the job has made that save again, since what a crash left behind may be in its way."""
-    what = "kill" if kind == "kill" else "power loss"
+    fault = _at("power-loss", operation, loses="data") if kind == DATA_LOSS else _at(kind, operation)
+    return Try(name_of_crash_point(kind, operation), (fault,), until=operation.step + 1)
+
+
+def name_of_crash_point(kind: str, operation: FileOperation) -> str:
+    what = {KILL: "kill", POWER_LOSS: "power loss", DATA_LOSS: "power loss that keeps all names"}[kind]
     where = describe(operation) if operation.kind == "finish writing" else f"before {describe(operation)}"
     number = f"operation {operation.number} of rank {operation.global_rank}"
-    name = f"{what} at step {operation.step}, {number}: {where}"
-    return Try(name, (_at(kind, operation),), until=operation.step + 1)
+    return f"{what} at step {operation.step}, {number}: {where}"
 
 
 def storage_faults(survey: Survey) -> Iterator[Try]:
