@@ -53,7 +53,7 @@ class TryResult(msgspec.Struct, kw_only=True):
     seconds: float = 0.0
     #: Whether it began from a recorded state of the folder, in place of a real crash.
     is_built: bool = False
-    #: The try that had the same state, and so stands for this one.
+    #: The try that had the same state, or a kill that failed at the same point, and so stands for this one.
     same_as: str = ""
 
 

@@ -69,6 +69,8 @@ class Explorer:
         self.was_interrupted = False
         #: The try that each state of the folder has had.
         self._tried: dict[object, TryResult] = {}
+        #: By their names.
+        self._failed_kills: dict[str, TryResult] = {}
         self._runner, self._budget, self._say = Runner(command, cwd), budget, say
         # The budget ends that run before either of these does.
         limits = {"start": budget + 600, "run": budget + 3600}
@@ -242,12 +244,15 @@ class Explorer:
             recording.states(kind) if recording else (), key=lambda state: state.operation.number > 1
         )
         for state in states:
-            if same := self._tried.get(state.key):
-                twin = TryResult(name=state.attempt.name, verdict=same.verdict, summary=same.summary)
-                twin.is_built, twin.same_as = True, same.name
-                self._result.tries.append(twin)
+            kill = tries.name_of_crash_point(KILL, state.operation)
+            # Where a mere kill breaks the job, a power loss would only get the blame for that.
+            same = self._tried.get(state.key) or self._failed_kills.get(kill)
+            if same:
+                result = self._repeat(same, state.attempt.name)
             else:
-                self._tried[state.key] = self._try(state.attempt, state)
+                result = self._tried[state.key] = self._try(state.attempt, state)
+            if kind == KILL and result.verdict == "fail":
+                self._failed_kills[kill] = result
         seen = {state.operation.step for state in states}
         verdict: TryVerdict = "inconclusive" if recording else "not reached"
         why = "that save was not seen again" if recording else _NO_TIME
@@ -256,6 +261,16 @@ class Explorer:
             for operation in batch.operations
             if operation.step not in seen
         )
+
+    def _repeat(self, same: TryResult, name: str) -> TryResult:
+        """A try that is not made, since that one stands for it."""
+        result = TryResult(name=name, verdict=same.verdict, summary=same.summary, is_built=True)
+        result.same_as = same.same_as or same.name
+        self._result.tries.append(result)
+        for finding in self._findings:
+            if same.name in finding.tries:
+                finding.tries.append(name)
+        return result
 
     def _try(self, attempt: Try, state: CrashState | None = None) -> TryResult:
         result, began = (

@@ -104,17 +104,23 @@ def corrupt_checkpoint(
     watcher = _watcher(injection)
     injection.on_time()
     with watcher.lock:
-        names = _newest(watcher, file)
-        names = names[:1] if damage == "delete" else names
-        try:
-            proof = damage_file(names, damage)
-        except OSError as error:
-            raise Missed(f"{watcher.name(names[0].path)} could not be damaged: {error}") from None
-        watcher.damaged(names, is_deleted=damage == "delete")
-        step = watcher.written.pop(names[0].identity)
+        names, step, proof = damage_newest(watcher, damage, file)
         for name in names:
             watcher.report_damage(injection.replica or 0, injection.request.attempt, name.path, step)
     injection.landed(f"{watcher.name(names[0].path)}, of step {step}, {proof}")
+
+
+def damage_newest(watcher: StorageWatcher, damage: str, pattern: str) -> tuple[list[File], int, str]:
+    """Returns the names that are damaged, the step of their save, and what has happened to them."""
+    names = _newest(watcher, pattern)
+    if damage == "delete":
+        del names[1:]
+    try:
+        proof = damage_file(names, damage)
+    except OSError as error:
+        raise Missed(f"{watcher.name(names[0].path)} could not be damaged: {error}") from None
+    watcher.damaged(names, is_deleted=damage == "delete")
+    return names, watcher.written.pop(names[0].identity), proof
 
 
 def _newest(watcher: StorageWatcher, pattern: str) -> list[File]:

@@ -57,7 +57,7 @@ class Durability:
                     inode.names = self._own_names(folder)
 
     def follow(self, file: File) -> _Inode:
-        """From now on. A file of the run's has nothing in it yet, unless it was synced before it came here."""
+        """From now on. A file of the run's counts as empty, unless it was synced before it came here."""
         if not self._ownership.owns(file):
             return self._inodes.setdefault(file.identity, _Inode()) if file.is_folder else _Inode()
         inode = self._inodes.get(file.identity)

@@ -59,7 +59,7 @@ class SnapshotStore:
         return SnapshotEntry(kind, content, stat.S_IMODE(status.st_mode), status.st_mtime_ns)
 
     def put_back(self, snapshot: Snapshot, folder: str) -> list[str]:
-        """Make whatever the folder lacks of it, and return those names. Nothing that is there is written to."""
+        """Make whatever the folder lacks of it, and return those names. Nothing is overwritten."""
         made, folders = [], {""}
         for name, entry in snapshot.items():
             path = os.path.join(folder, name)

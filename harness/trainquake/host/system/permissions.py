@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def permitted(path: str, bits: int) -> Iterator[None]:
-    """Meanwhile the file has those of its owner's permissions, if it is this user's. It is not a link's target."""
+    """Meanwhile the file has those of its owner's permissions, if it is this user's. No link is followed."""
     with contextlib.ExitStack() as undo:
         with contextlib.suppress(OSError):
             status = os.lstat(path)
