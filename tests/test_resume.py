@@ -1,6 +1,7 @@
 """`trainquake resume`, and what a scenario may say of a job that has no torchft."""
 
 import json
+import subprocess
 import sys
 
 import pytest
@@ -12,6 +13,7 @@ from trainquake.explore.search.space import Space
 from trainquake.host.system.source_lines import error_in
 from trainquake.scenario.plan import make_plan
 from warm_jobs import ALONE
+from watched_folder import as_an_ordinary_user
 
 PLAIN = {"stack": "pytorch", "command": ALONE}
 
@@ -99,11 +101,27 @@ def test_a_job_that_saves_elsewhere_is_stopped_before_it_does(tmp_path):
     assert not [each for each in (tmp_path / "mine").rglob("*") if each.is_file()]
 
 
-@pytest.mark.slow
-def test_a_spent_budget_is_no_pass(tmp_path):
-    done = resume(tmp_path, "--budget", "1s")
-    assert done.returncode == 3 and "not reached" in done.stdout
+def test_the_budget_stops_a_job_that_never_trains_and_that_is_no_pass(tmp_path):
+    done = resume(tmp_path, "--budget", "1s", command=["sleep", "100"])
+    assert done.returncode == 3 and "not reached" in done.stdout and "had made no step" in done.stdout
+    assert json.loads((tmp_path / "out/result.json").read_text())["seconds"] < 30
     assert etree.parse(tmp_path / "out/junit.xml").getroot().get("errors") == "1"
+
+
+@pytest.mark.slow
+def test_an_ordinary_users_read_only_checkpoints_are_cleared_away_and_the_budget_stops_a_try(
+    tmp_path, monkeypatch
+):
+    """Its restarts never end."""
+    monkeypatch.setenv("READ_ONLY", "1")
+    script = 'test -d "$2" && exec sleep 1000; exec "$0" "$@"'
+    options = ["--out", tmp_path / "out", "--budget", "25s", "--", "sh", "-c", script, *ALONE]
+    command = [*as_an_ordinary_user(), sys.executable, "-m", "trainquake", "resume", *options]
+    done = subprocess.run(command, cwd=JOBS, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 3 and "give a longer --budget" in done.stdout, done.stdout + done.stderr
+    result = json.loads((tmp_path / "out/result.json").read_text())
+    assert {attempt["verdict"] for attempt in result["tries"]} <= {"not reached"} and result["seconds"] < 45
+    assert not (tmp_path / "out/run_dir").exists()
 
 
 @pytest.mark.slow

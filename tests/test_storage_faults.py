@@ -7,6 +7,8 @@ from trainquake import CorruptCheckpoint, DiskError, DiskFull, DiskSlow, Kill, P
 from trainquake.explore.resume.crash_states import Recording
 from trainquake.explore.resume.survey import Survey
 from trainquake.history import events as ev
+from trainquake.host.storage.snapshots import DATA_LOSS, POWER_LOSS
+from trainquake.host.storage.snapshots import KILL as KILLED
 from warm_jobs import ALONE, warm_job
 
 pytestmark = pytest.mark.slow
@@ -97,7 +99,7 @@ def test_a_fault_lands_in_a_load(job, fault):
 def test_built_crash_states_get_the_verdicts_of_real_kills(job, bug, tmp_path):
     recording = {"snapshots": str(tmp_path), "recorded_saves": [8], "waits_for_other_ranks": False}
     recorded = Recording(job(bug=bug, recording=recording).folder, tmp_path, 0)
-    states = {each.key: each for kind in ("kill", "power-loss") for each in recorded.states(kind)}
+    states = {each.key: each for kind in (KILLED, POWER_LOSS) for each in recorded.states(kind)}
     outcomes = set()
     for state in states.values():
         both = [job(*state.attempt.faults, bug=bug, state=given, until=9) for given in (state, None)]
@@ -105,6 +107,38 @@ def test_built_crash_states_get_the_verdicts_of_real_kills(job, bug, tmp_path):
         assert built == real, state.attempt.name
         outcomes.add(real[0])
     assert outcomes == {"pass", "fail"}
+
+
+@pytest.mark.parametrize(("bug", "verdict"), [("syncs-late", "fail"), ("no-checksum", "pass")])
+def test_a_name_may_outlast_its_data(job, bug, verdict, tmp_path):
+    recording = {"snapshots": str(tmp_path), "recorded_saves": [8], "waits_for_other_ranks": False}
+    states = list(Recording(job(bug=bug, recording=recording).folder, tmp_path, 0).states(DATA_LOSS))
+    after_the_rename = next(state for state in states if "ck/8" in state.snapshot)
+    for built in (after_the_rename, None):
+        run = job(*after_the_rename.attempt.faults, bug=bug, state=built, until=9)
+        assert run.verdict == verdict, run.summary
+
+
+def test_a_long_save_is_recorded_in_batches_that_begin_with_every_kind_of_operation(job, tmp_path):
+    survey = Survey(job(shards="50")._timeline)
+    operations, batches = survey.operations[8][0], survey.batches([8], 0)
+    assert sorted(op.number for batch in batches for op in batch) == [op.number for op in operations]
+    assert len(batches[0]) < len(operations) / 4
+    assert {(op.kind, op.line) for op in batches[0]} == {(op.kind, op.line) for op in operations}
+    others = [[8, op.number] for batch in batches[1:] for op in batch]
+    recording = {"snapshots": str(tmp_path), "recorded_saves": [8], "waits_for_other_ranks": False}
+    run = job(shards="50", recording=recording | {"not_recorded": others}, until=9)
+    recorded = [state.operation.number for state in Recording(run.folder, tmp_path, 0).states(KILLED)]
+    assert recorded == sorted(op.number for op in batches[0])
+
+
+def test_the_time_that_recording_takes_is_no_hang(job, tmp_path, monkeypatch):
+    """Each of some 120 operations waits for 0.1 s, for other ranks."""
+    monkeypatch.setitem(job.runner.expect, "max_stall", 1)
+    recording = {"snapshots": str(tmp_path), "recorded_saves": [4], "waits_for_other_ranks": True}
+    run = job(shards="26", recording=recording, until=5, job={"timeouts": {"start": 8}})
+    times = [op.t for op in events(run, ev.FileOperation) if op.step == 4]
+    assert run.verdict == "pass" and times[-1] - times[0] > 8, run.summary
 
 
 def test_a_torchft_job_falls_back_on_its_checkpoints_through_storage_faults(quake):

@@ -1,7 +1,7 @@
 """A trainer with no torchft, alone or under torchrun. Its argument is the folder of its checkpoints.
 
 Variables, so that one warm parent serves them all: BUG plants a mistake, WRITER is how it saves, and
-PARALLEL is "ddp" or "fsdp".
+PARALLEL is "ddp" or "fsdp". SHARDS adds small files to each checkpoint, and READ_ONLY locks it.
 """
 
 import copy
@@ -132,19 +132,27 @@ def save(saved, random_state):
     write(folder, saved | ({"random": random_state} if WRITER in ("pickle", "thread") else {}))
     together()
     if rank == 0:
+        for shard in range(int(os.environ.get("SHARDS", 0))):
+            (folder / f"shard-{shard}").write_text(f"{step} {shard}")
         (folder / "sum").write_text(checksum(folder))
-        sync(*folder.iterdir(), folder)
+        if BUG != "syncs-late":
+            sync(*folder.iterdir(), folder)
         if folder != final:
             shutil.rmtree(final, ignore_errors=True)
             folder.rename(final)
+        if BUG == "syncs-late":
+            sync(*final.iterdir(), final)
         sync(root, root.parent)
+        if "READ_ONLY" in os.environ:
+            final.chmod(0o555)
         for old in checkpoints()[:-2] if BUG != "sorted-as-text" else ():
+            old.chmod(0o755)
             shutil.rmtree(old)
     together()
 
 
 def is_whole(folder):
-    if BUG in ("in-place", "no-checksum"):
+    if BUG in ("in-place", "no-checksum", "syncs-late"):
         return True
     return (folder / "sum").exists() and (folder / "sum").read_text() == checksum(folder)
 
