@@ -35,7 +35,7 @@ def interposer() -> bytes:
 
 
 def storage_interposer() -> bytes:
-    return _built(_HOST / "storage" / "interposer.c", *_DLSYM)
+    return _built(_HOST / "storage" / "interposer.c", *_DLSYM, _BIND_NOW)
 
 
 def network_interposer() -> bytes:
