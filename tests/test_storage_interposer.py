@@ -119,7 +119,11 @@ def test_each_operation_has_the_users_line(disk, python):
 
 @pytest.mark.slow
 def test_cpythons_own_tests_give_the_same_results(disk):
-    suites = ["test_os", "test_sqlite3", "test_shutil", "test_posix", "test_tempfile", "test_fileio"]
+    suites = ["test_os", "test_shutil", "test_posix", "test_tempfile", "test_fileio", "test_dbm"]
+    # Debian's package leaves it out.
+    probe = [outside_suite.python_with_its_tests(), "-Ic", "import test.test_sqlite3"]
+    if subprocess.run(probe, capture_output=True).returncode == 0:
+        suites.append("test_sqlite3")
     # So that every operation is numbered and every write is cut, as in a save.
     (startup := disk.path.parent / "startup").mkdir()
     (startup / "sitecustomize.py").write_text(AS_A_RANK)

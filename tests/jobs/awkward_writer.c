@@ -56,7 +56,7 @@ static void errno_and_dlerror(void) {
   CHECK(!dlopen("no-such-library.so", RTLD_NOW));
   errno = EDOM;
   save("a");
-  CHECK(!mkdir("d", 0755) && !remove("d") && !close(CREATE("../outside")));
+  CHECK(!mkdir("d", 0755) && !rmdir("d") && !close(CREATE("b")) && !remove("b") && !close(CREATE("../outside")));
   CHECK(errno == EDOM && dlerror());
   CHECK(unlink("absent") == -1 && errno == ENOENT);
   CHECK(open("last", O_WRONLY | O_CREAT | O_EXCL, 0644) == -1 && errno == EEXIST);
