@@ -115,12 +115,12 @@ def test_an_ordinary_users_read_only_checkpoints_are_cleared_away_and_the_budget
     """Its restarts never end."""
     monkeypatch.setenv("READ_ONLY", "1")
     script = 'test -d "$2" && exec sleep 1000; exec "$0" "$@"'
-    options = ["--out", tmp_path / "out", "--budget", "25s", "--", "sh", "-c", script, *ALONE]
+    options = ["--out", tmp_path / "out", "--budget", "15s", "--", "sh", "-c", script, *ALONE]
     command = [*as_an_ordinary_user(), sys.executable, "-m", "trainquake", "resume", *options]
     done = subprocess.run(command, cwd=JOBS, capture_output=True, text=True, timeout=300)
     assert done.returncode == 3 and "give a longer --budget" in done.stdout, done.stdout + done.stderr
     result = json.loads((tmp_path / "out/result.json").read_text())
-    assert {attempt["verdict"] for attempt in result["tries"]} <= {"not reached"} and result["seconds"] < 45
+    assert {attempt["verdict"] for attempt in result["tries"]} <= {"not reached"} and result["seconds"] < 35
     assert not (tmp_path / "out/run_dir").exists()
 
 
@@ -130,10 +130,15 @@ def test_a_save_in_place_is_found_and_its_finding_repeats(tmp_path, monkeypatch)
     done = resume(tmp_path)
     result = json.loads((tmp_path / "out/result.json").read_text())
     assert (done.returncode, result["deterministic"], result["not_reached"]) == (1, True, [])
-    failure, warning = result["findings"]
+    failure, *warnings = result["findings"]
     assert (failure["severity"], failure["cause"]) == ("fail", "cannot start again")
     assert failure["line"].startswith("resumable.py:") and "ck/4" in failure["operation"]
-    assert (warning["severity"], warning["cause"]) == ("warning", "does not survive a damaged checkpoint")
+    # Its checkpoints have their names before their data is synced.
+    assert [(warning["severity"], warning["cause"]) for warning in warnings] == [
+        ("warning", "does not survive a damaged checkpoint"),
+        ("warning", "does not survive a power loss"),
+    ]
+    assert all("keeps all names" in name for name in warnings[1]["tries"])
     assert failure["repeat"] in done.stdout and (tmp_path / "out" / failure["report"]).is_file()
     assert failure["cause"] in (tmp_path / "out/report.html").read_text()
     failed = int(etree.parse(tmp_path / "out/junit.xml").getroot().get("failures"))

@@ -6,6 +6,7 @@ from support import events, failed
 from trainquake import CorruptCheckpoint, DiskError, DiskFull, DiskSlow, Kill, PowerLoss
 from trainquake.explore.resume.crash_states import Recording
 from trainquake.explore.resume.survey import Survey
+from trainquake.explore.resume.tries import kills
 from trainquake.history import events as ev
 from trainquake.host.storage.snapshots import DATA_LOSS, POWER_LOSS
 from trainquake.host.storage.snapshots import KILL as KILLED
@@ -34,6 +35,15 @@ def test_the_first_run_shows_how_the_job_saves(job):
     writes = [each for each in survey.all_of(8) if each.path == "ck/next/state.pt"]
     assert [each.kind for each in writes] == ["create", "write", "finish writing", "fsync"]
     assert all(each.line.startswith("resumable.py:") for each in writes)
+
+
+def test_only_one_kill_runs_the_length_of_a_job_that_had_to_be_stopped(job):
+    def unlimited(run):
+        return [attempt.name for attempt in kills(Survey(run._timeline)) if attempt.until is None]
+
+    assert len(unlimited(job.first)) == 4
+    (name,) = unlimited(job(job={"steps": 18}))
+    assert name.startswith("kill in mid-epoch")
 
 
 @pytest.mark.parametrize("writer", WRITERS)

@@ -60,6 +60,16 @@ class Survey:
         following = next((step for step in self.saves if step > save), self.last_step)
         return save + max(1, (following - save) // 2)
 
+    def far_beyond(self, step: int) -> int | None:
+        """Where to stop a try whose last fault is at that step. None lets it run its length.
+
+        A job that had to be stopped takes a fixed share of the budget each time that it runs its length.
+        """
+        later = [save for save in self.saves if save > step]
+        if self.ends_by_itself or len(later) < 2:
+            return None
+        return max(later[1] + 1, step + 2 * self.epoch, self.last_step // 5)
+
     def kinds_of_save(self) -> tuple[list[int], list[int]]:
         """The first two saves and each that differs from all before it: those to try, and the rest."""
         first_of_its_kind: dict[object, int] = {}

@@ -51,13 +51,14 @@ def kills(survey: Survey) -> Iterator[Try]:
         ends = [each for each in range(survey.epoch, survey.last_step, survey.epoch) if each >= first]
         for end in [each for each in ends if each in survey.checkpoints][:1] or ends[:1]:
             fault = _fault("kill", end + 1, phase="before-forward")
-            yield Try(f"kill at an epoch's boundary, after step {end}", (fault,))
+            yield Try(f"kill at an epoch's boundary, after step {end}", (fault,), survey.far_beyond(end))
     # The second comes after a checkpoint that the resumed job has written.
     steps = [survey.after(each) for each in survey.checkpoints[:2]]
     if steps[1:]:
         yield Try(
             f"kill at step {steps[0]}, and again at step {steps[1]}",
             tuple(_fault("kill", at) for at in steps),
+            survey.far_beyond(steps[1]),
         )
     kill = _fault("kill", steps[0])
     yield Try(
@@ -66,7 +67,8 @@ def kills(survey: Survey) -> Iterator[Try]:
         until=steps[0] + 1,
     )
     grace = round(10 + 3 * survey.longest_pause)
-    yield Try(f"SIGTERM at step {step}", (_fault("terminate", step, grace=grace),), is_cold=True)
+    terminate = _fault("terminate", step, grace=grace)
+    yield Try(f"SIGTERM at step {step}", (terminate,), survey.far_beyond(step), is_cold=True)
 
 
 def crash_point(kind: str, operation: FileOperation) -> Try:
