@@ -19,7 +19,7 @@ from trainquake.host.plugins.registry import DEFAULT_DURATION, fault
 from trainquake.host.protocol.terms import LOADING, SAVING
 from trainquake.host.storage import files
 from trainquake.host.storage.damage import damage_file
-from trainquake.host.storage.files import File, Identity
+from trainquake.host.storage.files import File, FileIdentity
 from trainquake.host.storage.operations import Operation
 from trainquake.host.storage.watcher import StorageWatcher
 from trainquake.host.system.linux import Process
@@ -126,8 +126,8 @@ def damage_newest(watcher: StorageWatcher, damage: str, pattern: str) -> tuple[l
 def _newest(watcher: StorageWatcher, pattern: str) -> list[File]:
     """The file to damage, under each name that the run has given it. One that matches comes first."""
     under_way = {operation.sequence.step for operation, _ in watcher.held.values()}
-    names: dict[Identity, list[File]] = {}
-    matching: dict[Identity, File] = {}
+    names: dict[FileIdentity, list[File]] = {}
+    matching: dict[FileIdentity, File] = {}
     for file in files.walk(watcher.folder):
         is_saved = file.identity in watcher.written and watcher.written[file.identity] not in under_way
         if is_saved and file.is_regular and file.status.st_size and watcher.ownership.owns(file):

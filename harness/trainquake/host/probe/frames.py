@@ -25,7 +25,7 @@ _NUMBERS = ("type", "top", "top_within", "caller", "code", "instruction", "first
 _HAS_INNER_FRAMES = sys.version_info >= (3, 11)
 
 
-class _Layout(ctypes.Structure):
+class _FrameLayout(ctypes.Structure):
     """As in `storage/python_stack.h`."""
 
     _fields_ = [
@@ -36,7 +36,7 @@ class _Layout(ctypes.Structure):
 
 def describe_to(library: ctypes.CDLL) -> None:
     """Raises ValueError if the interposer is not there, or the layout is not found. No line is then named."""
-    layout = _Layout.in_dll(library, "trainquake_python")
+    layout = _FrameLayout.in_dll(library, "trainquake_python")
     word_at = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(("trainquake_word_at", library))
     for field, name in _FUNCTIONS.items():
         setattr(layout, field, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p))
@@ -44,7 +44,7 @@ def describe_to(library: ctypes.CDLL) -> None:
     layout.is_set = True
 
 
-def _find_offsets(layout: _Layout, word_at: Callable[[int], int]) -> None:
+def _find_offsets(layout: _FrameLayout, word_at: Callable[[int], int]) -> None:
     def address_of(frame: FrameType) -> int:
         # In a frame object, the inner frame comes after the header and `f_back`.
         return word_at(id(frame) + object.__basicsize__ + _WORD) if _HAS_INNER_FRAMES else id(frame)

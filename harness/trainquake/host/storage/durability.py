@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainquake.host.storage import files, snapshots
-from trainquake.host.storage.files import File, Identity
+from trainquake.host.storage.files import File, FileIdentity
 from trainquake.host.storage.ownership import Ownership
 from trainquake.host.storage.snapshots import FILE, FOLDER, Snapshot, SnapshotEntry, SnapshotStore
 from trainquake.host.system.permissions import permitted
@@ -41,9 +41,9 @@ class _Present:
 class Durability:
     def __init__(self, folder: str, store: SnapshotStore, ownership: Ownership) -> None:
         self._folder, self._store, self._ownership = folder, store, ownership
-        self._inodes: dict[Identity, _Inode] = {}
+        self._inodes: dict[FileIdentity, _Inode] = {}
         #: The size at which each file was synced while it was outside the folder. None stands for any.
-        self._synced_elsewhere: dict[Identity, int | None] = {}
+        self._synced_elsewhere: dict[FileIdentity, int | None] = {}
 
     def before(self, paths: list[str], own: list[File]) -> None:
         """An operation is about to be made on those paths, where the run has those files."""

@@ -14,7 +14,7 @@ _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_HANDLE_FID, _STATX_BTIME = -100, 0x100, 0x2
 _LONGEST_HANDLE = 128
 
 
-class Identity(NamedTuple):
+class FileIdentity(NamedTuple):
     device: int
     inode: int
     #: What differs for the next file with that number. Empty if the file system has nothing of the kind.
@@ -26,7 +26,7 @@ class File(NamedTuple):
 
     path: str
     status: os.stat_result
-    identity: Identity
+    identity: FileIdentity
 
     @property
     def is_folder(self) -> bool:
@@ -48,7 +48,7 @@ def find(path: str) -> File | None:
         return None
     encoded = os.fsencode(path)
     return File(
-        path, status, Identity(status.st_dev, status.st_ino, _handle(encoded) or _birth_time(encoded))
+        path, status, FileIdentity(status.st_dev, status.st_ino, _handle(encoded) or _birth_time(encoded))
     )
 
 

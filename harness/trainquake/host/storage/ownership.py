@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from trainquake.host.storage.files import File, Identity
+from trainquake.host.storage.files import File, FileIdentity
 
 #: The inode of its folder, which may be renamed, and its last part.
 _Name = tuple[int, str]
@@ -24,7 +24,7 @@ class _Own:
 
 class Ownership:
     def __init__(self) -> None:
-        self._files: dict[Identity, _Own] = {}
+        self._files: dict[FileIdentity, _Own] = {}
 
     def created(self, file: File) -> None:
         known = self._files.get(file.identity) if file.status.st_nlink > 1 else None
@@ -60,7 +60,7 @@ class Ownership:
             if not own.names:
                 del self._files[before.identity]
 
-    def identities(self) -> list[Identity]:
+    def identities(self) -> list[FileIdentity]:
         return list(self._files)
 
 

@@ -11,7 +11,7 @@ import stat
 import tempfile
 from typing import NamedTuple
 
-from trainquake.host.storage.files import File, Identity
+from trainquake.host.storage.files import File, FileIdentity
 
 FOLDER, FILE, LINK = "folder", "file", "link"
 
@@ -37,7 +37,7 @@ def fingerprint(snapshot: Snapshot) -> str:
 class SnapshotStore:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._digests: dict[Identity, tuple[object, str]] = {}
+        self._digests: dict[FileIdentity, tuple[object, str]] = {}
         os.makedirs(folder, exist_ok=True)
 
     def changed(self, file: File) -> None:

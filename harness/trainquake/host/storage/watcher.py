@@ -27,7 +27,7 @@ from trainquake.host.protocol.messages import (
 from trainquake.host.protocol.terms import FILE_PHASES, LOADING
 from trainquake.host.storage import files, snapshots
 from trainquake.host.storage.durability import Durability
-from trainquake.host.storage.files import File, Identity
+from trainquake.host.storage.files import File, FileIdentity
 from trainquake.host.storage.operations import Numbering, Operation, Request, parse
 from trainquake.host.storage.overhead import Stopwatch, TimedLock
 from trainquake.host.storage.ownership import Ownership
@@ -59,7 +59,7 @@ class StorageWatcher:
         #: The operations that wait at a breakpoint, by their tokens.
         self.held: dict[str, tuple[Operation, threading.Event]] = {}
         #: The run's own files that saves have written, each with its step. The latest is last.
-        self.written: dict[Identity, int] = {}
+        self.written: dict[FileIdentity, int] = {}
         self._store = snapshots.SnapshotStore(settings.snapshots or f"{path}.snapshots")
         durability = Durability(self.folder, self._store, self.ownership)
         self.durability = durability if settings.follows_syncs else None
