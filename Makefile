@@ -40,7 +40,8 @@ test-slow: $(VENV)/installed
 	$(BIN)/pytest tests/ -m "slow and not soak" $(ARGS)
 
 ## The tests of the preloaded libraries, with those built under ASan and UBSan. Any report fails it.
-SANITIZED := tests/test_being_watched.py tests/test_interposer.py tests/test_ports.py tests/test_socket_faults.py
+SANITIZED := tests/test_being_watched.py tests/test_interposer.py tests/test_ports.py tests/test_socket_faults.py \
+	tests/test_durability.py tests/test_storage_interposer.py tests/test_guard.py
 test-sanitized: $(VENV)/installed
 	reports=$$(mktemp -d) && trap 'rm -rf $$reports' EXIT && chmod 1777 $$reports && status=0; \
 	TRAINQUAKE_SANITIZE=1 ASAN_OPTIONS=log_path=$$reports/asan UBSAN_OPTIONS=log_path=$$reports/ubsan \

@@ -12,7 +12,8 @@ from support import eventually
 from trainquake.host.injectors.storage import damage_newest
 from trainquake.host.plugins.injection import Missed
 from trainquake.host.protocol.messages import HeldUp
-from trainquake.host.storage import files, snapshots
+from trainquake.host.storage import snapshots
+from trainquake.host.system import files
 from trainquake.host.system.permissions import remove_tree
 from watched_folder import as_an_ordinary_user, watched_folder
 
@@ -110,7 +111,7 @@ def test_no_fault_touches_another_programs_file(disk, way, damage):
     assert left == dict.fromkeys(paths, "theirs")
 
 
-@pytest.mark.parametrize("without", [[], ["_handle"], ["_handle", "_birth_time"]])
+@pytest.mark.parametrize("without", [[], ["_handle"], ["_handle", "birth_time"]])
 def test_an_inode_number_that_comes_back_is_another_file(disk, monkeypatch, without):
     for source in without:
         # As on a file system that has no such thing.

@@ -64,7 +64,7 @@ def test_a_connection_reset_costs_a_step(quake, profile, mechanism):
 
 def test_without_privileges_the_rest_are_refused_before_the_run(quake, tmp_path):
     with pytest.raises(
-        Unsupported, match=r'faults\[0\]: packet-loss needs a network of its own.* "off"; remove that'
+        Unsupported, match=r'faults\[0\]: packet-loss needs a network of its own.* "off".*; remove that'
     ):
         quake(Mix(mix={"partition": 1, "packet-loss": 1}, at_step=1), profile=SHARED)
     assert not list(tmp_path.iterdir())

@@ -60,7 +60,7 @@ def _for_listeners(main: str) -> bytes:
 def guard_interposer() -> bytes:
     """The one that shows a job its private copies. It is empty with no compiler: the kernel guards alone."""
     try:
-        return _built(*sorted((_HOST / "guard").glob("*.c")), *_DLSYM)
+        return _built(*sorted((_HOST / "guard").glob("*.c")), *_DLSYM, _BIND_NOW)
     except Unsupported:
         return b""
 

@@ -34,9 +34,9 @@ class OutsideResult(msgspec.Struct):
     #: Each older file that it changed, with the path of its private copy. Empty for one that it deleted.
     copies: dict[str, str] = {}
 
-    def lines(self) -> list[str]:
+    def lines(self, are_removed: bool = False) -> list[str]:
         groups = {
-            "created": self.created,
+            "created, for one run only," if are_removed else "created": self.created,
             "changed only its private copy of": [name for name, copy in self.copies.items() if copy],
             "deleted, in its private view only,": [name for name, copy in self.copies.items() if not copy],
         }

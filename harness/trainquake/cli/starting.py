@@ -71,7 +71,7 @@ def init(
         (outcome := Run(problem.folder, problem.run))._write_reports()
         conclude(outcome, outcome.report)
     say(f"seen: {(found := fit(watched)).seen}")
-    for line in facts.outside(watched.run).lines():
+    for line in facts.outside(watched.run).lines(are_removed=True):
         say(line)
     made, secrets = files_for(command, found, profile, folder)
     _write(folder, made)

@@ -102,7 +102,7 @@ class Chaos:
         Args:
             command: What starts the job, in the test's folder. It has to save under `{run_dir}`.
             strict: Whether what only a power loss or a damaged checkpoint shows is a failure too.
-            budget: No try is begun after this long.
+            budget: It stops after this long, and reports what it has.
         """
         __tracebackhide__ = True
         words = shlex.split(command) if isinstance(command, str) else list(map(os.fspath, command))

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 from junit_xml import TestCase, TestSuite
 
-from trainquake.checks.facts import DefectResult
+from trainquake.checks.facts import DefectResult, OutsideResult
 from trainquake.checks.result import RunVerdict
 from trainquake.history import store
 from trainquake.history.events import FORMAT
@@ -75,6 +75,8 @@ class ResumeResult(msgspec.Struct, kw_only=True):
     seconds: float = 0.0
     #: The end of the log of a job that could not be tried.
     log_tail: list[str] = []
+    #: Of the first run.
+    outside: OutsideResult = msgspec.field(default_factory=OutsideResult)
 
 
 def describe(finding: ResumeFinding) -> Iterator[str]:
@@ -96,6 +98,7 @@ def conclusion(result: ResumeResult) -> Iterator[str]:
     for finding in result.findings:
         yield from describe(finding)
     yield from (f"not reached: {each}" for each in result.not_reached)
+    yield from result.outside.lines(are_removed=True)
     yield from result.log_tail
     yield f"{result.verdict.upper()}: {result.summary}"
 

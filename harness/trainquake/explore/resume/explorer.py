@@ -16,6 +16,7 @@ from trainquake.controller.ending import OUT_OF_TIME
 from trainquake.controller.loop import Setup
 from trainquake.controller.run import Run
 from trainquake.controller.secrets import Redactor
+from trainquake.controller.trackers import MANY_STARTS
 from trainquake.errors import BadInput, Unsupported
 from trainquake.explore.resume import tries
 from trainquake.explore.resume.crash_states import CrashState, Recording
@@ -25,6 +26,7 @@ from trainquake.explore.resume.survey import Survey
 from trainquake.explore.resume.tries import Try
 from trainquake.explore.resume.verdict import conclude
 from trainquake.history import events as ev
+from trainquake.host.guard import OLDER_FILE
 from trainquake.host.protocol import SAVED_OUTSIDE
 from trainquake.host.storage.snapshots import DATA_LOSS, KILL, POWER_LOSS
 from trainquake.host.system.permissions import remove_tree
@@ -106,6 +108,7 @@ class Explorer:
         return result
 
     def _learn(self, warm: WarmCommands) -> Survey:
+        self._say(MANY_STARTS)
         self._tell("running the job without a fault")
         runner, setup = self._runner, Setup(env=warm.learning | {"TRAINQUAKE_ROWS": "1"})
         run = self._run(self._first_plan, setup)
@@ -118,7 +121,7 @@ class Explorer:
             raise _CannotBeTried(
                 f"the job {made} when the budget of {seconds(self._budget)} was spent; {fix}"
             )
-        if (ending := run._timeline.records.ending) and ending.code == SAVED_OUTSIDE:
+        if (ending := run._timeline.records.ending) and ending.code in (SAVED_OUTSIDE, OLDER_FILE):
             raise BadInput(ending.detail)
         self._require_a_clean_run(run)
         survey = Survey(run._timeline)
@@ -126,6 +129,7 @@ class Explorer:
             raise BadInput(
                 f"the job made {counted(run.steps, 'step')}, and saved no checkpoint under {{run_dir}};"
                 " have it save there, as in --checkpoints '{run_dir}/ck', and before its last step"
+                + "".join(f"; {line}" for line in self._result.outside.lines(are_removed=True))
             )
         if not survey.checkpoints:
             fix = "have it save more often" if survey.ends_by_itself else "give a longer --budget"
@@ -301,7 +305,11 @@ class Explorer:
 
     def _run(self, plan: Plan, setup: Setup, state: CrashState | None = None, is_cold: bool = False) -> Run:
         setup.deadline = self._began + self._budget
-        return self._runner.run(plan, self._folder, setup, state, is_cold)
+        run = self._runner.run(plan, self._folder, setup, state, is_cold)
+        # Names that differ in each try, as temporary ones do, would fill the list.
+        if self._runner.twin is None:
+            self._result.outside = run._result.outside
+        return run
 
     def _note(self, attempt: Try, run: Run, took: float) -> TryResult:
         result, keep = TryResult(name=attempt.name, verdict="pass", seconds=took), False

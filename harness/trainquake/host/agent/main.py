@@ -117,7 +117,9 @@ class Agent:
                     in_background(report_stacks, probe, number, self.uplink)
             case WatchStorage():
                 self.preload("storage.so", message.library)
-                self.probes.watch_storage(message)
+                watcher = self.probes.watch_storage(message)
+                if self.guard is not None:
+                    watcher.on_replaced = self.guard.adopt
             case WatchNetwork():
                 self.preload(LIBRARY, message.library)
                 self.faults.watch_network(message)

@@ -76,10 +76,11 @@ class Probes:
     def processes(self) -> list[Process]:
         return [probe.process for probe in self.everyone()]
 
-    def watch_storage(self, settings: WatchStorage) -> None:
+    def watch_storage(self, settings: WatchStorage) -> StorageWatcher:
         self.storage = StorageWatcher(f"{self.path}.storage", settings, self._uplink.send)
         for message in self._standing:
             self.storage.handle(message)
+        return self.storage
 
     def broadcast(self, message: ToProbes) -> None:
         if self.storage:

@@ -7,6 +7,11 @@
 #include <time.h>
 #include <utime.h>
 
+INTERPOSES(freopen)
+INTERPOSES(fopen)
+INTERPOSES(sem_unlink)
+INTERPOSES(sem_open)
+
 #define BIT(signal) (1ul << ((signal) - 1))
 /* The C library has the two after SIGSYS for its threads. */
 #define NEVER_HELD (BIT(SIGSEGV) | BIT(SIGBUS) | BIT(SIGSYS) | BIT(32) | BIT(33) | BIT(STACK_SIGNAL))

@@ -6,15 +6,19 @@
 #include <alloca.h>
 #include <spawn.h>
 
+INTERPOSES(execve)
+INTERPOSES(execvpe)
+INTERPOSES(posix_spawn_file_actions_addopen)
+INTERPOSES(posix_spawn)
+INTERPOSES(posix_spawnp)
+
 #define PRELOAD "LD_PRELOAD="
 
 static const char *library;
-static __typeof__(execvpe) *real_execvpe;
 
 __attribute__((constructor)) static void remember(void) {
   Dl_info own;
   if (dladdr(&library, &own)) library = own.dli_fname;
-  real_execvpe = REAL(execvpe);
 }
 
 static size_t count(char *const *env) {
@@ -55,12 +59,12 @@ static char *const *restore(char *const *env, char **copy, char *preload) {
 
 static int replace_by(const char *path, char *const argv[], char *const env[]) {
   char *const *whole = RESTORED(env);
-  return STARTED(path, with_errno(KERNEL(execve, there, argv, whole)));
+  return STARTED(path, REAL(execve)(there, argv, whole));
 }
 
 static int search_for(const char *file, char *const argv[], char *const env[]) {
   char *const *whole = RESTORED(env);
-  return STARTED(file, (real_execvpe ?: REAL(execvpe))(there, argv, whole));
+  return STARTED(file, REAL(execvpe)(there, argv, whole));
 }
 
 EXPORT int execve(const char *path, char *const argv[], char *const env[]) { return replace_by(path, argv, env); }

@@ -9,10 +9,11 @@ import stat
 from collections.abc import Iterator
 
 from trainquake.host.guard.caller import Caller
-from trainquake.host.guard.ownership import Ownership
-from trainquake.host.guard.view import Place, PrivateView, is_within
+from trainquake.host.guard.ownership import CreatedFiles
+from trainquake.host.guard.view import Place, PrivateView
 from trainquake.host.protocol.messages import GuardFiles
 from trainquake.host.system import linux
+from trainquake.host.system.files import is_inside
 
 #: The most that is copied for one call.
 _LARGEST_COPY = 2 * 10**9
@@ -35,7 +36,9 @@ class Refusal(Exception):
 class Edits:
     """Those of one call. Any may raise `Refusal`."""
 
-    def __init__(self, settings: GuardFiles, view: PrivateView, ownership: Ownership, caller: Caller) -> None:
+    def __init__(
+        self, settings: GuardFiles, view: PrivateView, ownership: CreatedFiles, caller: Caller
+    ) -> None:
         self._settings, self._view, self._owned, self._caller = settings, view, ownership, caller
         self._copied = 0
 
@@ -72,7 +75,7 @@ class Edits:
         """Python checks its bytecode against the source, so it cannot be misled by an older copy."""
         if place.name.endswith(".pyc"):
             return
-        if self._settings.needs_real_checkpoints and is_within(place.name, self._settings.checkpoint_folder):
+        if self._settings.needs_real_checkpoints and is_inside(place.name, self._settings.checkpoint_folder):
             reason = "this run's faults need the job's checkpoints to be really in checkpoint_folder"
             raise Refusal(action, place.name, f"{reason}; name an empty folder, or one under {{run_dir}}")
         if not self._caller.has_the_library():
@@ -136,7 +139,7 @@ class Edits:
         self.remove(source)
 
     def is_the_views_doing(self, problem: OSError, *places: Place) -> bool:
-        is_private = any(is_within(place.location, self._view.private) for place in places)
+        is_private = any(is_inside(place.location, self._view.private) for place in places)
         return problem.errno == errno.EXDEV and is_private
 
     def copy(self, source: Place, path: str) -> None:

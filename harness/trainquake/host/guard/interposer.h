@@ -2,12 +2,9 @@
  * holds no calls, it asks the agent before each change.
  *
  * It takes no lock, does not allocate and has small frames, so it may be called from a signal handler or after a
- * vfork. It makes its system calls itself, since an allocator that is starting up may call it before dlsym works.
+ * vfork. It makes most system calls itself, since an allocator that is starting up may call it before dlsym works.
  */
-#define _GNU_SOURCE
-#undef _FORTIFY_SOURCE
-#undef _FILE_OFFSET_BITS
-#include <dlfcn.h>
+#include "../system/interposing.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -20,9 +17,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define EXPORT __attribute__((visibility("default")))
 #define ALSO_AS(other, name) extern EXPORT void also_as_##other(void) __asm__(#other) __attribute__((alias(#name)))
-#define REAL(name) ({ static __typeof__(name) *found; found ? found : (found = dlsym(RTLD_NEXT, #name)); })
 #define VARIABLE "TRAINQUAKE_GUARD"
 #pragma GCC diagnostic ignored "-Wpragmas"
 #pragma GCC diagnostic ignored "-Wattribute-alias"

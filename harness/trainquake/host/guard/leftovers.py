@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable
 
 from trainquake.host.guard.rules import Rules
-from trainquake.host.guard.view import is_within
 from trainquake.host.protocol.messages import WroteOutside
 from trainquake.host.system import scratch
+from trainquake.host.system.files import is_inside
 
 _MOST_LISTED = 200
 _CACHE_FOLDER = re.compile(r"/(__pycache__|torchinductor_[^/]*)(/|$)")
@@ -58,7 +58,7 @@ def discard(rules: Rules, kept: Iterable[str] | None) -> None:
 
 
 def _is_cached(name: str, caches: Iterable[str]) -> bool:
-    return bool(_CACHE_FOLDER.search(name)) or any(is_within(name, folder) for folder in caches)
+    return bool(_CACHE_FOLDER.search(name)) or any(is_inside(name, folder) for folder in caches)
 
 
 def _is_trainquakes(name: str) -> bool:

@@ -5,6 +5,14 @@
 #include <sys/statvfs.h>
 #include <sys/xattr.h>
 
+INTERPOSES(faccessat)
+INTERPOSES(eaccess)
+INTERPOSES(statvfs)
+INTERPOSES(opendir)
+INTERPOSES(realpath)
+INTERPOSES(readdir)
+INTERPOSES(dlopen)
+
 /* For a path that grows as its links are replaced, and for one link's target. */
 #define PATH_ROOM (2 * PATH_MAX)
 #define MEMORY (PATH_ROOM + PATH_MAX)

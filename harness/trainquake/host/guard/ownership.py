@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import stat
 import tempfile
 import time
 from collections.abc import Iterator
 
-from trainquake.host.guard.view import Place, is_within, key_of
+from trainquake.host.guard.view import Place, error, key_of
 from trainquake.host.protocol.messages import GuardFiles
-from trainquake.host.system import linux
+from trainquake.host.system.files import birth_time, find, is_inside
 
 
-class Ownership:
+class CreatedFiles:
     def __init__(self, settings: GuardFiles) -> None:
         self._settings = settings
         #: A link for each name that was made outside the run's folders, which holds that name.
@@ -28,7 +29,7 @@ class Ownership:
 
     def is_in_own_folder(self, location: str) -> bool:
         own = self._settings.run_dir, self._settings.private
-        return any(is_within(location, folder) for folder in own)
+        return any(is_inside(location, folder) for folder in own)
 
     def has_name(self, place: Place, status: os.stat_result) -> bool:
         """Whether it may be deleted or replaced."""
@@ -39,9 +40,9 @@ class Ownership:
             return self._is_recent(place, status, status.st_mtime)
         if not self._settings.has_other_machines:
             return False
-        if born := linux.birth_time(place.path):
+        if born := birth_time(place.path):
             return self._is_recent(place, status, born / 1e9)
-        is_checkpoint = is_within(place.location, self._settings.checkpoint_folder)
+        is_checkpoint = is_inside(place.location, self._settings.checkpoint_folder)
         return is_checkpoint and self._is_recent(place, status, status.st_mtime)
 
     def has_content(self, place: Place, status: os.stat_result) -> bool:
@@ -89,6 +90,6 @@ class Ownership:
 
 
 def _identity(path: str) -> str:
-    """A file system gives a deleted file's inode number to the next new one."""
-    status = os.lstat(path)
-    return f"{status.st_dev}-{status.st_ino}-{linux.birth_time(path)}"
+    if (file := find(path)) is None:
+        raise error(errno.ENOENT)
+    return key_of(repr(file.identity))

@@ -15,10 +15,11 @@ from trainquake.host.guard import calls
 from trainquake.host.guard.caller import Caller
 from trainquake.host.guard.calls import Call
 from trainquake.host.guard.edits import Edits, Refusal
-from trainquake.host.guard.ownership import Ownership
-from trainquake.host.guard.view import Place, PrivateView, error, is_within
+from trainquake.host.guard.ownership import CreatedFiles
+from trainquake.host.guard.view import Place, PrivateView, error
 from trainquake.host.protocol.messages import GuardFiles
 from trainquake.host.system import linux
+from trainquake.host.system.files import is_inside
 
 _RENAME_NOREPLACE = 1
 
@@ -35,7 +36,7 @@ class Rules:
     def __init__(self, settings: GuardFiles) -> None:
         self.settings = settings
         self.view = PrivateView(settings.state, settings.private)
-        self.ownership = Ownership(settings)
+        self.ownership = CreatedFiles(settings)
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -203,7 +204,7 @@ class _Decision:
 
     def _needs_no_record(self, place: Place) -> bool:
         """Not so the private folder: a rename there may cross disks where the job's own paths do not."""
-        return not place.is_diverted and is_within(place.location, self._settings.run_dir)
+        return not place.is_diverted and is_inside(place.location, self._settings.run_dir)
 
     def _on(self, place: Place, change: Callable[[str, int], None], argument: int) -> CarriedOut | None:
         if not place.is_diverted:
@@ -258,9 +259,9 @@ def _error_of_rename(call: Call, source: Place, new: Place, is_a_folder: bool) -
         return errno.ENOTDIR
     if source.name == new.name:
         return 0
-    if is_within(new.name, source.name):
+    if is_inside(new.name, source.name):
         return errno.EINVAL
-    return errno.ENOTEMPTY if is_within(source.name, new.name) else 0
+    return errno.ENOTEMPTY if is_inside(source.name, new.name) else 0
 
 
 def _require_writable(path: str) -> None:

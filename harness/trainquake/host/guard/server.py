@@ -37,7 +37,7 @@ class GuardServer:
             library="",
             has_library=bool(self._library),
             run_dir=os.path.realpath(given.run_dir),
-            checkpoint_folder=given.checkpoint_folder and os.path.realpath(given.checkpoint_folder),
+            checkpoint_folder=os.path.realpath(given.checkpoint_folder),
             state=given.state or os.path.join(folder, "guard-state"),
             private=os.path.realpath(given.private or os.path.join(folder, "private")),
             began=time.time() - (time.monotonic() - given.began),

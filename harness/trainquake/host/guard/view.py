@@ -47,10 +47,6 @@ def key_of(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:20]
 
 
-def is_within(path: str, folder: str) -> bool:
-    return bool(folder) and f"{path}/".startswith(f"{folder.rstrip('/')}/")
-
-
 class PrivateView:
     def __init__(self, state: str, private: str) -> None:
         """Every host of this machine may have the same two folders."""

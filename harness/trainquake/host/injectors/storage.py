@@ -17,11 +17,11 @@ from trainquake.host.plugins.injection import Missed
 from trainquake.host.plugins.keys import PositiveSeconds
 from trainquake.host.plugins.registry import DEFAULT_DURATION, fault
 from trainquake.host.protocol.terms import LOADING, SAVING
-from trainquake.host.storage import files
 from trainquake.host.storage.damage import damage_file
-from trainquake.host.storage.files import File, FileIdentity
 from trainquake.host.storage.operations import Operation
 from trainquake.host.storage.watcher import StorageWatcher
+from trainquake.host.system import files
+from trainquake.host.system.files import File, FileIdentity
 from trainquake.host.system.linux import Process
 
 _NEEDS_ROOM = ("create", "write", "finish writing", "mkdir", "symlink", "link")
@@ -157,7 +157,8 @@ def power_loss(injection: HostInjection, loses: Literal["all", "data"] = "all") 
         if not injection.wait(30, lambda: not any(each.state() for each in victims)):
             raise Missed("its processes outlived SIGKILL")
         # A file server has made each name safe before its client hears that it is there.
-        lost = watcher.durability.lose(loses_names=loses == "all" and not watcher.settings.is_shared)
+        loses_names = loses == "all" and not watcher.settings.is_shared
+        lost = watcher.durability.lose(loses_names, watcher.on_replaced)
     shown = ", ".join(lost[:5]) + f" and {len(lost) - 5} more" * (len(lost) > 5)
     outcome = f"not synced, and so lost: {shown}" if lost else "everything had been synced"
     injection.landed(f"processes killed: {len(victims)}; {outcome}", at=sent)

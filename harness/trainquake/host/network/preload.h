@@ -4,9 +4,7 @@
  * from a signal handler, a small stack or the child of a fork. So they use no malloc and no large frame, and do their
  * own work by raw system calls, which no other library sees and at which no thread is cancelled.
  */
-#define _GNU_SOURCE
-#undef _FORTIFY_SOURCE
-#include <dlfcn.h>
+#include "../system/interposing.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -19,18 +17,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define EXPORT __attribute__((visibility("default")))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
-
-/* The call that this library stands in front of. It is found at load: dlsym takes the loader's lock, and clears dlerror. */
-#define REAL(name) next_##name()
-#define INTERPOSES(name)                                     \
-  static __typeof__(name) *next_##name(void) {               \
-    static __typeof__(name) *_Atomic found;                  \
-    if (!found) found = dlsym(RTLD_NEXT, #name);             \
-    return found;                                            \
-  }                                                          \
-  __attribute__((constructor)) static void find_##name(void) { next_##name(); }
 
 /* Puts errno back when the block is left. */
 static inline void restore_errno(const int *saved) { errno = *saved; }

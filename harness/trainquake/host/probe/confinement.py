@@ -10,9 +10,9 @@ import sys
 import traceback
 from typing import Any
 
-from trainquake.host.guard.view import is_within
 from trainquake.host.probe.link import Link
 from trainquake.host.protocol import SAVED_OUTSIDE
+from trainquake.host.system.files import is_inside
 from trainquake.host.system.source_lines import user_line
 
 
@@ -32,7 +32,7 @@ class Confinement:
         if not (self._allowed and os.path.isabs(path)):
             return
         self._checkpoints.add(path)
-        if not any(is_within(path, folder) for folder in self._allowed):
+        if not any(is_inside(path, folder) for folder in self._allowed):
             stack = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(None)]
             self._link.refuse(
                 f"the job saves to {path}, which is outside {{run_dir}}, at {user_line(stack)};"
@@ -46,8 +46,10 @@ class Confinement:
         if event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
             self._allowed.append(_real(arguments[0]))
         elif event in ("os.rename", "shutil.copyfile") and self._link.is_open:
+            if any(isinstance(path, int) for path in arguments[:2]):
+                return
             source, new = map(_real, arguments[:2])
-            for moved in [path for path in self._checkpoints if is_within(path, source)]:
+            for moved in [path for path in self._checkpoints if is_inside(path, source)]:
                 path = new + moved.removeprefix(source)
                 # A try that starts from a recorded state would find the older file, and not the copy.
                 if event == "os.rename" or (os.path.exists(path) and path not in self._checkpoints):
@@ -56,4 +58,4 @@ class Confinement:
 
 
 def _real(path: Any) -> str:
-    return "" if isinstance(path, int) else os.path.realpath(os.fsdecode(path))
+    return os.path.realpath(os.fsdecode(path))

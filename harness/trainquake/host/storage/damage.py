@@ -10,7 +10,7 @@ import tempfile
 import zipfile
 from typing import BinaryIO
 
-from trainquake.host.storage.files import File
+from trainquake.host.system.files import File
 from trainquake.host.system.permissions import permitted
 
 

@@ -10,13 +10,14 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from trainquake.host.storage import files, snapshots
-from trainquake.host.storage.files import File, FileIdentity
+from trainquake.host.storage import snapshots
 from trainquake.host.storage.ownership import Ownership
 from trainquake.host.storage.snapshots import FILE, FOLDER, Snapshot, SnapshotEntry, SnapshotStore
+from trainquake.host.system import files
+from trainquake.host.system.files import File, FileIdentity
 from trainquake.host.system.permissions import permitted
 
 
@@ -101,7 +102,7 @@ class Durability:
                 snapshots.DATA_LOSS: self._survivors(root, loses_names=False, with_others=True),
             }
 
-    def lose(self, loses_names: bool) -> list[str]:
+    def lose(self, loses_names: bool, on_replaced: Callable[[str], object] = str) -> list[str]:
         """Put the folder back to what a power loss leaves. Returns the paths that have changed."""
         removed = []
         with self._now() as root:
@@ -117,6 +118,7 @@ class Durability:
             made = self._store.put_back(left, self._folder)
             for file in filter(None, (files.find(os.path.join(self._folder, name)) for name in made)):
                 self._ownership.created(file)
+                on_replaced(file.path)
         self.synced("")
         return sorted({*removed, *made})
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from trainquake.host.storage.files import File, FileIdentity
+from trainquake.host.system.files import File, FileIdentity
 
 #: The inode of its folder, which may be renamed, and its last part.
 _Name = tuple[int, str]

@@ -11,7 +11,7 @@ import stat
 import tempfile
 from typing import NamedTuple
 
-from trainquake.host.storage.files import File, FileIdentity
+from trainquake.host.system.files import File, FileIdentity
 
 FOLDER, FILE, LINK = "folder", "file", "link"
 

@@ -25,12 +25,13 @@ from trainquake.host.protocol.messages import (
     WatchStorage,
 )
 from trainquake.host.protocol.terms import FILE_PHASES, LOADING
-from trainquake.host.storage import files, snapshots
+from trainquake.host.storage import snapshots
 from trainquake.host.storage.durability import Durability
-from trainquake.host.storage.files import File, FileIdentity
 from trainquake.host.storage.operations import Numbering, Operation, Request, parse
 from trainquake.host.storage.overhead import Stopwatch, TimedLock
 from trainquake.host.storage.ownership import Ownership
+from trainquake.host.system import files
+from trainquake.host.system.files import File, FileIdentity
 from trainquake.host.system.linux import Process, peer_of
 
 #: Gets an operation that is about to be made. It may wait, and returns an errno to fail it with, or 0.
@@ -56,6 +57,8 @@ class StorageWatcher:
         self.ownership = Ownership()
         self.numbering = Numbering()
         self.interceptors: list[Interceptor] = []
+        #: Is told each path at which a fault has made a file in place of one of the job's.
+        self.on_replaced: Callable[[str], None] = lambda path: None
         #: The operations that wait at a breakpoint, by their tokens.
         self.held: dict[str, tuple[Operation, threading.Event]] = {}
         #: The run's own files that saves have written, each with its step. The latest is last.
@@ -260,6 +263,7 @@ class StorageWatcher:
         self.ownership.names_changed(names, [])
         for new in () if is_deleted else filter(None, (files.find(name.path) for name in names)):
             self.ownership.created(new)
+            self.on_replaced(new.path)
             self._store.changed(new)
             if self.durability:
                 self.durability.replaced(names[0], new)

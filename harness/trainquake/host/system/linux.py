@@ -13,9 +13,9 @@ from typing import NamedTuple
 NAMESPACES = {"user": 0x10000000, "net": 0x40000000, "uts": 0x04000000}
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW, _STATX_BTIME = -100, 0x100, 0x400, 0x800
+_AT_FDCWD, _AT_SYMLINK_FOLLOW = -100, 0x400
 #: Older C libraries have no functions for these. The numbers are x86-64's and AArch64's.
-_SYSTEM_CALLS = {"seccomp": (317, 277), "statx": (332, 291), "tgkill": (234, 131)}
+_SYSTEM_CALLS = {"seccomp": (317, 277), "tgkill": (234, 131)}
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -115,17 +115,6 @@ def system_call(name: str, *arguments: object) -> int:
 
 def signal_thread(pid: int, thread: int, number: int) -> None:
     system_call("tgkill", pid, thread, number)
-
-
-def birth_time(path: str) -> int:
-    """In nanoseconds, of a link itself. 0 where the file system keeps none."""
-    status = ctypes.create_string_buffer(256)
-    try:
-        system_call("statx", _AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, status)
-    except OSError:
-        return 0
-    known, seconds, nanoseconds = struct.unpack_from("I76xqI", status)
-    return int(seconds * 10**9 + nanoseconds) if known & _STATX_BTIME else 0
 
 
 def link(source: str, new: str, follows: bool) -> None:

@@ -46,10 +46,10 @@ def find(path: str) -> File | None:
         status = os.lstat(path)
     except OSError:
         return None
-    encoded = os.fsencode(path)
-    return File(
-        path, status, FileIdentity(status.st_dev, status.st_ino, _handle(encoded) or _birth_time(encoded))
-    )
+    birth = _handle(os.fsencode(path))
+    if not birth and (born := birth_time(path)):
+        birth = b"%d" % born
+    return File(path, status, FileIdentity(status.st_dev, status.st_ino, birth))
 
 
 def listing(folder: str) -> dict[str, File]:
@@ -84,10 +84,12 @@ def _handle(path: bytes) -> bytes:
     return b""
 
 
-def _birth_time(path: bytes) -> bytes:
-    status = ctypes.create_string_buffer(256)
+def birth_time(path: str) -> int:
+    """In nanoseconds, of a link itself. 0 where the file system keeps none."""
+    status, name = ctypes.create_string_buffer(256), os.fsencode(path)
     if not hasattr(_libc, "statx") or _libc.statx(
-        _AT_FDCWD, path, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, status
+        _AT_FDCWD, name, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, status
     ):
-        return b""
-    return status.raw[80:92] if struct.unpack_from("I", status)[0] & _STATX_BTIME else b""
+        return 0
+    known, seconds, nanoseconds = struct.unpack_from("I76xqI", status)
+    return int(seconds * 10**9 + nanoseconds) if known & _STATX_BTIME else 0
