@@ -30,7 +30,7 @@ def run_guarded(folder, *command, mechanism="kernel", faults=(), is_a_try=False,
     words = [str(word) for word in command]
     words = [sys.executable, *words] if words[0].endswith(".py") or words[0] == "-c" else words
     scenario = Scenario(
-        job=Job(stack="pytorch", command=words, folder=str(folder), **job),
+        job=Job(stack="pytorch", command=words, folder=str(folder), timeouts={"start": 200}, **job),
         faults=list(faults),
         expect=Expect(skip=["loss-parity"]),
     )

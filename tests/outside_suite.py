@@ -72,9 +72,13 @@ class _Run:
     def results(self):
         status = self.process.wait()
         assert self._report.exists(), f"the suite ended with status {status}: {self._log.read_text()[-3000:]}"
-        return {
-            case.get("name"): next(
-                (part.tag for part in case if part.tag in ("error", "failure", "skipped")), "passed"
-            )
-            for case in ElementTree.parse(self._report).iter("testcase")
-        }
+        return results_in(self._report)
+
+
+def results_in(report):
+    return {
+        case.get("name"): next(
+            (part.tag for part in case if part.tag in ("error", "failure", "skipped")), "passed"
+        )
+        for case in ElementTree.parse(report).iter("testcase")
+    }

@@ -13,6 +13,7 @@ import pytest
 from guarded_jobs import MECHANISMS, harmed, inventory, output, plant, run_guarded
 from jobs import spoiler
 from support import JOBS, eventually
+from test_storage_interposer import WAYS, writer  # noqa: F401
 from trainquake import BadInput, Job, Profile, Scenario
 from trainquake.controller import guard
 from trainquake.scenario.plan import make_plan
@@ -206,6 +207,18 @@ def test_signals_and_small_stacks_change_nothing(work, mechanism):
         open("pipe", "w")
     """
     assert output(run_guarded(work, "-c", script, mechanism=mechanism)) == "['old'] \ninterrupted\n"
+
+
+@either_mechanism
+def test_awkward_programs_work_under_all_of_a_runs_libraries(work, writer, mechanism):  # noqa: F811
+    # With no descriptor free, the library cannot ask the agent, and so lets no change through.
+    ways = [way for way in WAYS if way != "full_table" or mechanism == "kernel"]
+    if "TRAINQUAKE_SANITIZE" in os.environ:
+        ways = [way for way in ways if way != "bad_pointers"]
+    script = (
+        "rm old; for way; do mkdir $way; (cd $way; timeout -s KILL 30 $0 $way > /dev/null) || echo $way; done"
+    )
+    assert output(run_guarded(work, "sh", "-c", script, writer, *ways, mechanism=mechanism)) == ""
 
 
 def test_libraries_are_found_as_ever_and_a_rebuilt_one_is_loaded(work):

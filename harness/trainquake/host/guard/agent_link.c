@@ -36,6 +36,11 @@ long with_errno(long result) {
   return -1;
 }
 
+int error_in(const char *path) {
+  if (KERNEL(faccessat, -1, path, F_OK) == -EFAULT) return EFAULT;
+  return strnlen(path, PATH_MAX) == PATH_MAX ? ENAMETOOLONG : 0;
+}
+
 #define UNINTERRUPTED(call) ({ long outcome; while ((outcome = (call)) == -EINTR) continue; outcome; })
 
 static long dial(void) {
@@ -68,9 +73,9 @@ static struct reply exchange(long agent, long number, const long arguments[6], i
   for (int index = 0; index < 6; index++) {
     char *string = (char *)arguments[index];
     if (!(strings >> index & 1 && string)) continue;
-    size_t length = strnlen(string, PATH_MAX);
-    if (length == PATH_MAX) return (struct reply){1, -ENAMETOOLONG, -1, 0};
-    pieces[message.msg_iovlen++] = (struct iovec){string, length + 1};
+    int error = error_in(string);
+    if (error) return (struct reply){1, -error, -1, 0};
+    pieces[message.msg_iovlen++] = (struct iovec){string, strlen(string) + 1};
   }
   long count = UNINTERRUPTED(KERNEL(sendmsg, agent, &message, MSG_NOSIGNAL));
   union one_descriptor control;

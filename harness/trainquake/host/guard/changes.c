@@ -45,31 +45,49 @@ static long as_opened(int descriptor, int flags) {
   return descriptor;
 }
 
-static long in_view(long number, const long a[6], int follows) {
+typedef long way_t(long number, const long arguments[6]);
+
+static __typeof__(openat) *real_openat;
+__attribute__((constructor)) static void find_openat(void) { real_openat = dlsym(RTLD_NEXT, "openat"); }
+
+/* A thread that waits in the C library's open, as at a pipe, can be cancelled. */
+static long cancellable(long number, const long a[6]) {
+  if (!real_openat) return kernel(number, a);
+  int before = errno;
+  long result = real_openat(a[0], (const char *)a[1], a[2], a[3]);
+  if (result < 0) result = -errno;
+  errno = before;
+  return result;
+}
+
+static long in_view(way_t *make, long number, const long a[6], int follows) {
   struct located located = locate(a[0], (const char *)a[1], follows);
-  long result = located.error ? -located.error : kernel(number, LONGS(a[0], located.path, a[2], a[3], a[4], a[5]));
+  long result = located.error ? -located.error : make(number, LONGS(a[0], located.path, a[2], a[3], a[4], a[5]));
   release(located);
   return result;
 }
 
-long guarded(long number, const long a[6]) {
+/* `make` makes the call, once it may be made. */
+static long guarded_by(way_t *make, long number, const long a[6]) {
   const struct guard *guard = the_guard();
-  if (!guard->table || number < 0 || number >= (long)sizeof guard->table->calls) return kernel(number, a);
+  if (!guard->table || number < 0 || number >= (long)sizeof guard->table->calls) return make(number, a);
 #ifdef SYS_open
   if (number == SYS_open) return guarded(SYS_openat, LONGS(AT_FDCWD, a[0], a[1], a[2], 0, 0));
 #endif
-  if (number == SYS_openat && only_reads(a[2])) return in_view(number, a, !(a[2] & O_NOFOLLOW));
-  if (number == SYS_newfstatat) return in_view(number, a, !(a[3] & AT_SYMLINK_NOFOLLOW));
-  if (number == SYS_statx) return in_view(number, a, !(a[2] & AT_SYMLINK_NOFOLLOW));
-  if (number == SYS_faccessat || number == SYS_readlinkat) return in_view(number, a, number == SYS_faccessat);
+  if (number == SYS_openat && only_reads(a[2])) return in_view(make, number, a, !(a[2] & O_NOFOLLOW));
+  if (number == SYS_newfstatat) return in_view(make, number, a, !(a[3] & AT_SYMLINK_NOFOLLOW));
+  if (number == SYS_statx) return in_view(make, number, a, !(a[2] & AT_SYMLINK_NOFOLLOW));
+  if (number == SYS_faccessat || number == SYS_readlinkat) return in_view(make, number, a, number == SYS_faccessat);
   int strings = guard->table->calls[number];
-  if (!strings || (guard->kernel_holds_calls && number == SYS_openat && is_a_pipe(a[0], (const char *)a[1]))) return kernel(number, a);
+  if (!strings || (guard->kernel_holds_calls && number == SYS_openat && is_a_pipe(a[0], (const char *)a[1]))) return make(number, a);
   if (strings == UNAVAILABLE) return -ENOSYS;
-  if (guard->kernel_holds_calls) return WITHOUT_SIGNALS(kernel(number, a));
+  if (guard->kernel_holds_calls) return WITHOUT_SIGNALS(make(number, a));
   struct reply reply = ask(number, a, strings, NULL, 0);
   if (reply.descriptor >= 0) return as_opened(reply.descriptor, number == SYS_openat ? a[2] : 0);
-  return reply.is_done ? reply.result : kernel(number, a);
+  return reply.is_done ? reply.result : make(number, a);
 }
+
+long guarded(long number, const long arguments[6]) { return guarded_by(kernel, number, arguments); }
 
 /* It reads six arguments however many there are, as the C library's does. */
 EXPORT __attribute__((no_sanitize_address)) long syscall(long number, ...) {
@@ -81,12 +99,13 @@ EXPORT __attribute__((no_sanitize_address)) long syscall(long number, ...) {
   return with_errno(guarded(number, arguments));
 }
 
+#define OPENED(...) with_errno(guarded_by(cancellable, SYS_openat, LONGS(__VA_ARGS__, 0, 0, 0)))
 #define MODE ({ va_list rest; va_start(rest, flags); mode_t mode = va_arg(rest, mode_t); va_end(rest); mode; })
-EXPORT int open(const char *name, int flags, ...) { return GUARDED(openat, AT_FDCWD, name, flags, MODE); }
-EXPORT int openat(int folder, const char *name, int flags, ...) { return GUARDED(openat, folder, name, flags, MODE); }
-EXPORT int __open_2(const char *name, int flags) { return GUARDED(openat, AT_FDCWD, name, flags); }
-EXPORT int __openat_2(int folder, const char *name, int flags) { return GUARDED(openat, folder, name, flags); }
-EXPORT int creat(const char *name, mode_t mode) { return GUARDED(openat, AT_FDCWD, name, O_WRONLY | O_CREAT | O_TRUNC, mode); }
+EXPORT int open(const char *name, int flags, ...) { return OPENED(AT_FDCWD, name, flags, MODE); }
+EXPORT int openat(int folder, const char *name, int flags, ...) { return OPENED(folder, name, flags, MODE); }
+EXPORT int __open_2(const char *name, int flags) { return OPENED(AT_FDCWD, name, flags); }
+EXPORT int __openat_2(int folder, const char *name, int flags) { return OPENED(folder, name, flags); }
+EXPORT int creat(const char *name, mode_t mode) { return OPENED(AT_FDCWD, name, O_WRONLY | O_CREAT | O_TRUNC, mode); }
 EXPORT int truncate(const char *name, off_t size) { return GUARDED(truncate, name, size); }
 EXPORT int mkdirat(int folder, const char *name, mode_t mode) { return GUARDED(mkdirat, folder, name, mode); }
 EXPORT int mkdir(const char *name, mode_t mode) { return GUARDED(mkdirat, AT_FDCWD, name, mode); }

@@ -59,6 +59,9 @@ int only_reads(int flags);
 long with_errno(long result);
 #define GUARDED(name, ...) with_errno(guarded(SYS_##name, LONGS(__VA_ARGS__, 0, 0, 0, 0, 0, 0)))
 
+/* EFAULT or ENAMETOOLONG if the kernel could not read that path, and otherwise 0. */
+int error_in(const char *path);
+
 const struct guard *the_guard(void);
 struct reply ask(long number, const long arguments[6], int strings, char *text, size_t room);
 

@@ -50,7 +50,7 @@ static int may_lead_elsewhere(int folder, char *path, char *target) {
 struct located locate(int folder, const char *path, int follows) {
   const struct table *table = the_guard()->table;
   struct located located = {path, NULL, 0};
-  if (!table || !table->in_use || !path || strnlen(path, PATH_MAX) == PATH_MAX) return located;
+  if (!table || !table->in_use || !path || error_in(path)) return located;
   long memory = KERNEL(mmap, 0, MEMORY, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
   if (memory < 0) return (struct located){path, NULL, -memory};
   char *text = located.memory = strcpy((char *)memory, path);
