@@ -41,12 +41,14 @@ test-slow: $(VENV)/installed
 
 ## The tests of the preloaded libraries, with those built under ASan and UBSan. Any report fails it.
 SANITIZED := tests/test_being_watched.py tests/test_interposer.py tests/test_ports.py tests/test_socket_faults.py \
-	tests/test_durability.py tests/test_storage_interposer.py tests/test_guard.py
+	tests/test_durability.py tests/test_storage_interposer.py
 test-sanitized: $(VENV)/installed
 	reports=$$(mktemp -d) && trap 'rm -rf $$reports' EXIT && chmod 1777 $$reports && status=0; \
 	TRAINQUAKE_SANITIZE=1 ASAN_OPTIONS=log_path=$$reports/asan UBSAN_OPTIONS=log_path=$$reports/ubsan \
 		$(BIN)/pytest $(SANITIZED) -m "not slow and not soak" $(ARGS) || status=1; \
 	! grep -r '' $$reports && exit $$status
+# ASan would make its log's folder through the guard, before it is ready. These tests read the job's output.
+	TRAINQUAKE_SANITIZE=1 $(BIN)/pytest tests/test_guard.py $(ARGS)
 
 ## Every GPU path that one GPU can exercise. With no GPU it skips, and says so.
 test-gpu: $(VENV)/installed

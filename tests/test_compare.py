@@ -66,6 +66,7 @@ def compare(tmp_path):
         (("passed", "pass"), ("unfit",), "its test is skipped: no compiler"),
         (("passed", "pass"), ("not run", None, "it was killed"), "latest pytest invocation: it was killed"),
         (("passed", "pass"), (None, None, "no test was selected"), "no test was selected"),
+        (("passed", "pass"), ("skipped",), "no test ran a job"),
     ],
 )
 def test_a_resume_test_has_regressed_if_it_passed_and_no_longer_does(tmp_path, before, after, said):

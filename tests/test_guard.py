@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -126,6 +127,25 @@ def test_what_another_program_makes_meanwhile_is_as_safe(work, mechanism):
         "a": "theirs",
         "b": "theirs",
     }
+
+
+@either_mechanism
+@pytest.mark.parametrize("journal", ["wal", "delete"])
+def test_a_killed_job_leaves_no_journal_beside_an_older_database(work, mechanism, journal):
+    with contextlib.closing(sqlite3.connect(work / "metrics.db")) as database:
+        database.executescript(f"pragma journal_mode={journal}; create table t(x); insert into t values (1)")
+    script = """if True:
+        import os, sqlite3
+        database = sqlite3.connect("metrics.db", isolation_level=None)
+        database.executescript("pragma synchronous=off; update t set x = 2; begin; delete from t")
+        print(*sqlite3.connect("metrics.db").execute("select x from t"), flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    before = inventory(work)
+    assert output(run_guarded(work, "-c", script, mechanism=mechanism)) == "(2,)\n"
+    assert inventory(work) == before
+    with contextlib.closing(sqlite3.connect(work / "metrics.db")) as database:
+        assert database.execute("select x from t").fetchall() == [(1,)]
 
 
 def test_the_jobs_own_hard_links_stay_one_file(work):

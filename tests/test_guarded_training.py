@@ -1,7 +1,9 @@
 """The guard of older files, with jobs that really train and with CPython's own tests."""
 
+import json
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -91,6 +93,14 @@ def test_init_leaves_the_real_checkpoints_alone(project):
     assert done.returncode == 0 and f"in its private view only, {work}/kept" in done.stdout
     assert not harmed(before) and not (work / "real").exists()
 
+    # The test that it has written runs the profile's command.
+    profile = work / "chaos-profile.toml"
+    profile.write_text(profile.read_text().replace('"real"', '"{run_dir}"'))
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "suites"], cwd=work, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and not (work / "real").exists(), done.stdout
+
 
 def test_a_checkpoint_that_a_power_loss_brings_back_is_still_the_jobs_to_prune(project):
     before = inventory(work := project())
@@ -100,6 +110,14 @@ def test_a_checkpoint_that_a_power_loss_brings_back_is_still_the_jobs_to_prune(p
     assert run.steps == 12 and "stopped" not in run.summary
     assert sorted(path.name for path in (work / "kept").iterdir()) == ["009", "012", "best"]
     assert not harmed(before)
+
+
+def test_a_twin_does_not_resume_from_what_its_run_left_outside(project):
+    work = project()
+    run = run_guarded(work, "train.py", "real", faults=[{"kind": "kill", "target": "all", "at_step": 8}])
+    run.assert_resume_parity()
+    assert len(json.loads((run.folder / "twin.json").read_text())["steps"]) >= 9
+    assert sorted(path.name for path in (work / "real").iterdir()) == ["009", "012"]
 
 
 def test_cpythons_own_tests_give_the_same_results(tmp_path):

@@ -302,6 +302,14 @@ def test_a_latest_that_is_somebody_s_file_is_kept(pytester, project):
     assert (pytester.path / "reports/latest").read_text() == "mine"
 
 
+def test_a_latest_that_has_become_a_copy_is_moved_aside(pytester, project):
+    copy = {f"reports/latest/{name}": "PASS" for name in ("summary.md", "junit.xml", "report.html")}
+    project(copy | {"test_it.py": "def test_it(chaos): assert False"})
+    assert pytester.runpytest().ret == 1
+    assert (pytester.path / "reports/latest/summary.md").read_text().startswith("## FAIL")
+    assert [path.read_text() for path in pytester.path.glob("reports/latest-*/summary.md")] == ["PASS"]
+
+
 WAITS = "import pathlib, time; pathlib.Path('waiting').touch(); time.sleep(60)"
 IN_A_TEST = {"suites/test_later.py": f"def test_waits(chaos): {WAITS}\ndef test_last(chaos): pass"}
 PROGRESS = "0 of 3 tests failed, 1 passed, 1 running, 1 not run; pytest is still running, or was killed"

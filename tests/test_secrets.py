@@ -47,6 +47,7 @@ def stored(plan):
     "line",
     [
         f"tracker:\n  api_key: {X}\n",
+        f"--db-pass {X[:9]} smtp_pwd={X}",
         f"  password: my dog {X}  # from the vault",
         f'{{"password": "a;b \\" c {X}"}}',
         f"[rank0]: client_secret = '{X}'",
@@ -77,6 +78,7 @@ def test_a_secret_in_output_is_hidden(line):
         f"step 12 loss: 0.123456 tokens: 1048576 ms/token: 12.345678 sha256={DIGEST}",
         f"fx graph cache key: f{DIGEST[:50]} cache_key={DIGEST}",
         f"saved /data/{DIGEST}/step-000012/model-00001-of-00004.safetensors",
+        "--forward-pass compiled --first-pass encoder time_per_pass=12.345678",
         "Missing key: model.layers.10.self_attn.q_proj.weight",
         "eos_token: <|endoftext|>\ntokenizer: meta-llama/Llama-3.1-8B\npassword: null",
         "SyntaxError: unexpected token: lambda_",

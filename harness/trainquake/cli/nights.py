@@ -70,7 +70,9 @@ class StoredNights:
             for test in latest.tests
             if test.outcome == "failed" and not test.folder
         )
-        return next(uncollected, latest.stopped)
+        has_problems = any(test.outcome in _PROBLEMS for test in latest.tests)
+        untested = "no test ran a job" if latest.verdict == "inconclusive" and not has_problems else ""
+        return next(uncollected, latest.stopped or untested)
 
     def _read(self, folder: Path, depth: int) -> bool:
         """Whether there was anything in it. What is inside a run, such as its baselines, is no night."""

@@ -78,7 +78,7 @@ def init(
     for warning in found.warnings:
         say(f"warning: {warning}")
     if secrets:
-        say(f"The files hold no secret. They read each from the environment, so set {listed(secrets)}.")
+        say(f"The files read the secrets that were recognised from the environment: set {listed(secrets)}.")
     flags = f" --cluster {starter.PROFILE}" * bool(backend or cluster or submits)
     say("Now run, in that folder:" if folder != Path() else "Now run:")
     say(f"  trainquake run {starter.SCENARIO}{flags}   # one kill")

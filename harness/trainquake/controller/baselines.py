@@ -17,7 +17,7 @@ from typing import Literal
 import msgspec
 
 from trainquake.backends.boot import host_side_files
-from trainquake.checks import resume_parity
+from trainquake.checks import facts, resume_parity
 from trainquake.checks.fault_free import twin_from
 from trainquake.checks.loss_parity import too_little_loss
 from trainquake.checks.running import run_check
@@ -134,7 +134,7 @@ class _Gathered:
             self.cached.add(seed)
             return entry.curve
         self.cached.discard(seed)
-        entry = _measure(self._plan, seed, self._steps, self._folder, self._progress)
+        entry = _measure(self._plan, self._run, seed, self._steps, self._folder, self._progress)
         if path is not None:
             with contextlib.suppress(OSError):
                 store.write_json(path, entry)
@@ -145,7 +145,7 @@ def twin_of(plan: Plan, run: Timeline, folder: Path, progress: Progress | None) 
     """A second run with the same seed, if `resume-parity` needs one."""
     if not (steps := resume_parity.steps_to_repeat(run)):
         return None
-    twin = _without_faults(plan, plan.seed, steps, folder / "baselines" / "twin", progress)
+    twin = _without_faults(plan, run, plan.seed, steps, folder / "baselines" / "twin", progress)
     if plan.job.terms.is_one_group:
         return twin_from(twin)
     return Twin(
@@ -153,7 +153,9 @@ def twin_of(plan: Plan, run: Timeline, folder: Path, progress: Progress | None) 
     )
 
 
-def _without_faults(plan: Plan, seed: int, steps: int, folder: Path, progress: Progress | None) -> Timeline:
+def _without_faults(
+    plan: Plan, run: Timeline, seed: int, steps: int, folder: Path, progress: Progress | None
+) -> Timeline:
     length = {"steps": steps, "duration": None, "orchestrator": "own" if plan.job.is_launcher else "none"}
     quiet = {"faults": [], "occurrences": [], "warnings": [], "notes": [], "repeat": "", "plugins": Plugins()}
     expect = Expect(max_stall=max(60.0, plan.expect.max_stall), skip=["loss-parity", "exact-replay"])
@@ -162,16 +164,22 @@ def _without_faults(plan: Plan, seed: int, steps: int, folder: Path, progress: P
     folder.mkdir(parents=True)
     if progress is not None:
         progress.begin(f"baseline with seed {seed}")
-    Controller(fault_free := plan.model_copy(update=changes), folder, progress, Setup(is_a_try=True)).run()
+    # It must not resume from checkpoints that the run has left outside its folder.
+    setup = Setup(is_a_try=True, hidden=facts.outside(run).created)
+    Controller(fault_free := plan.model_copy(update=changes), folder, progress, setup).run()
     # The job may end by itself before those steps.
     return Timeline.read(
         folder, fault_free.model_copy(update={"job": job.model_copy(update={"steps": None})})
     )
 
 
-def _measure(plan: Plan, seed: int, steps: int, parent: Path, progress: Progress | None) -> _CachedCurve:
+def _measure(
+    plan: Plan, original: Timeline, seed: int, steps: int, parent: Path, progress: Progress | None
+) -> _CachedCurve:
     folder = parent / "baselines" / f"seed-{seed}"
-    run = _without_faults(plan, seed, min(math.ceil(steps * _MARGIN), steps + 100), folder, progress)
+    run = _without_faults(
+        plan, original, seed, min(math.ceil(steps * _MARGIN), steps + 100), folder, progress
+    )
     try:
         return _CachedCurve(
             _curve_of(run), whole=run.records.ending is not None and run.records.ending.reason == "job-ended"

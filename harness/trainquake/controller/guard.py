@@ -58,7 +58,7 @@ def validate(plan: Plan) -> None:
 
 
 @contextlib.contextmanager
-def guard_request(plan: Plan, folder: Path, run_dir: Path) -> Iterator[GuardFiles]:
+def guard_request(plan: Plan, folder: Path, run_dir: Path, hidden: list[str]) -> Iterator[GuardFiles]:
     """The local backend's hosts share one private view. On the others, each host has its own."""
     is_local = plan.profile.backend == "local"
     hosts_differ = not is_local and (plan.job.replicas * plan.hosts_per_replica > 1 or plan.loses_hosts)
@@ -68,6 +68,7 @@ def guard_request(plan: Plan, folder: Path, run_dir: Path) -> Iterator[GuardFile
         checkpoint_folder=str(checkpoint_folder(plan, run_dir)),
         needs_real_checkpoints=plan.needs_file_operations or (hosts_differ and bool(plan.faults)),
         has_other_machines=not is_local,
+        hidden=hidden,
         began=time.monotonic(),
     )
     if not is_local:

@@ -60,6 +60,8 @@ class Setup:
     counts_replicas: bool = False
     #: Whether it is one of many runs, which must not find what the job leaves outside its folder.
     is_a_try: bool = False
+    #: What an earlier run has left outside its folder, and this one is not to find.
+    hidden: list[str] = field(default_factory=list)
     #: The `time.monotonic()` at which the run is stopped, however far it has come.
     deadline: float = math.inf
 
@@ -112,7 +114,8 @@ class Controller:
                 guard = None
                 self._run_dir.mkdir(exist_ok=True)
                 if self._plan.job.command:
-                    guard = cleanup.enter_context(guard_request(self._plan, journal.folder, self._run_dir))
+                    request = guard_request(self._plan, journal.folder, self._run_dir, self._setup.hidden)
+                    guard = cleanup.enter_context(request)
                 ledger = Ledger(self._plan.profile, journal.folder)
                 cleanup.callback(self._sweep, ledger)
                 backend = backend_named(self._plan.profile.backend)(self._plan, ledger)

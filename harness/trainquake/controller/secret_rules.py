@@ -28,9 +28,11 @@ _SWITCHES = ("", "0", "1", "true", "false", "yes", "no", "on", "off", "none", "n
 _SURE = "secret|passw(?:or)?d|passphrase|credentials?|token|authorization|bearer|cookie|webhook(?:[_-]?url)?"
 _DOUBTFUL = "key|auth|pass|pwd|sig|signature"
 _SURE_NAME = re.compile(rf"({_SURE}|(api|access|account|auth|private|secret)[ _-]?key|^-*pwd)$")
+_PASSWORD_NAME = re.compile(r"[a-z][_.-](pass|pwd)$")
 _DOUBTFUL_NAME = re.compile(rf"({_DOUBTFUL})$")
 _HARMLESS_NAME = re.compile(
-    r"((pad|bos|eos|unk|mask|sep|cls|stop|per|use)[ _-]?token|(cache|hash|public)[ _-]?key)$"
+    r"((pad|bos|eos|unk|mask|sep|cls|stop|per|use)[ _-]?token|(cache|hash|public)[ _-]?key"
+    r"|(for|back)ward[_-]pass|(fwd|bwd|first|second|last|single|two|multi|per|grad|low|high|band)[_-]pass)$"
 )
 #: The end of such a name, and what follows it in a command, a URL, a header, YAML, JSON, a repr or a table.
 _NAMED_VALUE = re.compile(
@@ -157,6 +159,8 @@ def _is_secret(name: str, value: str) -> bool:
     name = name.lower()
     if _SURE_NAME.search(name):
         fits = value != name and not (name.endswith("token") and _NUMBER_OR_CODE.fullmatch(value))
+    elif _PASSWORD_NAME.search(name):
+        fits = bool(re.search("[A-Za-z]", value))
     else:
         is_ordinary = _NUMBER_OR_CODE.fullmatch(value) or _OF_A_TENSOR.fullmatch(value)
         is_long = len(value) >= 16 and re.search(r"\d", value)

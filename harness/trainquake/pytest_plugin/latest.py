@@ -32,7 +32,7 @@ class InvocationFolder:
 
     @property
     def has_predecessor(self) -> bool:
-        return self._linked().startswith(_PREFIX)
+        return self._linked().startswith(_PREFIX) or self._is_a_copy()
 
     def open(self) -> None:
         """Make the folder, with reports that give no verdict, and point `latest` to it."""
@@ -76,9 +76,18 @@ class InvocationFolder:
         except OSError:
             return ""
 
+    def _is_a_copy(self) -> bool:
+        """A cache or `cp -L` makes a folder of the link, and its verdict would stand for ever."""
+        has_reports = all(
+            (self._link / name).is_file() for name in ("summary.md", "junit.xml", "report.html")
+        )
+        return has_reports and not self._link.is_symlink()
+
     def _point_to(self, name: str) -> None:
         # Not every file system has links, and `latest` may be somebody's file or folder.
         with contextlib.suppress(OSError):
+            if self._is_a_copy():
+                self._link.rename(self._link.with_name(f"latest-before-{self.path.name}"))
             if self._link.is_symlink() or not self._link.exists():
                 new = self.path / ".latest"
                 new.symlink_to(name)

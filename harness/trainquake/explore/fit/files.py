@@ -17,11 +17,13 @@ from trainquake.scenario.secret_references import names_in
 
 #: The other suites are torchft's.
 PLAIN_SUITE = "suites/test_my_job.py"
-_PLAIN_TEST = f'''"""The job is killed after a save, and has to resume exactly."""
+_PLAIN_TEST = '''"""The job of {profile} is killed after a save, and has to resume exactly."""
+
+from trainquake import Job, Kill
 
 
 def test_recovery_from_a_kill(chaos):
-    chaos.run("../{starter.SCENARIO}").assert_resume_parity()
+    chaos.run(Job(), Kill(target="{target}", at_step={at_step})).assert_resume_parity()
 '''
 
 
@@ -55,11 +57,16 @@ def files_for(command: list[str], found: Fit, profile: Profile, top: Path) -> Fi
     for_pytest = f"# The job that pytest runs the suites on.\n{secrets}{tomli_w.dumps(place)}{tables(top)}"
     scenario = f"# trainquake run {starter.SCENARIO}{cluster}\n{secrets}{tables(top / 'faults')}"
     files = starter.files(with_suites=not is_plain) | {
-        **({PLAIN_SUITE: _PLAIN_TEST} if is_plain else {}),
+        **({PLAIN_SUITE: _plain_test(found)} if is_plain else {}),
         starter.PROFILE: starter.signed(for_pytest),
         starter.SCENARIO: starter.signed(scenario + _table("[[faults]]", found.fault)),
     }
     return Fitted(files, names_in(given))
+
+
+def _plain_test(found: Fit) -> str:
+    fault = {key: setting.value for key, setting in found.fault.items()}
+    return starter.signed(_PLAIN_TEST.format(profile=starter.PROFILE, **fault))
 
 
 def _table(head: str, settings: dict[str, Setting]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from trainquake.host.system.files import is_inside
 
 #: The most that is copied for one call.
 _LARGEST_COPY = 2 * 10**9
+#: SQLite's and DuckDB's.
+_JOURNAL = re.compile(r"(.*[^/])(-journal|-wal|-shm|\.wal)", re.DOTALL)
 _MOVE_IT = "have the job write under {run_dir}, or move that file away"
 
 
@@ -61,6 +64,18 @@ class Edits:
             self._view.divert(place.name)
         return copy
 
+    def beside_its_database(self, new: Place) -> Place:
+        """Where a new file is to go. Whoever next opens an older database would apply a journal beside it."""
+        match = _JOURNAL.fullmatch(new.path)
+        if not match or new.name != new.location or new.status() or not os.path.isfile(match[1]):
+            return new
+        cut = len(match[2])
+        database = Place(new.name[:-cut], new.location[:-cut], match[1])
+        if self._owned.has_name(database, os.lstat(database.path)):
+            return new
+        self._view.divert(new.name)
+        return self._view.slot(new.name)
+
     def replace(self, source: Place, older: Place) -> None:
         self.require_a_view("replace", older)
         self.move(source, self._slot(older))
@@ -100,7 +115,6 @@ class Edits:
             self._owned.forget(entry)
         else:
             self.require_a_view("delete", place)
-            self._slot(place)
             self._view.divert(place.name)
 
     def move(self, source: Place, new: Place) -> None:

@@ -12,7 +12,7 @@ from trainquake.host.protocol.messages import WroteOutside
 from trainquake.host.system import scratch
 from trainquake.host.system.files import is_inside
 
-_MOST_LISTED = 200
+_MOST_LISTED = 1000
 _CACHE_FOLDER = re.compile(r"/(__pycache__|torchinductor_[^/]*)(/|$)")
 _CACHE_VARIABLE = re.compile(
     r".*CACHE.*|HF_HOME|TORCH_HOME|TORCH_EXTENSIONS_DIR|TRITON_HOME|MIOPEN_USER_DB_PATH"
@@ -37,7 +37,8 @@ def listing(rules: Rules, caches: Iterable[str]) -> WroteOutside:
         found = {name for name in names if not (_is_cached(name, caches) or _is_trainquakes(name))}
         return sorted(name for name in found if os.path.dirname(name) not in found)[:_MOST_LISTED]
 
-    slots = map(rules.view.slot, tops(rules.view.diverted_names()))
+    # A database's journal is diverted too, though there is no older one.
+    slots = map(rules.view.slot, tops(filter(os.path.lexists, rules.view.diverted_names())))
     copies = {slot.name: slot.location if slot.status() else "" for slot in slots}
     return WroteOutside(tops(rules.ownership.created_names()), copies)
 

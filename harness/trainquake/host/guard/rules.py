@@ -81,6 +81,7 @@ class _Decision:
         if status is None and flags & os.O_CREAT:
             if self._needs_no_record(place):
                 return None
+            place = self._edits.beside_its_database(place)
             try:
                 with self._creating(place):
                     return CarriedOut(descriptor=os.open(place.path, flags | os.O_EXCL, self._call.mode))
@@ -183,7 +184,7 @@ class _Decision:
         if replaced and not self._edits.is_wholly_ours(new):
             self._edits.replace(source, new)
             return CarriedOut()
-        entry = self._owned.entry(new) if replaced else ""
+        entry, new = self._owned.entry(new) if replaced else "", self._edits.beside_its_database(new)
         if replaced and not is_ours:
             self._edits.remove(new)
         self._edits.move(source, new)

@@ -21,7 +21,7 @@ from trainquake.host.guard.supervisor import can_supervise, supervise
 from trainquake.host.guard.view import Place
 from trainquake.host.protocol.connection import in_background
 from trainquake.host.protocol.messages import DiscardNewFiles, GuardFiles, Message, UnsupportedStack
-from trainquake.host.system import linux
+from trainquake.host.system import files, linux
 
 
 class GuardServer:
@@ -43,6 +43,8 @@ class GuardServer:
             began=time.time() - (time.monotonic() - given.began),
         )
         self._rules = Rules(settings)
+        if settings.has_library:
+            self._hide(settings.hidden, os.path.join(settings.state, "hidden"))
         wire.write_settings(self.address, settings)
         self._listen(self.address)
         if settings.batch_address:
@@ -68,6 +70,14 @@ class GuardServer:
             self._send(leftovers.listing(self._rules, self._caches))
             if self.discard:
                 leftovers.discard(self._rules, self._caches if self.discard.keeps_caches else None)
+
+    def _hide(self, names: list[str], marker: str) -> None:
+        """Of the hosts that share a view, only the first does it."""
+        with self._rules.locked(), contextlib.suppress(FileExistsError):
+            os.mkdir(marker)
+            for top in filter(None, map(files.find, names)):
+                for file in (top, *files.walk(top.path)):
+                    self._rules.view.divert(file.path)
 
     def _listen(self, address: str) -> None:
         server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

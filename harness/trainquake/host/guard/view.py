@@ -73,6 +73,7 @@ class PrivateView:
         for byte in os.fsencode(os.path.basename(name)):
             checksum = (checksum * 31 + byte) % _NAMES
         self._table[_CALLS + checksum] = self._table[_IN_USE] = 1
+        os.makedirs(os.path.dirname(self.slot(name).location), exist_ok=True)
         os.symlink(name, os.path.join(self._diverted, key_of(name)))
 
     def restore(self, name: str) -> None:

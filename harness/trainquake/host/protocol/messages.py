@@ -127,6 +127,8 @@ class GuardFiles(Message):
     #: The folders of the guard's records and of the private copies, if they are not to be the agent's own.
     state: str = ""
     private: str = ""
+    #: What the job is not to find, with all that is in it.
+    hidden: list[str] = field(default_factory=list)
     #: One more socket to listen at, for the processes of a batch job.
     batch_address: str = ""
     #: Set by the agent, if the library is for this host's processor.
