@@ -124,14 +124,15 @@ def test_a_run_s_own_reports_fail_if_its_test_does_and_an_expected_failure_gets_
         """
         from trainquake import Expect, Job, Kill
 
-        JOB = Job(replicas=2, steps=20, options={"layers": 1})
+        JOB = Job(replicas=2, steps=20, restart_delay=3, options={"layers": 1, "pause": "20ms"})
 
         def test_mine(chaos):
             run = chaos.run(JOB, expect=Expect(skip=["loss-parity"]))
             assert run.steps == 999, "too few steps"
 
         def test_expected(chaos):
-            expect = Expect(max_recovery=0.001, min_loss_drop=0.99)
+            # Below the delay, and far above a round that the survivor may miss.
+            expect = Expect(max_recovery=2, min_loss_drop=0.99)
             chaos.run(JOB, Kill(at_step=3), expect=expect).assert_fails("recovery-time")
         """
     )
