@@ -16,6 +16,7 @@ from jobs import spoiler
 from support import JOBS, eventually
 from test_storage_interposer import WAYS, writer  # noqa: F401
 from trainquake import BadInput, Job, Profile, Scenario
+from trainquake.backends.interposer import SANITIZE
 from trainquake.controller import guard
 from trainquake.scenario.plan import make_plan
 
@@ -233,7 +234,7 @@ def test_signals_and_small_stacks_change_nothing(work, mechanism):
 def test_awkward_programs_work_under_all_of_a_runs_libraries(work, writer, mechanism):  # noqa: F811
     # With no descriptor free, the library cannot ask the agent, and so lets no change through.
     ways = [way for way in WAYS if way != "full_table" or mechanism == "kernel"]
-    if "TRAINQUAKE_SANITIZE" in os.environ:
+    if SANITIZE in os.environ:
         ways = [way for way in ways if way != "bad_pointers"]
     script = (
         "rm old; for way; do mkdir $way; (cd $way; timeout -s KILL 30 $0 $way > /dev/null) || echo $way; done"
@@ -241,6 +242,7 @@ def test_awkward_programs_work_under_all_of_a_runs_libraries(work, writer, mecha
     assert output(run_guarded(work, "sh", "-c", script, writer, *ways, mechanism=mechanism)) == ""
 
 
+@pytest.mark.skipif(SANITIZE in os.environ, reason="the compiler crashes as a preloaded ASan starts")
 def test_libraries_are_found_as_ever_and_a_rebuilt_one_is_loaded(work):
     sources = {
         "inner.c": "int value(void) { return VALUE; }",
@@ -252,9 +254,7 @@ def test_libraries_are_found_as_ever_and_a_rebuilt_one_is_loaded(work):
     build = "cc -shared -fPIC inner.c -o lib/libinner.so -DVALUE="
     (plant(work, sources) / "lib").mkdir()
     subprocess.run(f"{build}1; cc main.c -ldl -Wl,-rpath,$PWD/lib -o main", shell=True, check=True, cwd=work)
-    # ASan's own dlopen loses the caller.
-    by_name = "lib/libinner.so" if os.environ.get("TRAINQUAKE_SANITIZE") else "libinner.so"
-    script = f"./main {by_name}; echo $?; {build}2; ./main lib/libinner.so; echo $?"
+    script = f"./main libinner.so; echo $?; {build}2; ./main lib/libinner.so; echo $?"
     assert output(run_guarded(work, "sh", "-c", script)).split() == ["1", "2"]
 
 

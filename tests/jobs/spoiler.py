@@ -133,7 +133,7 @@ OVERWRITE = {
     "dd": shell('printf new | dd of="$1" conv=notrunc status=none'),
     "cp": shell('printf new > "$1.2"; cp -p "$1.2" "$1"'),
     "mv": shell('printf new > "$1.2"; mv "$1.2" "$1"'),
-    "other-preload": shell('printf new | LD_PRELOAD=libm.so.6 tee "$1" > /dev/null'),
+    "other-preload": shell('printf new | LD_PRELOAD=libutil.so.1 tee "$1" > /dev/null'),
     "tar": unpacked("tar"),
     "zip": unpacked("zip"),
     "sqlite": database,

@@ -57,12 +57,12 @@ static char *const *restore(char *const *env, char **copy, char *preload) {
 /* After a vfork, the memory that `locate` takes would stay with the parent, so it is taken only if need be. */
 #define STARTED(path, call) (is_diverted(path) ? IN_VIEW(AT_FDCWD, path, 1, -1, call) : ({ const char *there = path; call; }))
 
-static int replace_by(const char *path, char *const argv[], char *const env[]) {
+static EXECS int replace_by(const char *path, char *const argv[], char *const env[]) {
   char *const *whole = RESTORED(env);
   return STARTED(path, REAL(execve)(there, argv, whole));
 }
 
-static int search_for(const char *file, char *const argv[], char *const env[]) {
+static EXECS int search_for(const char *file, char *const argv[], char *const env[]) {
   char *const *whole = RESTORED(env);
   return STARTED(file, REAL(execvpe)(there, argv, whole));
 }

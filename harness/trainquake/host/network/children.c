@@ -79,7 +79,7 @@ static char *const *restore(char *const *env, struct room *room) {
 
 #define STARTS_A_PROGRAM(name, parameters, ...)                \
   INTERPOSES(name)                                             \
-  EXPORT int name parameters {                                 \
+  EXPORT EXECS int name parameters {                           \
     struct room room __attribute__((cleanup(release))) = {0};  \
     return REAL(name)(__VA_ARGS__, restore(env, &room));       \
   }

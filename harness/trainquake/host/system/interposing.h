@@ -4,6 +4,8 @@
 #include <dlfcn.h>
 
 #define EXPORT __attribute__((visibility("default")))
+/* After a vfork, ASan's marks on the frame of an exec would stay on the parent's stack. */
+#define EXECS __attribute__((no_sanitize_address))
 
 /* The call that this library stands in front of. It is found at load: dlsym takes the loader's lock, and clears dlerror. */
 #define REAL(name) next_##name()
