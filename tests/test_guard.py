@@ -39,6 +39,7 @@ def static_spoiler(tmp_path_factory):
 def test_a_job_sees_its_changes_and_the_files_stay_as_they_were(tmp_path, work, mechanism):
     expected = dict.fromkeys(spoiler.OVERWRITE, "new") | dict.fromkeys(spoiler.DELETE)
     expected |= {"append": "oldnew", "read-only-truncate": "", "times": "old", "mode": "old"}
+    expected["times-by-descriptor"] = "old"
     if mechanism == "library":
         expected["no-variables"] = None
     files = {f"{way}/old": "old" for way in expected}

@@ -153,6 +153,7 @@ OTHER = {
     "append": lambda old: write(old, "a"),
     "read-only-truncate": lambda old: os.close(os.open(old, os.O_RDONLY | os.O_TRUNC)),
     "times": lambda old: os.utime(old, (1, 1)),
+    "times-by-descriptor": lambda old: os.utime(os.open(old, os.O_RDONLY), (1, 1)),
     "mode": lambda old: os.chmod(old, 0o400),
     "no-variables": shell('/bin/rm "$1"', env={}),
 }

@@ -16,7 +16,7 @@ from trainquake.host.guard.caller import Caller
 from trainquake.host.guard.calls import Call
 from trainquake.host.guard.edits import Edits, Refusal
 from trainquake.host.guard.ownership import CreatedFiles
-from trainquake.host.guard.view import Place, PrivateView, error
+from trainquake.host.guard.view import Place, PrivateView, error, place_of_descriptor
 from trainquake.host.protocol.messages import GuardFiles
 from trainquake.host.system import linux
 from trainquake.host.system.files import is_inside
@@ -51,7 +51,9 @@ class Rules:
 
     def decide(self, caller: Caller, call: Call) -> CarriedOut | None:
         """None lets the call go ahead. Raises `Refusal`."""
-        if call.path is None or (call.new_path is None and call.action in ("rename", "link")):
+        if call.path is None and call.action != "attributes":
+            return None
+        if call.new_path is None and call.action in ("rename", "link"):
             return None
         try:
             with self.locked():
@@ -118,7 +120,12 @@ class _Decision:
 
     def attributes(self) -> CarriedOut | None:
         """An older file keeps its owner and its times, by which jobs pick their newest checkpoint."""
-        place = self._source(follows=not self._call.flags & calls.AT_SYMLINK_NOFOLLOW)
+        call = self._call
+        if call.path is None or (not call.path and call.flags & calls.AT_EMPTY_PATH):
+            if (place := place_of_descriptor(self._caller, call.folder)) is None:
+                return None
+        else:
+            place = self._source(follows=not call.flags & calls.AT_SYMLINK_NOFOLLOW)
         is_own = _is_the_kernels(place) or self._owned.has_content(place, os.lstat(place.path))
         return None if is_own and not place.is_diverted else CarriedOut()
 

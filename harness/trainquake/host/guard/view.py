@@ -132,6 +132,14 @@ class PrivateView:
         return Place(name, name, f"{path}/." if os.path.isdir(path) else path)
 
 
+def place_of_descriptor(caller: Caller, descriptor: int) -> Place | None:
+    """Where its file is on the disk, whatever the view shows. None if it is closed, or has no name."""
+    link = f"{caller.proc}/fd/{descriptor}"
+    if not os.path.lexists(link) or not (name := _target(caller, Place(link, link, link))):
+        return None
+    return Place(name, name, f"{caller.proc}/root{name}") if name.startswith("/") else None
+
+
 def _target(caller: Caller, link: Place) -> str:
     """Empty for a descriptor of something that has no name, such as a pipe."""
     if link.name in ("/proc/self", "/proc/thread-self"):
