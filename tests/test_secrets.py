@@ -65,6 +65,13 @@ def stored(plan):
         f"Namespace(alert_webhook='https://alerts.invalid/{X}')",
         f"cloning with ghp_{X}{made_up(16)}",
         f"glpat-{X}",
+        f"[('api_key', '{X}'), ('lr', 0.1)]",
+        f"Using token {X}",
+        f"opts: HUB.TOKEN {X} SOLVER.LR 0.1",
+        f"hub:\n  token:\n    {X}\n",
+        f"password: >-\n  {X}\n",
+        f"s3://AKID:abc/{X}@bucket.invalid/data",
+        f"db_password=abcdef&{X}",
     ],
 )
 def test_a_secret_in_output_is_hidden(line):
@@ -85,11 +92,43 @@ def test_a_secret_in_output_is_hidden(line):
         "login(token=args.hf_token, api_key=api_key); sorted(found, key=operator.itemgetter(1))",
         "keys: ['api_key', 'learning_rate'] --credentials creds/service.json --token $HUB_TOKEN",
         "https://docs.invalid/generated/torch.nn.modules.module.register_module_forward_hook.html",
+        "tied token embeddings, token model.layers.10.weight, ('api_key', 'learning_rate')",
+        "credentials:\n  username: nobody\n    if password:\n        return None",
+        "oci://registry.invalid:5000/team/image@sha256 http://[::1]:8080/models/name@main",
         "--hf-token {secret:HF_TOKEN} api_key={secret:MY_KEY}",
     ],
 )
 def test_ordinary_output_is_left_as_it_is(line):
     assert Redactor({}).text(line) == line
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--opts", "HUB.TOKEN", X, "SOLVER.LR", "0.1"],
+        ["DB.PASSWORD", X[:9]],
+        ["with", "token", X],
+        [f"s3://AKID:abc/{X}@bucket.invalid/data"],
+        [f"+db.password=a,b&c={X}"],
+        [f"--set=db_password=abcdef;{X}"],
+    ],
+)
+def test_no_part_of_a_secret_in_a_command_is_stored(words):
+    command = stored(make_plan(Scenario(job=Job(command=["train", *words]))))["job"]["command"]
+    assert X[:9] not in str(command) and len(names_in(command)) == 1
+
+
+def test_an_ordinary_command_is_stored_as_it_is():
+    command = ["train", "--level", "token", "train_data", "--mode", "BY_TOKEN", "--verbose", "key=a.b.weight"]
+    assert stored(make_plan(Scenario(job=Job(command=command))))["job"]["command"] == command
+
+
+def test_a_secret_is_hidden_though_it_comes_a_line_after_its_name(tmp_path):
+    journal = Journal(make_plan(Scenario()), tmp_path)
+    for line in ("hub:", "  token:", f"    {X}", "password:"):
+        journal.log("job.log", line + "\n")
+    journal.close()
+    assert (tmp_path / "logs/job.log").read_text() == "hub:\n  token:\n    [redacted]\npassword:\n"
 
 
 def test_a_secret_is_remembered_and_a_key_is_hidden_though_it_comes_line_by_line(tmp_path):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, get_args
 
 import msgspec
 
+from trainquake.controller.secret_rules import UNFINISHED
 from trainquake.controller.secrets import Redactor
 from trainquake.history import store
 from trainquake.history.events import BY_TAG, Event, Gap, RunEnded
@@ -53,8 +53,6 @@ _HAS_FREE_TEXT = {
     "metrics",
 }
 _TAIL_LINES = 20
-#: A private key is known only as a whole, so its first lines wait for its last.
-_UNFINISHED_KEY = re.compile(r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?:(?!-----END).){0,16000}\Z", re.DOTALL)
 _NOT_LOGGED = {
     BY_TAG[tag] for tag in (*get_args(StepEventType), "layout", "sent", "healed", "saved", "began", "resumed")
 }
@@ -106,7 +104,7 @@ class Journal:
 
     def log(self, name: str, text: str) -> None:
         text = self._held_back.pop(name, "") + text
-        if key := _UNFINISHED_KEY.search(text):
+        if key := UNFINISHED.search(text):
             text, self._held_back[name] = text[: key.start()], key[0]
         self._write_log(name, text)
 

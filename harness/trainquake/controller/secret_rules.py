@@ -34,14 +34,22 @@ _HARMLESS_NAME = re.compile(
     r"((pad|bos|eos|unk|mask|sep|cls|stop|per|use)[ _-]?token|(cache|hash|public)[ _-]?key"
     r"|(for|back)ward[_-]pass|(fwd|bwd|first|second|last|single|two|multi|per|grad|low|high|band)[_-]pass)$"
 )
+#: In YAML a value may be on the line after its key.
+_LINE_BREAK = r":[ \t]*+(?:[>|][+-]?)?\r?\n"
 #: The end of such a name, and what follows it in a command, a URL, a header, YAML, JSON, a repr or a table.
 _NAMED_VALUE = re.compile(
     rf"(?=[abckpstw])(?:{_SURE}|{_DOUBTFUL})"
-    r"""(?P<gap>\\?['"]\]? ?[:,=] ?(?=b?\\?['"])|[ \t]*+(?:=>|[:=|│]|\.{3,}+)[ \t]*+|[ \t]++)"""
+    rf"(?P<gap>{_LINE_BREAK}[ \t]++(?!\S+:\s)|"
+    r"""\\?['"]\]? ?[:,=] ?(?=b?\\?['"])|[ \t]*+(?:=>|[:=|│]|\.{3,}+)[ \t]*+|[ \t]++)"""
     r"""(?=(?:b?(?P<quote>\\?['"]))?(?:(?:Basic|Bearer|Token|ApiKey|Bot) )?"""
     r"""(?:(?(quote)|(?!))(?P<quoted>(?:(?!(?P=quote))(?:\\.|[^\\\n])){1,4000})(?P=quote)(?!\w)"""
     r"""|(?P<word>[^\s'"&;,-][^\s'"&;]{0,4000}+)))""",
     re.IGNORECASE,
+)
+#: The end of a text whose secret is known only with what follows: part of a private key, or a bare name.
+UNFINISHED = re.compile(
+    r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?s:(?!-----END).){0,16000}\Z"
+    rf"|(?im:^[ \t-]*+[\w.-]{{0,80}}(?:{_SURE}|{_DOUBTFUL}){_LINE_BREAK}\Z)"
 )
 _NAME = re.compile(
     r"(?<![\w-])(?:--[\w.-]++|(?:(?:api|access|secret|cache|hash|public|per) )?[\w-]++)$", re.IGNORECASE
@@ -54,6 +62,8 @@ _STAND_IN = re.compile(
 #: `wandb login KEY`, `--user me:PASSWORD` and Hugging Face's tokens.
 _IN_A_URL = re.compile(
     r"://[^/\s:@]*+:([^/\s]+)@|://([^/\s:@]{16,})@"
+    # A password may have a slash, as AWS's keys do. What follows a host's colon is a port.
+    r"""|://[^/\s:@\[]++:(?!\d+/|[${])([^\s@'"]{1,200})@"""
     r"""|(https?://(?:hooks?\.[\w.:-]++/|[^\s'"]{1,200}?/(?:web)?hook\w{0,4}/(?=[^\s'"]{0,200}?[\w-]{20}))[^\s'",]++)"""
 )
 _OF_A_LOGIN = re.compile(
@@ -61,6 +71,12 @@ _OF_A_LOGIN = re.compile(
 )
 _NUMBER_OR_CODE = re.compile(r"\d{1,9}|\d+\.\d+\S{0,4}|[a-z_][\w.]*[(\[].*")
 _OF_A_TENSOR = re.compile(r"[a-z_]+([./][\w-]+)+")
+#: A word that names the next one in a command: a flag, or a key such as HUB.TOKEN or db_password.
+_KEY_WORD = re.compile(r"-[^=]*|\w+[._-][\w.-]+|[A-Z]+")
+#: A word that is all one setting, so that its value goes on to its end.
+_SETTING = re.compile(r"(?:--[\w.-]+=)?[+~]*([\w.-]+)=(\S+)")
+#: What follows an `&` belongs to the value, unless it is a query's next key or a shell's `&&`.
+_AFTER_AN_AMPERSAND = re.compile(r"""(?:&(?![\w.-]++=)[^\s'"&;]{1,4000}+)++""")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -90,6 +106,12 @@ def looks_random(value: str) -> bool:
     )
 
 
+def _looks_like_a_key(value: str) -> bool:
+    """Whether it counts as a secret after a secret's name, even in prose or in a list of names."""
+    is_mixed = re.search(r"\d", value) and re.search("[A-Za-z]", value)
+    return len(value) >= 12 and bool(is_mixed) and not _OF_A_TENSOR.fullmatch(value)
+
+
 def in_text(text: str) -> Iterator[Secret]:
     if "\x1b" in text:
         text = _COLOUR.sub("", text)
@@ -98,14 +120,16 @@ def in_text(text: str) -> Iterator[Secret]:
 
 
 def in_data(data: Any, name: str = "") -> Iterator[Secret]:
-    """A value is named by its key, and a word of a list by the flag before it."""
+    """A value is named by its key, and a word of a list by the flag or the key before it."""
     if isinstance(data, dict):
         for key, value in data.items():
             yield from in_data(value, str(key))
     elif isinstance(data, list):
         words = [word for word in data if isinstance(word, str)]
         for before, word in zip(["", *map(str, data)], data, strict=False):
-            yield from in_data(word, before if before.startswith("-") and "=" not in before else "")
+            is_a_value = before.startswith("-") or not str(word).startswith("-")
+            is_named = is_a_value and (_KEY_WORD.fullmatch(before) or _looks_like_a_key(str(word)))
+            yield from in_data(word, before if is_named and "=" not in before else "")
         if words:
             yield from _by_shape("\n".join(words))
     elif isinstance(data, str):
@@ -114,6 +138,8 @@ def in_data(data: Any, name: str = "") -> Iterator[Secret]:
             yield Secret(data, name)
         elif equals and re.fullmatch(r"--[\w.-]+", flag) and _is_secret(flag, value):
             yield Secret(value, flag)
+        elif (setting := _SETTING.fullmatch(data)) and _is_secret(setting[1], setting[2].strip("'\"")):
+            yield Secret(setting[2].strip("'\""), setting[1])
         yield from in_text(data)
 
 
@@ -129,21 +155,29 @@ def _by_shape(text: str) -> Iterator[Secret]:
 def _by_name(text: str) -> Iterator[Secret]:
     for match in _NAMED_VALUE.finditer(text):
         gap, end = match["gap"], match.start("gap")
-        if gap.isspace() and text[end - 6 : end] != "Bearer" and "--" not in text[max(0, end - 80) : end]:
+        values = [match["quoted"] or match["word"].rstrip(",)]}")]
+        is_a_key = _looks_like_a_key(values[0])
+        may_be_a_flag = text[end - 6 : end] == "Bearer" or "--" in text[max(0, end - 80) : end]
+        if gap.isspace() and not (is_a_key or may_be_a_flag):
             continue
         if not (named := _NAME.search(text, max(0, end - 80), end)):
             continue
         name, start = named[0], named.start()
-        # Prose, a list of names, and the inside of a reference.
-        if gap.isspace() and not (name.startswith("--") or name == "Bearer"):
+        is_prose = gap.isspace() and not (name.startswith("--") or name == "Bearer")
+        is_in_a_list = "," in gap and "-" not in name
+        if (is_prose or is_in_a_list) and not (is_a_key and _SURE_NAME.search(name.lower())):
             continue
-        if ("," in gap and "-" not in name) or (start and REFERENCE.match(text, start - 1)):
+        if start and REFERENCE.match(text, start - 1):
             continue
-        values = [match["quoted"] or match["word"].rstrip(",)]}")]
+        if match["word"] and (rest_of_word := _AFTER_AN_AMPERSAND.match(text, match.end("word"))):
+            values.append(match["word"] + rest_of_word[0])
         if ":" in gap and not match["quote"]:
             # In YAML and in a cookie, a value goes on after a space or a semicolon.
             rest = text[match.end() : match.end() + 4000].partition("\n")[0]
             before = text[max(0, start - 80) : start].rpartition("\n")[2]
+            if "\n" in gap and before.strip(" -"):
+                # "if password:", in a traceback
+                continue
             if name.lower().endswith("cookie"):
                 values.append(re.split("['\"]", rest)[0].strip())
             elif not before.strip(" -") and re.search("pass|secret", name, re.IGNORECASE):
