@@ -85,6 +85,13 @@ def test_the_profile_is_found_from_the_tests_wherever_pytest_starts(
     )
 
 
+def test_a_trainer_whose_tests_are_all_skipped_is_listed_as_not_run(pytester, project):
+    skips = "import pytest\n@pytest.mark.skip\ndef test_it(chaos): pass"
+    project({"chaos-profile.toml": profile("lm"), "suites/test_it.py": skips})
+    pytester.runpytest("suites").stdout.fnmatch_lines(["*trainquake reports*", "not run: python -c lm"])
+    assert "trainer: python" not in says(pytester.path / "reports/latest")
+
+
 @pytest.mark.parametrize("workers", [[], pytest.param(["-n", "2"], marks=pytest.mark.slow)])
 def test_each_sub_project_has_its_own_profile_though_their_files_have_one_name(pytester, project, workers):
     asserts = "def test_it(chaos):\n    assert chaos.profile.job.command[-1] == {!r}\n".format

@@ -167,7 +167,7 @@ class Invocation(msgspec.Struct):
             yield f"profile: {project.profile}"
             if not ran and not project.has_command:
                 yield f"trainer: {project.trainer}, unless a test names its own"
-            elif not ran or project.trainer in ran:
+            elif project.trainer in ran or not (ran or all(test.outcome == "skipped" for test in tests)):
                 yield f"trainer: {project.trainer}"
             elif project.has_command:
                 yield f"not run: {project.trainer}"
