@@ -1,5 +1,7 @@
 """A job with no torchft: each mistake in a resume is named, and the healthy twin passes."""
 
+import sys
+
 import pytest
 
 import trainquake
@@ -32,6 +34,13 @@ def alone(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     with warm_job(under_torchrun(2), tmp_path_factory.mktemp("two")) as job:
+        yield job
+
+
+@pytest.fixture(scope="module")
+def noisy_inputs(tmp_path_factory):
+    command = [sys.executable, "noisy_inputs.py", "{run_dir}/ck"]
+    with warm_job(command, tmp_path_factory.mktemp("noisy")) as job:
         yield job
 
 
@@ -81,6 +90,24 @@ def test_random_state_that_was_never_saved_is_a_warning(alone):
     run = alone(kill(10), bug="no-random-state")
     run.assert_passed()
     assert any("`torch.random`" in each and "not in the checkpoint" in each for each in run._result.warnings)
+
+
+@pytest.mark.parametrize("generator", ["numpy", "python", "own-numpy", "own-python", "own-torch"])
+@pytest.mark.parametrize("step", [9, 10])
+def test_a_job_may_draw_between_its_load_and_its_first_pass(noisy_inputs, generator, step):
+    # A kill at step 9 leaves no first try of the step after the save.
+    fault = kill(step, phase="before-forward")
+    (run := noisy_inputs(fault, generator=generator)).assert_passed()
+    assert "gave the fault-free run's bits" in run.checks["resume-parity"].summary
+    for bug in ("not-loaded", "seeded-again"):
+        noisy_inputs(fault, generator=generator, bug=bug).assert_fails("resume-parity")
+
+
+@pytest.mark.parametrize("generator", ["numpy", "python"])
+def test_a_global_generator_need_not_be_seeded_to_be_judged(noisy_inputs, generator):
+    fault, variables = kill(9, phase="before-forward"), {"generator": generator, "unseeded": "1"}
+    noisy_inputs(fault, **variables).assert_passed()
+    noisy_inputs(fault, **variables, bug="not-loaded").assert_fails("resume-parity", match="not loaded")
 
 
 @pytest.mark.parametrize(

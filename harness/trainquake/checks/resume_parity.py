@@ -105,7 +105,7 @@ def steps_to_repeat(run: Timeline) -> int:
     if "resume-parity" in run.plan.expect.skip or run.gaps:
         return 0
     judged = _judged(run)
-    if run.plan.job.terms.is_one_group and judged and not any(notes.problems for _, notes in judged):
+    if run.plan.job.terms.is_one_group and judged and not any(notes.surely_fails for _, notes in judged):
         # Far enough to see whether the job ended early.
         return max(each.step for each in run.lineage.commits) + 1
     if any(notes.problems for _, notes in judged) or not (unequal := _redone(run, judged).unequal):

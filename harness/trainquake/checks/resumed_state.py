@@ -41,8 +41,11 @@ class StateNotes:
     is_whole: bool = True
     #: The places, in the reference layout, of the parts that are as this very rank had them.
     own: set[int] = field(default_factory=set)
+    #: Whether it has a problem that no fault-free run could clear up, as one may a generator's.
+    surely_fails: bool = False
 
     def add_problem(self, part: Part, text: str, why: str) -> None:
+        self.surely_fails |= part.kind != "random state"
         self.problems.append(f"{text}: {why}")
         self.cause = self.cause or f"{label(part)}: {why}"
 
@@ -65,8 +68,11 @@ def compare_state(run: Timeline, resume: Resume) -> StateNotes:
     for index, part in enumerate(layout.parts):
         place, items = places.get(index), layout.items(held.items, index)
         is_random, known = part.kind == "random state", _known(run, resume, index, place)
-        mine = {combined(items), *(resume.event.restored if part.owner == "torch.random" else ())}
+        mine = {combined(items), *(resume.event.restored if is_random else ())}
         if is_random and not _is_drawn_from(run, resume, place):
+            continue
+        if is_random and not mine & known.own and _is_on_course(run, resume, part, place):
+            notes.not_compared[label(part)] = None
             continue
         # Such as the loaded dict itself.
         if part.kind == "copy" and (place is None or not (known.own or known.others)):
@@ -219,6 +225,22 @@ def _was_saved_too_soon(
 def _is_drawn_from(run: Timeline, resume: Resume, place: int | None) -> bool:
     ranks_so_far = [resume.rank, *(each.rank for each in resume.earlier(resume.event.step)[:1])]
     return place is not None and any(run.sharing.is_drawn_from(each, place) for each in ranks_so_far)
+
+
+def _is_on_course(run: Timeline, resume: Resume, part: Part, place: int | None) -> bool:
+    """Whether a generator is, after the first step that can be compared, where it would be with no fault.
+
+    The probe reads it at the first pass, and the job may have drawn from it since its load.
+    """
+    twin = run.twin.steps if run.twin else {}
+    for round_ in resume.rank.rounds:
+        if place is None or not round_.committed or not (now := run.sharing.digests(round_).get(place)):
+            continue
+        marks = twin.get(round_.step, {}).get(resume.rank.joined.global_rank or 0)
+        first_try = _digests(run, resume.own(round_.step)).get(place)
+        if expected := first_try or (marks and marks.parts.get(label(part))):
+            return now == expected
+    return False
 
 
 def _is_rebuilt(run: Timeline, resume: Resume, part: Part, place: int | None) -> bool:

@@ -428,7 +428,7 @@ class Resumed(RankEvent):
 
     step: int
     held: Held
-    #: Digests of the states that torch's generator was set to since the load.
+    #: Digests of the states that the global generators were set to since the load.
     restored: list[str] = []
 
 

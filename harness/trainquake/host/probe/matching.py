@@ -106,8 +106,10 @@ def _prefixes(live: dict[tuple[str, str], Leaf], contents: Contents) -> dict[str
             name = ".".join(words[start:])
             for owner in owners.get(name, ()):
                 is_its_name = owner.rpartition(".")[2] in words[:start]
-                is_equal = live[owner, name].key == leaf.key and not name.isdigit()
-                votes[owner, path.removesuffix(name)] += 2 * is_equal + is_its_name
+                # Bytes, such as a generator's state, outweigh the names of all of their owner's items.
+                weight = 10 if leaf.size < 0 else 0 if name.isdigit() else 2
+                is_equal = live[owner, name].key == leaf.key
+                votes[owner, path.removesuffix(name)] += weight * is_equal + is_its_name
     found: dict[str, str] = {}
     for (owner, prefix), _ in (+votes).most_common():
         if owner not in found and prefix not in found.values():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,13 +13,15 @@ from typing import Any
 
 import torch
 
-from trainquake.host.probe import device, matching
+from trainquake.host.probe import device, imports, matching
 from trainquake.host.probe.confinement import Confinement
 from trainquake.host.probe.digest import digest
 from trainquake.host.probe.link import Link
 from trainquake.host.probe.parts import leaves
 from trainquake.host.probe.readings import Readings
 from trainquake.host.protocol import Fields
+
+_MOST_RESTORED = 30
 
 
 class Transfers:
@@ -32,17 +35,26 @@ class Transfers:
         self._confinement = Confinement(link)
         self._resumed: tuple[int, int] | None = None
         self._restored: set[str] = set()
-        restore = torch.set_rng_state
+        self._watch_setter("torch.random", "set_rng_state", "get_rng_state")
+        torch.set_rng_state = torch.random.set_rng_state
+        self._watch_setter("random", "setstate", "getstate")
+        imports.after("numpy.random", lambda: self._watch_setter("numpy.random", "set_state", "get_state"))
+
+    def _watch_setter(self, module_name: str, setter: str, getter: str) -> None:
+        """A job may draw from a global generator between its load and its first pass, as mixup does."""
+        module = sys.modules[module_name]
+        restore = getattr(module, setter)
 
         @functools.wraps(restore)
-        def set_rng_state(new_state: Any) -> None:
-            restore(new_state)
-            # A data loader's iterator draws once from this generator, often before the first step.
-            if self.starting and self.loads and len(self._restored) < 10:
-                with link.guard:
-                    self._restored.add(digest([torch.get_rng_state()]))
+        def watched(*args: Any, **kwargs: Any) -> None:
+            restore(*args, **kwargs)
+            if self.starting and self.loads and len(self._restored) < _MOST_RESTORED:
+                with self._link.guard:
+                    self._restored.add(digest(value for _, value in leaves(getattr(module, getter)())))
 
-        torch.set_rng_state = torch.random.set_rng_state = set_rng_state
+        # pickle finds a function by these names.
+        watched.__module__, watched.__qualname__ = module_name, setter
+        setattr(module, setter, watched)
 
     def joined(self, step: Callable[[], int]) -> None:
         self.step, self.starting, self._resumed = step, True, None
