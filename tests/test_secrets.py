@@ -1,5 +1,6 @@
 """No secret is in a file that trainquake writes, and what it writes still gives the job its secrets."""
 
+import itertools
 import json
 import random
 import shlex
@@ -109,6 +110,7 @@ def test_ordinary_output_is_left_as_it_is(line):
         ["DB.PASSWORD", X[:9]],
         ["with", "token", X],
         [f"s3://AKID:abc/{X}@bucket.invalid/data"],
+        [f"db://me:a@b/{X}@db.invalid/runs"],
         [f"+db.password=a,b&c={X}"],
         [f"--set=db_password=abcdef;{X}"],
     ],
@@ -116,6 +118,14 @@ def test_ordinary_output_is_left_as_it_is(line):
 def test_no_part_of_a_secret_in_a_command_is_stored(words):
     command = stored(make_plan(Scenario(job=Job(command=["train", *words]))))["job"]["command"]
     assert X[:9] not in str(command) and len(names_in(command)) == 1
+
+
+@pytest.mark.parametrize("user", ["me", "", "me@team.invalid"])
+@pytest.mark.parametrize("rest", ["db", "db:5432/runs", "git.invalid/team/repo.git@main"])
+def test_a_password_in_a_url_is_hidden_whole_whatever_signs_it_holds(user, rest):
+    for first, second in itertools.product("@/:#?$+=", repeat=2):
+        url = f"db://{user}:Zq{first}{X[:8]}{second}{X[8:]}@{rest}"
+        assert Redactor({}).text(f"opening {url} now") == f"opening db://{user}:[redacted]@{rest} now"
 
 
 def test_an_ordinary_command_is_stored_as_it_is():

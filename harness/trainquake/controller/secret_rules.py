@@ -62,9 +62,13 @@ _STAND_IN = re.compile(
 #: `wandb login KEY`, `--user me:PASSWORD` and Hugging Face's tokens.
 _IN_A_URL = re.compile(
     r"://[^/\s:@]*+:([^/\s]+)@|://([^/\s:@]{16,})@"
-    # A password may have a slash, as AWS's keys do. What follows a host's colon is a port.
-    r"""|://[^/\s:@\[]++:(?!\d+/|[${])([^\s@'"]{1,200})@"""
     r"""|(https?://(?:hooks?\.[\w.:-]++/|[^\s'"]{1,200}?/(?:web)?hook\w{0,4}/(?=[^\s'"]{0,200}?[\w-]{20}))[^\s'",]++)"""
+)
+#: A password that was not escaped may hold `/` and `@`. It runs to the URL's last `@`, or to the
+#: first one before a dotted host name and a path. Digits and a slash after the colon are a port.
+_UNESCAPED_PASSWORD = re.compile(
+    r"""://[^/\s:\[]*+:(?!\d+/|\$?\{|\$[A-Z_][A-Z0-9_]*+@|\*++@)"""
+    r"""((?:(?!://|@[\w-]++(?:\.[\w-]++)++(?::\d++)?/)[^\s'"]){1,200})@"""
 )
 _OF_A_LOGIN = re.compile(
     r"""(?:\b(?=hf_[A-Za-z0-9]{30})|login\s(?=[0-9a-f]{40})|--user[\s=]['"]?[^\s:]{1,80}:)([^\s'"]{6,})"""
@@ -149,6 +153,7 @@ def _by_shape(text: str) -> Iterator[Secret]:
         found += _OF_A_LOGIN.findall(text)
     if "://" in text:
         found += [part for parts in _IN_A_URL.findall(text) for part in parts]
+        found += _UNESCAPED_PASSWORD.findall(text)
     return (Secret(value) for value in found if _may_be_secret(value))
 
 
