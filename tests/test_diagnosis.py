@@ -84,11 +84,14 @@ def test_a_slow_heal_says_whose_time_it_was(quake, bug, whose, part):
 
 @pytest.mark.slow
 def test_a_replica_that_heals_again_and_again_is_reported_as_that(quake):
-    options, timeouts = {"timeout": 0.5}, {"heartbeat": 1, "join": 0.2}
-    run = quake(INSIDE, bug="slow-state-dict", options=options, timeouts=timeouts, expect={"max_recovery": 8})
-    assert run.verdict == "fail"
-    assert "replica 2 healed" in run.summary and "times, and never caught up" in run.summary
+    # A failed heal frees donor and healer at once, and the next quorum leaves out whichever comes second.
+    # The slow load makes that the healer every time.
+    options, timeouts = {"timeout": 0.5}, {"heartbeat": 2, "join": 1}
+    expect = {"max_recovery": 12}
+    run = quake(INSIDE, bug="slow-on-both-sides", options=options, timeouts=timeouts, expect=expect)
+    run.assert_fails("recovery-time", match=r"replica 2 healed \d+ times, and never caught up")
     assert "most of it in state_dict on replica" in run.summary
+    assert run.summary.endswith("give up a collective after 0.5 s: raise that, or heal faster")
 
 
 def test_a_known_defect_is_named_with_its_workaround_and_the_baselines_wait_until_asked_for(quake):

@@ -77,13 +77,15 @@ def train(args, **manager_options):
     saved.pop(args.bug.removeprefix("unsaved-"), None)
 
     def state_dict():
-        if args.bug == "slow-state-dict":
+        if args.bug in ("slow-state-dict", "slow-on-both-sides"):
             time.sleep(1.5)
         return {name: part.state_dict() for name, part in saved.items()}
 
     def load(state):
         if args.bug == "slow-heal":
             time.sleep(1.5)
+        if args.bug == "slow-on-both-sides":
+            time.sleep(1)
         for name, part in saved.items():
             part.load_state_dict(state[name])
 
