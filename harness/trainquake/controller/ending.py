@@ -68,6 +68,9 @@ class Endings:
             return None
         if self._state.advanced is None:
             return self._failed_to_start(now)
+        # The end of a victim may be reported before the fault that ended it.
+        if self._state.is_owed_a_proof():
+            return None
         return self._by_itself(now) or self._completed(now) or self._stalled(now)
 
     def _queued(self, now: float) -> float:

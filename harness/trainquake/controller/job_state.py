@@ -12,6 +12,7 @@ from trainquake.history.events import ClockStarted, Event, FaultFired, Healed, S
 from trainquake.history.model import InjectionRecord, Rank, RoundKey
 from trainquake.history.recoveries import first_round_back, is_expected
 from trainquake.host.protocol import Component
+from trainquake.scenario.faults.network import NetworkFault
 from trainquake.stacks import stack_of
 
 
@@ -73,6 +74,14 @@ class JobState:
     def awaited(self) -> Iterator[InjectionRecord]:
         """Injections that are still in force, or whose recovery is not decided."""
         return (injection for injection in self._open if injection not in self._given_up)
+
+    def is_owed_a_proof(self) -> bool:
+        """Whether a fault is being applied that will land or miss with no further help from the job."""
+        return any(
+            not (each.landed or each.missed or each.fault.in_rank or each.fault.hits_writers)
+            and not isinstance(each.fault, NetworkFault)
+            for each in self.awaited()
+        )
 
     def unresolved_faults(self) -> Iterator[InjectionRecord]:
         """Faults that never end, whose victims have started a step since. A few good steps prove little."""

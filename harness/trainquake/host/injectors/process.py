@@ -62,8 +62,11 @@ def _end(injection: HostInjection, victims: list[Process], number: signal.Signal
         for process in victims:
             process.signal(signal.SIGKILL)
         injection.wait(_PATIENCE, lambda: _gone(victims))
-    if injection.closing.is_set() or not _gone(victims):
-        raise Missed(f"{_pids(victims)} outlived {how}", "gone" if injection.closing.is_set() else "failed")
+    # The run's end stops every process, so an end that is seen after it proves nothing.
+    if injection.closing.is_set():
+        raise Missed(f"the run ended before {how} was seen to end {_pids(victims)}", "gone")
+    if not _gone(victims):
+        raise Missed(f"{_pids(victims)} outlived {how}")
     injection.landed(f"{_pids(victims)} gone {(time.monotonic() - sent) * 1000:.0f} ms after {how}", at=sent)
 
 

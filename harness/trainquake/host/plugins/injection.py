@@ -126,7 +126,7 @@ class Injection:
         while not until():
             left = deadline - time.monotonic()
             if left <= 0 or self.closing.wait(min(poll, left)):
-                return False
+                return bool(until())
         return True
 
     @contextlib.contextmanager
