@@ -11,6 +11,7 @@ from trainquake import (
     CollectiveAbort,
     CollectiveError,
     CollectiveHang,
+    Command,
     Freeze,
     HostLoss,
     Job,
@@ -133,6 +134,26 @@ def test_a_job_that_does_not_train_again_fails(alone):
     alone(kill(10), bug="takes-itself-for-finished").assert_fails(
         "lost-work", match="exited without training"
     )
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        HostLoss(target="node:0", at_step=10),
+        Command(target="node:0", at_step=10, run=["sh", "-c", "kill -9 $TRAINQUAKE_PIDS; sleep 1"]),
+    ],
+    ids=lambda fault: fault.kind,
+)
+def test_a_fault_that_ends_the_job_for_good_still_gives_its_proof(alone, fault):
+    run = alone(fault, job={"orchestrator": "none"})
+    assert verdicts(run)["faults-landed"] == "pass", run.checks["faults-landed"].summary
+    assert failed(run) == {"lost-work"}
+
+
+def test_a_job_that_exits_with_0_on_sigterm_and_stays_down_does_not_pass(alone):
+    run = alone(Terminate(target="all", at_step=6, phase="before-update"), job={"orchestrator": "none"})
+    assert verdicts(run)["faults-landed"] == "pass", run.checks["faults-landed"].summary
+    assert run.verdict == "inconclusive" and "was not started again" in run.summary
 
 
 def test_two_ranks_each_need_their_own_random_state(two_ranks):

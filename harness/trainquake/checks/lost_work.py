@@ -8,6 +8,7 @@ from trainquake.checks.finding import Finding, Problem, finding, first_of
 from trainquake.checks.resumed_state import compare_state
 from trainquake.history.checkpoints import FailedSave, failed_saves, last_complete, saves_of
 from trainquake.history.events import FileOperation
+from trainquake.history.model import InjectionRecord
 from trainquake.history.resumes import JobRestart, restarts, resumes
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
@@ -31,6 +32,9 @@ def lost_work(run: Timeline) -> Finding:
     for damage in (each for each in _damage(run) if each.t > last):
         why = f"{damage.path} was damaged, and the job never had to resume; add a kill after that fault"
         return finding("inconclusive", why, warnings=warnings)
+    if stopped := _stopped_for_good(run):
+        why = f"the job exited with status 0 after {stopped.label} at step {stopped.fired.step}"
+        return finding("inconclusive", f"{why}, and was not started again", warnings=warnings)
     if not again:
         return finding("skipped", "the job never restarted as a whole", warnings, warnings=warnings)
     if not (run.records.checkpoints or saves_of(run.records)):
@@ -116,6 +120,20 @@ def _broke_down(run: Timeline) -> Iterator[Problem]:
         else:
             what = "cannot start again" if crash.step is None else f"crashes after step {crash.step - 1}"
             yield Problem(CANNOT_START, f"the job {what}{after}: {crash.cause}")
+
+
+def _stopped_for_good(run: Timeline) -> InjectionRecord | None:
+    """The fatal fault after which a job ended as if it had finished. Its resume was never tried."""
+    records = run.records
+    if run.plan.job.terms.continuity_check != "lost-work" or not records.ending:
+        return None
+    fatal = (each for each in records.injections.values() if each.fault.fatal and each.landed)
+    last = max(fatal, key=lambda each: each.start, default=None)
+    if last is None or records.ending.reason != "job-ended":
+        return None
+    # A launcher such as torchrun starts new ranks within one attempt.
+    has_new_ranks = any(rank.joined.t > last.start for rank in records.ranks)
+    return None if has_new_ranks or records.current(last.component).number > last.fired.attempt else last
 
 
 def _damage(run: Timeline) -> list[FileOperation]:
