@@ -40,15 +40,15 @@ test-slow: $(VENV)/installed
 	$(BIN)/pytest tests/ -m "slow and not soak" $(ARGS)
 
 ## The tests of the preloaded libraries, with those built under ASan and UBSan. Any report fails it.
-SANITIZED := tests/test_being_watched.py tests/test_interposer.py tests/test_ports.py tests/test_socket_faults.py \
-	tests/test_durability.py tests/test_storage_interposer.py
+SANITIZED := tests/host/test_being_watched.py tests/host/injectors/test_interposer.py tests/host/network/test_ports.py tests/host/network/test_socket_faults.py \
+	tests/host/storage/test_durability.py tests/host/storage/test_storage_interposer.py
 test-sanitized: $(VENV)/installed
 	reports=$$(mktemp -d) && trap 'rm -rf $$reports' EXIT && chmod 1777 $$reports && status=0; \
 	TRAINQUAKE_SANITIZE=1 ASAN_OPTIONS=log_path=$$reports/asan UBSAN_OPTIONS=log_path=$$reports/ubsan \
 		$(BIN)/pytest $(SANITIZED) -m "not slow and not soak" $(ARGS) || status=1; \
 	! grep -r '' $$reports && exit $$status
 # ASan would make its log's folder through the guard, before it is ready. These tests read the job's output.
-	TRAINQUAKE_SANITIZE=1 $(BIN)/pytest tests/test_guard.py $(ARGS)
+	TRAINQUAKE_SANITIZE=1 $(BIN)/pytest tests/host/guard/test_guard.py $(ARGS)
 
 ## Every GPU path that one GPU can exercise. With no GPU it skips, and says so.
 test-gpu: $(VENV)/installed
@@ -71,7 +71,7 @@ test-soak: $(VENV)/installed
 
 ## `trainquake resume` on the examples for other frameworks. It takes about half an hour.
 test-frameworks: $(FRAMEWORKS)/installed
-	TRAINQUAKE_TEST_FRAMEWORKS=$(FRAMEWORKS) $(BIN)/pytest tests/test_frameworks.py $(ARGS)
+	TRAINQUAKE_TEST_FRAMEWORKS=$(FRAMEWORKS) $(BIN)/pytest tests/explore/test_frameworks.py $(ARGS)
 
 ## Start that backend's lab, which needs root, and run the contract and the backend's own tests in it.
 ## A lab's TMPDIR goes with it, so the tests' folders are kept outside.

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import trainquake
-from trainquake.checks.symptom import first_symptom
+from trainquake.judge.symptom import first_symptom
 from trainquake.scenario.loading import ready_scenarios
 
 if __name__ == "__main__":

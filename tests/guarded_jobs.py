@@ -9,8 +9,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from trainquake import Expect, Job, Profile, Scenario
-from trainquake.controller.running import carry_out, prepare
 from trainquake.host.system import linux
+from trainquake.runs.running import carry_out, prepare
 
 #: What keeps the files safe.
 MECHANISMS = ["kernel", "library"]

@@ -3,10 +3,10 @@
 import math
 
 from trainquake import Expect, Job, Kill, Scenario
-from trainquake.controller.judging import judge
 from trainquake.history import events as ev
 from trainquake.history.store import Baseline, Curve
 from trainquake.history.timeline import Timeline
+from trainquake.runs.judging import judge
 from trainquake.scenario.plan import make_plan
 
 STEP = 0.1

@@ -14,8 +14,8 @@ from support import JOBS, eventually
 from trainquake.backends import Host
 from trainquake.backends.channel import Channel
 from trainquake.backends.interposer import network_interposer
-from trainquake.controller.far_sides import FarSides
-from trainquake.controller.gatekeeper import Gatekeeper
+from trainquake.controller.faults.far_sides import FarSides
+from trainquake.controller.hosts.gatekeeper import Gatekeeper
 from trainquake.host.protocol import INTERPOSED_KINDS
 from trainquake.host.protocol import messages as msg
 

@@ -11,7 +11,7 @@ import pytest
 import trainquake
 from support import ROOT, cli
 from trainquake import load_profile, load_scenario
-from trainquake.controller.judging import check_names
+from trainquake.runs.judging import check_names
 from trainquake.scenario.faults.base import BUILT_IN
 from trainquake.scenario.plan import make_plan
 from trainquake.scenario.schema import scenario_schema

@@ -5,10 +5,10 @@ import sys
 
 from support import JOBS
 from trainquake.backends.warm_commands import WarmCommands
-from trainquake.checks.fault_free import twin_from
 from trainquake.controller.loop import Setup
 from trainquake.explore.resume.runner import Runner
 from trainquake.explore.resume.tries import Try
+from trainquake.judge.state.fault_free import twin_from
 
 ALONE = [sys.executable, "resumable.py", "{run_dir}/ck"]
 

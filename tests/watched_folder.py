@@ -17,7 +17,7 @@ AS_A_RANK = f"""
 import os, sys, types
 sys.modules["trainquake"] = types.ModuleType("trainquake")
 sys.modules["trainquake"].__path__ = [{os.path.dirname(trainquake.__file__)!r}]
-from trainquake.host.probe.storage import StorageContext
+from trainquake.host.probe.files.storage import StorageContext
 rank = StorageContext()
 rank.joined(0, 0)
 rank.committed(1)

@@ -14,8 +14,8 @@ from typing import NamedTuple, NoReturn
 import pytest
 from workflow import ROOT
 
-from trainquake.controller.running import prepare
 from trainquake.pytest_plugin import fixture
+from trainquake.runs.running import prepare
 from trainquake.scenario.plan import Plan
 
 _planned: list[Plan] = []

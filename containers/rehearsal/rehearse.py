@@ -22,7 +22,7 @@ import tomli_w
 import workflow
 from workflow import ROOT
 
-from trainquake.controller import folders
+from trainquake.history import folders
 from trainquake.scenario.base import merged
 
 SLURM_PROFILE = "containers/profiles/mi300-slurm.toml"

@@ -1,12 +1,12 @@
 """The public API. Import these names from `trainquake`; every other module is private."""
 
-from trainquake.controller.run import Run, open_run
-from trainquake.controller.running import run
 from trainquake.errors import BadInput, TrainquakeError, Unsupported
 from trainquake.history.view import History
 from trainquake.host.plugins import Inconclusive, Injection, NotApplicable, Seconds, check, fault
 from trainquake.host.probe import record
 from trainquake.host.replay import Replayable
+from trainquake.runs.run import Run, open_run
+from trainquake.runs.running import run
 from trainquake.scenario.faults import KINDS
 from trainquake.scenario.faults.host_loss import HostLoss
 from trainquake.scenario.faults.mix import Mix

@@ -74,7 +74,7 @@ def assert_clocks_agree(run, hosts):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(LAB not in ("slurm", "kubernetes"), reason="tests/test_monarch.py does more, locally")
+@pytest.mark.skipif(LAB not in ("slurm", "kubernetes"), reason="test_monarch.py does more, locally")
 def test_monarch_restarts_in_place_and_then_on_a_new_host(site, tmp_path):
     job = Job(orchestrator="monarch", monarch={"patience": "5s"}, replicas=2, min_replicas=2, steps=10)
     faults = [Kill(target="replica:0", at_step=3), HostLoss(target="replica:1", at_step=6)]

@@ -6,11 +6,11 @@ import zlib
 import pytest
 import torch
 
-from trainquake.host.probe import digest as module
-from trainquake.host.probe.digest import TensorDigest, digest
-from trainquake.host.probe.matching import Snapshot, find, snapshot_of
-from trainquake.host.probe.parts import of_tensors
-from trainquake.host.probe.training import SyncedState
+from trainquake.host.probe.state.matching import Snapshot, find, snapshot_of
+from trainquake.host.probe.state.parts import of_tensors
+from trainquake.host.probe.state.training import SyncedState
+from trainquake.host.probe.tensors import digest as module
+from trainquake.host.probe.tensors.digest import TensorDigest, digest
 
 pytestmark = pytest.mark.gpu
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainquake.host.probe import device, digest
+from trainquake.host.probe.tensors import device, digest
 
 #: Whether Adam's step counters are on the device, as they are after a load with `map_location`.
 counters_moved = False

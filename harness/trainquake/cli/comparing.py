@@ -19,9 +19,8 @@ from trainquake.cli.options import (
     VerboseOption,
 )
 from trainquake.cli.running import plan_of, watch
-from trainquake.controller import folders
 from trainquake.errors import BadInput
-from trainquake.history import store
+from trainquake.history import folders, store
 from trainquake.report import html, terminal, trends
 from trainquake.report.text import printable
 

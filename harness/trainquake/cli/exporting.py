@@ -9,9 +9,8 @@ from typing import Annotated
 import typer
 
 from trainquake.cli.options import say
-from trainquake.controller import folders
 from trainquake.errors import BadInput
-from trainquake.history import store
+from trainquake.history import folders, store
 from trainquake.report.shareable import shareable_files
 from trainquake.words import counted
 

@@ -20,17 +20,16 @@ from trainquake.cli.options import (
     VerboseOption,
     stop_on_signals,
 )
-from trainquake.controller import folders
 from trainquake.controller.progress import Lines
-from trainquake.controller.running import carry_out
 from trainquake.controller.secrets import Redactor
 from trainquake.errors import BackendError, BadInput, TrainquakeError
 from trainquake.explore.doctor.cluster import examine_cluster
 from trainquake.explore.doctor.machine import Line, examine
-from trainquake.history import store
+from trainquake.history import folders, store
 from trainquake.host.system import scratch
 from trainquake.report import terminal
 from trainquake.report.text import printable
+from trainquake.runs.running import carry_out
 from trainquake.scenario.faults import KINDS
 from trainquake.scenario.loading import load_profile, load_scenario, ready_scenarios
 from trainquake.scenario.models import Profile

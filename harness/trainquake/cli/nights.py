@@ -9,15 +9,15 @@ from typing import TypeVar
 
 import msgspec
 
-from trainquake.checks.result import Result, RunVerdict
-from trainquake.controller.run import open_run
 from trainquake.errors import BadInput
 from trainquake.history import store
 from trainquake.history.events import FORMAT
+from trainquake.judge.result import Result, RunVerdict
 from trainquake.report import invocation, junit, markdown
 from trainquake.report.invocation import StoredInvocation, StoredTest
 from trainquake.report.text import describe_trainer
 from trainquake.report.trends import Night
+from trainquake.runs.run import open_run
 
 _DEEPEST = 2
 _TRIES = "tries"

@@ -9,10 +9,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from trainquake.controller.run import Run
 from trainquake.host.protocol import LOG_FORMAT
 from trainquake.report import terminal
 from trainquake.report.text import printable
+from trainquake.runs.run import Run
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 

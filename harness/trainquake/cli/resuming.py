@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from trainquake.cli.options import EXIT_STATUS, OutOption, VerboseOption, say, stop_on_signals
-from trainquake.controller import folders
 from trainquake.explore.resume.explorer import DEFAULT_BUDGET, Explorer
-from trainquake.history import store
+from trainquake.history import folders, store
 from trainquake.report import html
 from trainquake.report.resume import conclusion
 from trainquake.scenario.values import parse_budget

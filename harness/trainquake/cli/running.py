@@ -21,13 +21,13 @@ from trainquake.cli.options import (
     conclude,
     stop_on_signals,
 )
-from trainquake.controller import folders
 from trainquake.controller.progress import Lines, LiveLines
-from trainquake.controller.rerun import plan_to_repeat
-from trainquake.controller.run import Run
-from trainquake.controller.running import Interrupted, carry_out, prepare
 from trainquake.controller.secrets import Redactor
+from trainquake.history import folders
 from trainquake.report import terminal
+from trainquake.runs.rerun import plan_to_repeat
+from trainquake.runs.run import Run
+from trainquake.runs.running import Interrupted, carry_out, prepare
 from trainquake.scenario.loading import load_profile, load_scenario, with_settings
 from trainquake.scenario.plan import Plan
 

@@ -16,10 +16,9 @@ from trainquake.cli.options import (
     VerboseOption,
     stop_on_signals,
 )
-from trainquake.controller import folders
-from trainquake.controller.trackers import MANY_STARTS
+from trainquake.controller.orchestrators.trackers import MANY_STARTS
 from trainquake.explore.search.searcher import Searcher
-from trainquake.history import store
+from trainquake.history import folders, store
 from trainquake.report.text import printable
 from trainquake.scenario.loading import load_profile, load_scenario, with_settings
 from trainquake.scenario.values import parse_budget

@@ -9,15 +9,15 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from trainquake.checks import facts
 from trainquake.cli.options import BackendOption, ClusterOption, VerboseOption, conclude, say, stop_on_signals
-from trainquake.controller import folders
-from trainquake.controller.run import Run
-from trainquake.controller.trackers import MANY_STARTS
+from trainquake.controller.orchestrators.trackers import MANY_STARTS
 from trainquake.errors import BadInput
 from trainquake.explore.fit.files import PLAIN_SUITE, files_for
 from trainquake.explore.fit.settings import fit
 from trainquake.explore.fit.watching import CannotTrain, watch
+from trainquake.history import folders
+from trainquake.judge import facts
+from trainquake.runs.run import Run
 from trainquake.scenario import starter
 from trainquake.scenario.loading import load_profile
 from trainquake.words import listed

@@ -12,10 +12,10 @@ import msgspec
 import typer
 
 from trainquake.cli.options import EXIT_STATUS, FolderArgument, JsonOption, conclude
-from trainquake.controller.run import Run, open_run
 from trainquake.errors import BadInput
 from trainquake.history.goodput import FAILURES_PER_NODE_DAY, GPUS_PER_NODE, mttf, project
 from trainquake.report import terminal
+from trainquake.runs.run import Run, open_run
 from trainquake.words import counted, seconds
 
 

@@ -17,11 +17,10 @@ from trainquake.cli.options import (
     say,
     stop_on_signals,
 )
-from trainquake.controller import folders
-from trainquake.controller.trackers import MANY_STARTS
+from trainquake.controller.orchestrators.trackers import MANY_STARTS
 from trainquake.explore.tune import result as text
 from trainquake.explore.tune.tuner import Tuner
-from trainquake.history import store
+from trainquake.history import folders, store
 from trainquake.report import terminal
 from trainquake.scenario.loading import load_profile, load_scenario, with_settings
 from trainquake.scenario.values import parse_budget

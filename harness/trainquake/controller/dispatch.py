@@ -7,14 +7,20 @@ import queue
 import time
 
 from trainquake.backends.channel import SILENCE, ChannelClosed, ChannelReattached
-from trainquake.controller.cluster import BackendFailed, Cluster, HostsAcquired, HostsQueued, HostsReleased
-from trainquake.controller.delivery import Delivery
-from trainquake.controller.host_loss import HostLosses
+from trainquake.controller.faults.delivery import Delivery
+from trainquake.controller.faults.host_loss import HostLosses
+from trainquake.controller.faults.scheduler import FaultScheduler
+from trainquake.controller.hosts.cluster import (
+    BackendFailed,
+    Cluster,
+    HostsAcquired,
+    HostsQueued,
+    HostsReleased,
+)
+from trainquake.controller.hosts.network import Mechanisms, Refused
 from trainquake.controller.job_state import JobState
-from trainquake.controller.network import Mechanisms, Refused
 from trainquake.controller.orchestrators.base import Orchestrator
-from trainquake.controller.scheduler import FaultScheduler
-from trainquake.controller.starts import Starts
+from trainquake.controller.probes.starts import Starts
 from trainquake.errors import BackendError
 from trainquake.history import events as ev
 from trainquake.history import store

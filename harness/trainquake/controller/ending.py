@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from trainquake import words
-from trainquake.controller.digests import DigestRequests
+from trainquake.controller.faults.scheduler import FaultScheduler
 from trainquake.controller.job_state import JobState
 from trainquake.controller.orchestrators.base import Orchestrator
-from trainquake.controller.scheduler import FaultScheduler
+from trainquake.controller.probes.digests import DigestRequests
 from trainquake.history.events import EndReason
 from trainquake.history.model import Attempt
 from trainquake.host.protocol import Component

@@ -14,23 +14,23 @@ from typing import Any
 
 from trainquake.backends import backend_named, reaper
 from trainquake.backends.ledger import Ledger
-from trainquake.controller import storage
-from trainquake.controller.cluster import Cluster
-from trainquake.controller.delivery import Delivery
-from trainquake.controller.digests import DigestRequests
 from trainquake.controller.dispatch import TICK, Dispatcher, HostGone, StackRefused
 from trainquake.controller.ending import End, Endings
-from trainquake.controller.guard import guard_request
-from trainquake.controller.host_loss import HostLosses
+from trainquake.controller.faults.delivery import Delivery
+from trainquake.controller.faults.host_loss import HostLosses
+from trainquake.controller.faults.scheduler import FaultScheduler
+from trainquake.controller.hosts import storage
+from trainquake.controller.hosts.cluster import Cluster
+from trainquake.controller.hosts.guard import guard_request
+from trainquake.controller.hosts.network import HostLacks, Mechanisms, Refused
 from trainquake.controller.job_state import JobState
 from trainquake.controller.journal import Journal
-from trainquake.controller.mismatches import refuse_another_job
-from trainquake.controller.network import HostLacks, Mechanisms, Refused
 from trainquake.controller.orchestrators import orchestrator_for
+from trainquake.controller.orchestrators.spawner import Spawner
+from trainquake.controller.probes.digests import DigestRequests
+from trainquake.controller.probes.mismatches import refuse_another_job
+from trainquake.controller.probes.stack_dumps import StackRequests
 from trainquake.controller.progress import Progress
-from trainquake.controller.scheduler import FaultScheduler
-from trainquake.controller.spawner import Spawner
-from trainquake.controller.stack_dumps import StackRequests
 from trainquake.errors import BackendError
 from trainquake.history import events as ev
 from trainquake.history import store

@@ -11,17 +11,17 @@ from typing import Any, NoReturn
 import msgspec
 import pytest
 
-from trainquake.controller import folders
 from trainquake.controller.progress import Lines
-from trainquake.controller.run import Run
-from trainquake.controller.running import carry_out, prepare
 from trainquake.controller.secrets import Redactor
 from trainquake.errors import BadInput, Unsupported
 from trainquake.explore.resume.explorer import DEFAULT_BUDGET, Explorer
+from trainquake.history import folders
 from trainquake.pytest_plugin.profiles import choose_profile, overriding_key
 from trainquake.pytest_plugin.resuming import ResumeReport
 from trainquake.pytest_plugin.selection import folder_name
 from trainquake.report.invocation import JudgedRun
+from trainquake.runs.run import Run
+from trainquake.runs.running import carry_out, prepare
 from trainquake.scenario.faults import Fault
 from trainquake.scenario.loading import load_scenario, with_settings
 from trainquake.scenario.models import Expect, Job, Profile, Scenario, Timeouts

@@ -28,7 +28,7 @@ def uses_our_fixture(item: pytest.Item) -> bool:
 
 def folder_name(item: pytest.Item, choice: ProfileChoice) -> str:
     """Of the test's first run. It is the same from night to night, and `compare` groups runs by it."""
-    from trainquake.controller.folders import file_name
+    from trainquake.history.folders import file_name
 
     return file_name(f"{choice.sub_project}.{item.path.stem}.{item.name}")
 

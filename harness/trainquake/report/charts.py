@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 import numpy
 
-from trainquake.checks.result import Result
 from trainquake.history.model import Commit
 from trainquake.history.recoveries import Recovery
 from trainquake.history.timeline import Timeline
 from trainquake.history.view import metric_series
 from trainquake.host.protocol import Component
+from trainquake.judge.result import Result
 from trainquake.report import activity
 from trainquake.words import counted, seconds
 

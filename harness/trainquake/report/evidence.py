@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from trainquake.checks.result import Result
-from trainquake.checks.shared_parts import compare_parts
-from trainquake.checks.states import few
-from trainquake.checks.transfers import NOT_LOADED, transfer_of
 from trainquake.history.heals import HealTimes, heal_times
 from trainquake.history.timeline import Timeline
+from trainquake.judge.result import Result
+from trainquake.judge.state.shared_parts import compare_parts
+from trainquake.judge.state.transfers import NOT_LOADED, transfer_of
+from trainquake.judge.states import few
 
 _MOST_DIFFERENCES, _MOST_HEALS = 30, 10
 

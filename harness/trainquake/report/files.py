@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from trainquake.checks.result import Result
 from trainquake.history import store
 from trainquake.history.timeline import Timeline, without_collections
+from trainquake.judge.result import Result
 from trainquake.report import html, invocation, junit, markdown, trace
 
 

@@ -10,10 +10,10 @@ import jinja2
 from markupsafe import Markup
 
 from trainquake import words
-from trainquake.checks.result import Result, by_cause
-from trainquake.checks.symptom import first_symptom
 from trainquake.history.goodput import CAUSES, label_of, mttf, project
 from trainquake.history.timeline import Timeline
+from trainquake.judge.result import Result, by_cause
+from trainquake.judge.symptom import first_symptom
 from trainquake.report import charts, evidence, tables
 from trainquake.report.invocation import Invocation
 from trainquake.report.text import describe_metric, printable, what_was_tested

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from trainquake.checks.result import Result, RunVerdict
 from trainquake.history.events import FORMAT
+from trainquake.judge.result import Result, RunVerdict
 from trainquake.report.text import describe_trainer
 from trainquake.words import counted
 

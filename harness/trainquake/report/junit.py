@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from junit_xml import TestCase, TestSuite
 
-from trainquake.checks.result import Result
+from trainquake.judge.result import Result
 from trainquake.report.invocation import Invocation, JudgedResume, TestRecord
 from trainquake.report.text import describe_metric, describe_trainer, printable, what_was_tested
 

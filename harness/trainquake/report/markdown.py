@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from trainquake.checks.result import Result, by_cause
+from trainquake.judge.result import Result, by_cause
 from trainquake.report.invocation import Invocation
 from trainquake.report.text import describe_metric, printable, what_was_tested
 from trainquake.words import seconds

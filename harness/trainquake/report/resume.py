@@ -9,10 +9,10 @@ from typing import Literal
 import msgspec
 from junit_xml import TestCase, TestSuite
 
-from trainquake.checks.facts import DefectResult, OutsideResult
-from trainquake.checks.result import RunVerdict
 from trainquake.history import store
 from trainquake.history.events import FORMAT
+from trainquake.judge.facts import DefectResult, OutsideResult
+from trainquake.judge.result import RunVerdict
 from trainquake.report import html, junit
 from trainquake.report.text import printable
 from trainquake.words import counted, listed

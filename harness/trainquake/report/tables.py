@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy
 
-from trainquake.checks.blast_radius import describe_crashes
-from trainquake.checks.result import FaultResult, Result
 from trainquake.history.timeline import Timeline
+from trainquake.judge.faults.blast_radius import describe_crashes
+from trainquake.judge.result import FaultResult, Result
 from trainquake.report.invocation import TestRecord
 
 _WORST_FIRST = ("fail", "inconclusive", "expected", "pass", "skipped")

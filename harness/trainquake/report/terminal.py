@@ -9,8 +9,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from trainquake.checks.result import Result, by_cause
 from trainquake.history.goodput import CAUSES, label_of
+from trainquake.judge.result import Result, by_cause
 from trainquake.report.text import describe_metric, printable, what_was_tested
 from trainquake.report.trends import Comparison
 from trainquake.scenario.plan import Plan

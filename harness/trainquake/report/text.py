@@ -6,8 +6,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from trainquake.checks.facts import MetricResult
-from trainquake.checks.result import Result
+from trainquake.judge.facts import MetricResult
+from trainquake.judge.result import Result
 from trainquake.words import counted
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")

@@ -127,6 +127,11 @@ class Plan(Model):
         return words.component(component)
 
     @property
+    def command_folder(self) -> str:
+        """Where the user's commands run on the hosts."""
+        return getattr(self.profile.backend_config, "workdir", None) or self.folder
+
+    @property
     def runs_commands(self) -> bool:
         """Whether a fault runs a command of the user's on the hosts."""
         return any(fault.kind == "command" for _, fault in self.kinds())

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from trainquake import words
-from trainquake.checks.facts import HangResult, StackGroup
-from trainquake.checks.states import few
 from trainquake.history.events import Frame, RecordedCollective, Stacks, StacksWanted
 from trainquake.history.model import Rank
 from trainquake.history.timeline import Timeline
+from trainquake.judge.facts import HangResult, StackGroup
+from trainquake.judge.states import few
 from trainquake.words import seconds
 
 _PYTHONS = re.compile(r"^<|/lib/python3[\d.]*/(?!(site|dist)-packages/)")

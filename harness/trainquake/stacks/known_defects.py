@@ -11,10 +11,10 @@ from pathlib import Path
 
 import msgspec
 
-from trainquake.checks.facts import DefectResult
-from trainquake.checks.finding import Finding
-from trainquake.checks.result import Result
 from trainquake.history.timeline import Timeline
+from trainquake.judge.facts import DefectResult
+from trainquake.judge.finding import Finding
+from trainquake.judge.result import Result
 
 
 class Defect(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):

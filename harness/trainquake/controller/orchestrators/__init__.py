@@ -1,14 +1,14 @@
 """An orchestrator starts each attempt of the services and the replicas."""
 
-from trainquake.controller.cluster import Cluster
-from trainquake.controller.host_loss import HostLosses
+from trainquake.controller.faults.host_loss import HostLosses
+from trainquake.controller.hosts.cluster import Cluster
 from trainquake.controller.journal import Journal
 from trainquake.controller.orchestrators.base import Orchestrator
 from trainquake.controller.orchestrators.checkpoint_restart import CheckpointRestart
 from trainquake.controller.orchestrators.monarch import Monarch
 from trainquake.controller.orchestrators.own_launcher import OwnLauncher
 from trainquake.controller.orchestrators.restart import Restart
-from trainquake.controller.spawner import Spawner
+from trainquake.controller.orchestrators.spawner import Spawner
 
 
 def orchestrator_for(

@@ -7,12 +7,12 @@ import math
 import re
 
 from trainquake.backends.warm import IMPORT_ENV
-from trainquake.controller.cluster import Cluster
-from trainquake.controller.host_loss import HostLosses
+from trainquake.controller.faults.host_loss import HostLosses
+from trainquake.controller.hosts.cluster import Cluster
 from trainquake.controller.journal import Journal
 from trainquake.controller.orchestrators.base import Orchestrator
 from trainquake.controller.orchestrators.crash_loops import MAX_UNEXPLAINED, CrashLoops
-from trainquake.controller.spawner import Spawner
+from trainquake.controller.orchestrators.spawner import Spawner
 from trainquake.errors import BackendError, Unsupported
 from trainquake.history.events import Escalated, Event, HostGranted, Listening, Noticed
 from trainquake.host.protocol import Component, is_service

@@ -11,10 +11,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from trainquake.controller.cluster import Cluster
+from trainquake.controller.hosts.cluster import Cluster
 from trainquake.controller.journal import Journal
 from trainquake.controller.orchestrators.base import Orchestrator
-from trainquake.controller.spawner import Spawner
+from trainquake.controller.orchestrators.spawner import Spawner
 from trainquake.errors import BackendError
 from trainquake.history.events import Event, Gap, ServiceFound, Spawned
 from trainquake.host.protocol import LAUNCHER_VARIABLE, Component

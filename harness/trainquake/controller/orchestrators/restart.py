@@ -6,7 +6,7 @@ from collections import Counter
 
 from trainquake.controller.orchestrators.base import Orchestrator
 from trainquake.controller.orchestrators.crash_loops import CrashLoops
-from trainquake.controller.spawner import Spawner
+from trainquake.controller.orchestrators.spawner import Spawner
 from trainquake.history.events import Event, Exited, Listening
 from trainquake.history.records import Records
 from trainquake.host.protocol import Component

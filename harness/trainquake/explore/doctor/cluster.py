@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trainquake.controller.run import Run
-from trainquake.controller.running import prepare
 from trainquake.errors import BadInput, Unsupported
 from trainquake.explore.doctor import findings
 from trainquake.explore.doctor.families import FAMILIES, RDMA, Family
 from trainquake.explore.doctor.machine import Line, Status
+from trainquake.runs.run import Run
+from trainquake.runs.running import prepare
 from trainquake.scenario.models import Expect, Job, Profile, Scenario
 from trainquake.scenario.plan import Plan
 from trainquake.words import seconds

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from trainquake.checks.result import causes_first
-from trainquake.controller.run import Run
 from trainquake.explore.doctor.machine import Line, Status, version_line
+from trainquake.judge.result import causes_first
+from trainquake.runs.run import Run
 from trainquake.words import counted, listed, seconds
 
 _HOSTS = {

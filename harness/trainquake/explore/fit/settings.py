@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainquake.checks.loss_parity import FLOOR
 from trainquake.explore.fit.watching import Watched
 from trainquake.history.timeline import Timeline
+from trainquake.judge.loss.loss_parity import FLOOR
 from trainquake.words import counted, seconds
 
 #: The suites' last fault is at step 17.

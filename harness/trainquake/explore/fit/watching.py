@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainquake.controller import folders
 from trainquake.controller.loop import Controller, Setup
-from trainquake.controller.running import prepare
+from trainquake.history import folders
 from trainquake.history.timeline import Timeline
+from trainquake.runs.running import prepare
 from trainquake.scenario.models import Expect, Job, Profile, Scenario, Timeouts
 
 _REPLICAS, _MOST_REPLICAS = 3, 64

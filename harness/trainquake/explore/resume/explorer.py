@@ -10,13 +10,10 @@ from pathlib import Path
 
 from trainquake.backends.interposer import storage_interposer, why_not_built
 from trainquake.backends.warm_commands import WarmCommands
-from trainquake.checks.fault_free import determinism, twin_from
-from trainquake.checks.lost_work import NOTHING_SAVED
 from trainquake.controller.ending import OUT_OF_TIME
 from trainquake.controller.loop import Setup
-from trainquake.controller.run import Run
+from trainquake.controller.orchestrators.trackers import MANY_STARTS
 from trainquake.controller.secrets import Redactor
-from trainquake.controller.trackers import MANY_STARTS
 from trainquake.errors import BadInput, Unsupported
 from trainquake.explore.resume import tries
 from trainquake.explore.resume.crash_states import CrashState, Recording
@@ -30,8 +27,11 @@ from trainquake.host.guard import OLDER_FILE
 from trainquake.host.protocol import SAVED_OUTSIDE
 from trainquake.host.storage.snapshots import DATA_LOSS, KILL, POWER_LOSS
 from trainquake.host.system.permissions import remove_tree
+from trainquake.judge.progress.lost_work import NOTHING_SAVED
+from trainquake.judge.state.fault_free import determinism, twin_from
 from trainquake.report import resume as report
 from trainquake.report.resume import ResumeResult, TryResult, TryVerdict
+from trainquake.runs.run import Run
 from trainquake.scenario.plan import Plan
 from trainquake.words import counted, listed, seconds
 

@@ -10,19 +10,19 @@ from typing import NamedTuple
 
 import tomli_w
 
-from trainquake.checks.lost_work import CANNOT_START
-from trainquake.checks.result import causes_first
-from trainquake.controller.folders import file_name
-from trainquake.controller.run import Run
 from trainquake.explore.reproducers import comment_on_secrets, keys_from_the_profile
 from trainquake.explore.resume.runner import Runner
 from trainquake.explore.resume.survey import describe, is_of_a_save
 from trainquake.explore.resume.tries import Try
 from trainquake.history.checkpoints import name_pattern, saves_of
 from trainquake.history.events import FileOperation
+from trainquake.history.folders import file_name
 from trainquake.history.store import write_file
+from trainquake.judge.progress.lost_work import CANNOT_START
+from trainquake.judge.result import causes_first
 from trainquake.report import html
 from trainquake.report.resume import ResumeFinding
+from trainquake.runs.run import Run
 from trainquake.scenario.secret_references import names_in
 from trainquake.stacks import known_defects
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from trainquake.controller.loop import Controller, Setup
-from trainquake.controller.run import Run
-from trainquake.controller.running import prepare
 from trainquake.explore.resume.crash_states import CrashState
 from trainquake.explore.resume.tries import Try
 from trainquake.history import store
 from trainquake.history.store import Twin
 from trainquake.history.timeline import Timeline
 from trainquake.host.system.permissions import remove_tree
+from trainquake.runs.run import Run
+from trainquake.runs.running import prepare
 from trainquake.scenario.backend_configs import LocalConfig
 from trainquake.scenario.models import Expect, Job, Profile, Scenario
 from trainquake.scenario.plan import Plan

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 
-from trainquake.checks.states import few
 from trainquake.history.checkpoints import saves_of
 from trainquake.history.events import FileOperation
 from trainquake.history.timeline import Timeline
+from trainquake.judge.states import few
 from trainquake.words import counted, listed
 
 #: Saves whose every file operation is tried, and checkpoints that are resumed from.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from trainquake.checks.result import RunVerdict
+from trainquake.judge.result import RunVerdict
 from trainquake.report.resume import ResumeResult
 from trainquake.words import counted, listed, seconds
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import tomli_w
 
-from trainquake.checks.result import Result
-from trainquake.checks.symptom import Symptom
-from trainquake.controller.folders import file_name
 from trainquake.explore.reproducers import comment_on_secrets, keys_from_the_profile
+from trainquake.history.folders import file_name
 from trainquake.history.store import write_file
+from trainquake.judge.result import Result
+from trainquake.judge.symptom import Symptom
 from trainquake.report.markdown import block, plain
 from trainquake.scenario.base import Model
 from trainquake.scenario.faults import Fault

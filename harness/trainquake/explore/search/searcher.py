@@ -12,10 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainquake.backends import backend_named
-from trainquake.checks.symptom import Symptom, first_symptom
 from trainquake.controller.orchestrators import monarch
-from trainquake.controller.run import Run
-from trainquake.controller.running import carry_out, prepare
 from trainquake.errors import BadInput
 from trainquake.explore.search import findings
 from trainquake.explore.search.coverage import Coverage
@@ -25,6 +22,9 @@ from trainquake.explore.search.space import Episode, Space
 from trainquake.history import store
 from trainquake.history.checkpoints import saves_of
 from trainquake.host.adapters import TERMS
+from trainquake.judge.symptom import Symptom, first_symptom
+from trainquake.runs.run import Run
+from trainquake.runs.running import carry_out, prepare
 from trainquake.scenario.faults import Fault
 from trainquake.scenario.models import Profile, Scenario
 from trainquake.scenario.plan import Plan

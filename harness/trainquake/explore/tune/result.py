@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import msgspec
 
-from trainquake.checks.result import RunVerdict
 from trainquake.explore.tune.trials import Settings, Trial
 from trainquake.history.events import FORMAT
+from trainquake.judge.result import RunVerdict
 from trainquake.words import counted, listed, seconds
 
 #: The purposes of the runs that are compared.

@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 
 from trainquake import words
-from trainquake.checks.result import RunVerdict
-from trainquake.controller import folders
-from trainquake.controller.run import Run
-from trainquake.controller.running import carry_out, prepare
+from trainquake.history import folders
 from trainquake.history.timeline import Timeline
+from trainquake.judge.result import RunVerdict
+from trainquake.runs.run import Run
+from trainquake.runs.running import carry_out, prepare
 from trainquake.scenario.models import Expect, Job, Profile, Scenario, Schedule
 from trainquake.scenario.plan import Plan
 

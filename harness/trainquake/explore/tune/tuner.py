@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from trainquake.controller.run import Run
 from trainquake.errors import BadInput
 from trainquake.explore.tune.result import AFTER, DEFAULTS, OWN, Tuning, described
 from trainquake.explore.tune.trials import Settings, Trial, Trials
+from trainquake.runs.run import Run
 from trainquake.scenario.models import Profile, Scenario
 from trainquake.scenario.timeouts import TORCHFTS
 from trainquake.words import seconds

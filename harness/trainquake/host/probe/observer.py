@@ -15,16 +15,17 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from trainquake.host.injectors.connections import reset_own
-from trainquake.host.probe import disk, graphs
-from trainquake.host.probe.breakpoints import Breakpoints
-from trainquake.host.probe.device import Number, arrived, number
-from trainquake.host.probe.injecting import RankFaults
-from trainquake.host.probe.inputs import InputFingerprint
-from trainquake.host.probe.link import Link
-from trainquake.host.probe.losses import Losses, loss_fields
-from trainquake.host.probe.metrics import MetricRecorder
-from trainquake.host.probe.stacks import StackDumps
-from trainquake.host.probe.storage import StorageContext
+from trainquake.host.probe.agent_link.breakpoints import Breakpoints
+from trainquake.host.probe.agent_link.injecting import RankFaults
+from trainquake.host.probe.agent_link.link import Link
+from trainquake.host.probe.agent_link.stacks import StackDumps
+from trainquake.host.probe.files import disk
+from trainquake.host.probe.files.inputs import InputFingerprint
+from trainquake.host.probe.files.storage import StorageContext
+from trainquake.host.probe.steps.losses import Losses, loss_fields
+from trainquake.host.probe.steps.metrics import MetricRecorder
+from trainquake.host.probe.tensors import graphs
+from trainquake.host.probe.tensors.device import Number, arrived, number
 from trainquake.host.protocol import Fields
 from trainquake.host.protocol.messages import (
     Answer,
@@ -45,10 +46,10 @@ from trainquake.host.protocol.messages import (
 from trainquake.host.protocol.terms import Terms
 
 if TYPE_CHECKING:
-    from trainquake.host.probe.batches import Batches
-    from trainquake.host.probe.commits import Synced
-    from trainquake.host.probe.training import Optimizers
-    from trainquake.host.probe.transfers import Transfers
+    from trainquake.host.probe.state.commits import Synced
+    from trainquake.host.probe.state.training import Optimizers
+    from trainquake.host.probe.state.transfers import Transfers
+    from trainquake.host.probe.steps.batches import Batches
 
 #: The whole weights are sent this often, so that the rounding errors of a replay never grow for long.
 _UPDATES_BETWEEN_ANCHORS = 25
@@ -97,7 +98,8 @@ class Observer:
 
     def torch_imported(self) -> None:
         with self.guard:
-            from trainquake.host.probe import batches, commits, inventory, readings, training, transfers
+            from trainquake.host.probe.state import commits, inventory, readings, training, transfers
+            from trainquake.host.probe.steps import batches
 
             self.optimizers = training.Optimizers(self._before_update, self._after_update)
             self._inventory = inventory.Inventory(self.optimizers)
@@ -239,7 +241,7 @@ class Observer:
 
     def _wait_for_the_others(self, announce: Callable[[], None] | None) -> None:
         """Without this barrier the quickest replicas would train alone, and no two runs would match."""
-        from trainquake.host.probe.training import accelerator
+        from trainquake.host.probe.state.training import accelerator
 
         self.link.event(
             "ready",

@@ -7,14 +7,14 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from trainquake.checks.finding import Finding, Problem, finding, first_of
-from trainquake.checks.states import differences, few, learning_rate_pair, owners
-from trainquake.checks.transfers import transfer_of
 from trainquake.history.events import LearningRates, StepEnded
 from trainquake.history.model import Rank, Round
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
 from trainquake.host.protocol import is_service
+from trainquake.judge.finding import Finding, Problem, finding, first_of
+from trainquake.judge.state.transfers import transfer_of
+from trainquake.judge.states import differences, few, learning_rate_pair, owners
 from trainquake.words import counted
 
 #: The steps after a heal over which the healer's learning rate must follow its donor's.

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainquake import words
-from trainquake.checks.finding import Finding, Problem, finding
 from trainquake.history.checkpoints import last_complete
 from trainquake.history.heals import repeats_between, slowest_heal
 from trainquake.history.model import Commit, Rank, Round
 from trainquake.history.stalls import Stall, stalls
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
+from trainquake.judge.finding import Finding, Problem, finding
 from trainquake.scenario.faults.network import NetworkFault
 from trainquake.words import counted, seconds
 

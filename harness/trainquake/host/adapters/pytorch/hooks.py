@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from trainquake.host.adapters.pytorch import TERMS
 from trainquake.host.injectors.collective_hook import Collective
-from trainquake.host.probe import graphs, imports
+from trainquake.host.probe import imports
+from trainquake.host.probe.tensors import graphs
 from trainquake.host.protocol import Fields
 from trainquake.host.protocol.messages import WhichStart, WhichStep
 
@@ -41,7 +42,7 @@ class _Steps:
         self.members: list[str] = []
 
     def install(self) -> None:
-        from trainquake.host.probe import objects, training
+        from trainquake.host.probe.state import objects, training
 
         with self.observer.guard:
             self.observer.batches_seen.before_forward = self.forward

@@ -29,7 +29,7 @@ from trainquake.host.adapters.torchft import (
 )
 from trainquake.host.adapters.torchft.names import NotUnderstood, View, imported, instance, unknown_names
 from trainquake.host.probe import imports
-from trainquake.host.probe.link import Guard
+from trainquake.host.probe.agent_link.link import Guard
 from trainquake.host.protocol import LAUNCHER_VARIABLE
 from trainquake.host.system.machine import versions
 
@@ -67,7 +67,7 @@ def install(observer: Observer) -> None:
 
 
 def _refuse_training_without_torchft(observer: Observer) -> None:
-    from trainquake.host.probe.training import watch_updates
+    from trainquake.host.probe.state.training import watch_updates
 
     updates = itertools.count(1)
 

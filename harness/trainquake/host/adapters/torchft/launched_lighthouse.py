@@ -7,7 +7,7 @@ import os
 import sys
 
 from trainquake.host.adapters.torchft import LIGHTHOUSE
-from trainquake.host.probe import launched
+from trainquake.host.probe.agent_link import launched
 
 
 def is_this_process() -> bool:

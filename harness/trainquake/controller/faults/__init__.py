@@ -1,0 +1,1 @@
+"""Decides when each fault fires, and gets it to its victim."""

@@ -1,0 +1,1 @@
+"""Gets the hosts, and says what runs on each."""

@@ -1,0 +1,216 @@
+"""What is started on each host, and with which variables."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from pathlib import Path
+
+from trainquake.backends import Host
+from trainquake.backends.warm import IMPORT_ENV
+from trainquake.controller.hosts.cluster import Cluster
+from trainquake.controller.hosts.guard import batch_variables
+from trainquake.controller.hosts.storage import checkpoint_folder
+from trainquake.controller.orchestrators import trackers
+from trainquake.controller.probes.digests import sample_until
+from trainquake.host.protocol import LAUNCHER_LOG, Component, Fields, is_service
+from trainquake.host.protocol.messages import Spawn, StopAttempt
+from trainquake.judge.loss.exact_replay import why_not_replayed
+from trainquake.scenario.plan import Plan
+from trainquake.scenario.workloads import workload_named
+from trainquake.stacks import stack_of
+
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_PYTHONS = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+
+
+class Spawner:
+    def __init__(
+        self, plan: Plan, folder: Path, run_dir: Path, cluster: Cluster, env: dict[str, str]
+    ) -> None:
+        """`folder` is the run's, and `run_dir` the job's."""
+        self._plan = plan
+        self._env = env
+        self._folder, self._run_dir = folder, run_dir
+        self._cluster = cluster
+
+    @property
+    def _has_several_nodes(self) -> bool:
+        return self._plan.job.terms.is_one_group and self._plan.job.replicas > 1
+
+    def has_host(self, component: Component) -> bool:
+        return self._cluster.has_host(component)
+
+    def stop(self, component: Component, attempt: int) -> None:
+        self._cluster.send(component, StopAttempt(attempt))
+
+    def spawn(self, component: Component, attempt: int) -> int:
+        """Returns how many processes that is."""
+        requests, several = self.requests(component, attempt), len(self._cluster.hosts(component)) > 1
+        for index, (node, request) in enumerate(requests):
+            if self._has_several_nodes:
+                # They all start in one turn of the loop, before the first has named its next port.
+                request.port = self._cluster.ports[0]
+            elif several:
+                request.port = self._cluster.ports[component]
+            elif index == 0 and not is_service(component):
+                request.new_port = True
+            self._cluster.send(component, request, node)
+        return len(requests)
+
+    def requests(self, component: Component, attempt: int) -> list[tuple[int, Spawn]]:
+        """Each process of an attempt, with the number of the host that it runs on."""
+        job, hosts = self._plan.job, len(self._cluster.hosts(component))
+        if isinstance(component, str):
+            return [(0, self._service(component, attempt))]
+        if job.command is not None:
+            return [(node, self._command(job.command, component, attempt, node)) for node in range(hosts)]
+        each = (job.ranks_per_replica or 1) // hosts
+        return [(rank // each, self._rank(component, attempt, rank, each)) for rank in range(each * hosts)]
+
+    def _service(self, name: str, attempt: int) -> Spawn:
+        plan, port = self._plan, self._cluster.ports[name]
+        # It has to run the job's own packages.
+        path = {key: value for key, value in plan.variables.items() if key == "PYTHONPATH"}
+        return Spawn(
+            component=name,
+            attempt=attempt,
+            argv=stack_of(plan).service(plan, name, self._cluster.hosts(name)[0].address, port),
+            env=plan.profile.backend_config.env | path,
+            cwd=plan.folder if plan.profile.backend == "local" else None,
+            log=f"{name}.{attempt}.log",
+            listens=port,
+        )
+
+    def _rank(self, replica: int, attempt: int, rank: int, per_host: int) -> Spawn:
+        plan, job = self._plan, self._plan.job
+        assert job.workload is not None
+        settings = plan.workload_settings
+        if job.restart_policy.restarts_whole_job:
+            settings |= {
+                "checkpoint_every": job.checkpoint_every,
+                "checkpoints": str(checkpoint_folder(plan, self._run_dir)),
+            }
+        host = self._cluster.hosts(replica)[rank // per_host]
+        place = {
+            "RANK": rank,
+            "LOCAL_RANK": rank % per_host,
+            "WORLD_SIZE": job.ranks_per_replica,
+            "LOCAL_WORLD_SIZE": per_host,
+        }
+        # The scenario's folder need not exist on a host that runs no command.
+        has_folder = plan.profile.backend == "local" or getattr(plan.profile.backend_config, "workdir", None)
+        return Spawn(
+            component=replica,
+            attempt=attempt,
+            rank=rank,
+            argv=[workload_named(job.workload).module, json.dumps(settings)],
+            env=IMPORT_ENV | self._environment(replica, attempt, host, place),
+            cwd=plan.command_folder if has_folder else None,
+            log=f"replica-{replica}.{attempt}.rank-{rank}.log",
+            warm=host.warm,
+        )
+
+    def _command(self, command: list[str], replica: int, attempt: int, node: int) -> Spawn:
+        plan, hosts = self._plan, self._cluster.hosts(replica)
+        place, nodes = (replica, plan.job.replicas) if plan.job.terms.is_one_group else (node, len(hosts))
+        env = {"RANK": place, "LOCAL_RANK": 0, "WORLD_SIZE": nodes}
+        if nodes > 1:
+            env |= {"PET_NNODES": nodes, "PET_NODE_RANK": place}
+        elif plan.job.terms.is_one_group:
+            # Frameworks would take a script that runs alone for a distributed one.
+            env = {}
+        return Spawn(
+            component=replica,
+            attempt=attempt,
+            argv=self._filled_in(command, replica=replica),
+            is_module=False,
+            env=self._environment(replica, attempt, hosts[node], env),
+            cwd=plan.command_folder,
+            log=f"replica-{replica}.{attempt}{f'.node-{node}' * (len(hosts) > 1)}.log",
+            is_guarded=True,
+        )
+
+    def launcher(self, env: dict[str, str]) -> Spawn:
+        """The command of a job that starts all its processes itself, and gives them their own variables."""
+        plan = self._plan
+        (service,) = plan.services
+        host = self._cluster.hosts(service)[0]
+        interface = host.interface if plan.profile.backend == "local" else plan.profile.slurm.interface
+        env = {
+            **(dict.fromkeys(_INTERFACE_VARIABLES, interface) if interface else {}),
+            **host.env,
+            **_PYTHONS,
+            # Each rank learns its own when it reports.
+            **self._for_the_probe("0/0", {}),
+            **env,
+        }
+        argv, env = self._cluster.launching.launch(self._filled_in(plan.job.command or []), env, self._folder)
+        guard = self._cluster.guard
+        assert guard is not None
+        if guard.batch_address:
+            env |= batch_variables(guard, self._folder, env)
+        return Spawn(
+            component=service,
+            argv=argv,
+            is_module=False,
+            env=env,
+            cwd=plan.folder,
+            log=LAUNCHER_LOG,
+            daemon="launcher",
+            gets_a_port=False,
+            is_guarded=not guard.batch_address,
+        )
+
+    def _filled_in(self, command: list[str], **more: object) -> list[str]:
+        plan = self._plan
+        values = {
+            "replicas": plan.job.replicas,
+            "seed": plan.seed,
+            "run_dir": self._run_dir,
+            "collective_timeout": f"{plan.job.timeouts.collective or 0:g}",
+            **{f"{name}_timeout_ms": math.ceil(plan.timeout(name) * 1000) for name in ("heartbeat", "join")},
+            **more,
+        }
+        # Not str.format: arguments may hold other braces, as JSON does.
+        pattern = re.compile(r"\{(" + "|".join(values) + r")\}")
+        return [pattern.sub(lambda match: str(values[match[1]]), word) for word in command]
+
+    def _environment(self, replica: int, attempt: int, host: Host, own: Fields) -> dict[str, str]:
+        first, services = self._cluster.hosts(0 if self._has_several_nodes else replica)[0], {}
+        for name in self._plan.services:
+            (its_host,) = self._cluster.hosts(name)
+            services[name] = f"{its_host.alias or its_host.address}:{self._cluster.ports[name]}"
+        return {
+            **dict.fromkeys(_INTERFACE_VARIABLES, host.interface),
+            **({"TRAINQUAKE_ADDRESS": host.address} if host.socket else {}),
+            **host.env,
+            # torchrun reads PET_* as its defaults. Its own, loopback, cannot be reached from another host.
+            **dict.fromkeys(("MASTER_ADDR", "PET_MASTER_ADDR"), first.address),
+            "PET_LOCAL_ADDR": host.address,
+            **_PYTHONS,
+            **{name: str(value) for name, value in own.items()},
+            **self._for_the_probe(f"{replica}/{attempt}", services),
+            "REPLICA_GROUP_ID": str(replica),
+            "NUM_REPLICA_GROUPS": str(self._plan.job.replicas),
+        }
+
+    def _for_the_probe(self, attempt: str, services: dict[str, str]) -> dict[str, str]:
+        """With the user's variables and the stack's."""
+        return {
+            **(trackers.switched_off(self._run_dir) if self._plan.job.command else {}),
+            **self._plan.variables,
+            **self._env,
+            **stack_of(self._plan).environment(self._plan, services),
+            "TRAINQUAKE_ADAPTER": stack_of(self._plan).terms.adapter,
+            "TRAINQUAKE_ATTEMPT": attempt,
+            **({} if why_not_replayed(self._plan) else {"TRAINQUAKE_REPLAY": "1"}),
+            **({"TRAINQUAKE_LOSES_HOSTS": "1"} if self._plan.loses_hosts else {}),
+            "TRAINQUAKE_DIGEST_EVERY": str(self._plan.job.digest_every),
+            # The agent fills it in.
+            **({"TRAINQUAKE_GIVEN": ""} if self._plan.job.command else {}),
+            "TRAINQUAKE_SAMPLE_UNTIL": str(sample_until(self._plan.job)),
+            "TRAINQUAKE_RUN": str(self._run_dir),
+            "TRAINQUAKE_SEED": str(self._plan.seed),
+        }

@@ -1,0 +1,1 @@
+"""What the controller asks of the ranks' probes, and what it answers them."""

@@ -1,0 +1,1 @@
+"""What the probe and its agent say to each other."""

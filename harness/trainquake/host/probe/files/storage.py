@@ -1,0 +1,46 @@
+"""Tells the storage interposer, if it is preloaded, which rank this is and how far it has got."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import threading
+
+from trainquake.host.probe.files import frames
+
+
+class _Fields(ctypes.Structure):
+    """As in `storage/requests.h`."""
+
+    _fields_ = [
+        (name, ctypes.c_int)
+        for name in ("pid", "thread", "rank", "global_rank", "step", "background_step", "loading")
+    ]
+
+
+class StorageContext:
+    def __init__(self) -> None:
+        self._fields = _Fields()
+        with contextlib.suppress(ValueError):
+            library = ctypes.CDLL(None)
+            self._fields = _Fields.in_dll(library, "trainquake_rank")
+            frames.describe_to(library)
+        self._fields.loading = True
+
+    def joined(self, rank: int, global_rank: int) -> None:
+        fields = self._fields
+        fields.pid, fields.thread = os.getpid(), threading.get_native_id()
+        fields.rank, fields.global_rank = rank, global_rank
+        # What a data loader's worker reads is no checkpoint.
+        os.register_at_fork(after_in_child=self.has_loaded)
+
+    def has_loaded(self) -> None:
+        self._fields.loading = False
+
+    def committed(self, step: int) -> None:
+        self._fields.step, self._fields.loading = step, False
+
+    def saves_in_the_background(self) -> None:
+        """What other threads write from now on belongs to this step's save."""
+        self._fields.background_step = self._fields.step

@@ -1,0 +1,1 @@
+"""Finds the trainer's state, and reports it."""

@@ -1,0 +1,205 @@
+"""The parts of a trainer's state, and how to read each without calling a `state_dict` of the user's."""
+
+from __future__ import annotations
+
+import random
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trainquake.host.probe.state.objects import tree
+from trainquake.host.probe.tensors import device
+from trainquake.host.probe.tensors.digest import is_readable
+
+Items = list[tuple[str, Any]]
+#: In place of a tensor whose bits cannot be read.
+UNREADABLE = "unreadable"
+#: What only says how a scheduler was called, or repeats its optimizer's learning rate.
+_BOOKKEEPING = ("_step_count", "_get_lr_called_within_step", "_is_initial", "_last_lr", "verbose")
+
+
+@dataclass(eq=False)
+class LivePart:
+    """See `history.events.Part`."""
+
+    owner: str
+    kind: str
+    #: Each tensor or value, under its name in the owner's state dict.
+    read: Callable[[], Items]
+    group: str = ""
+
+
+def leaves(state: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The tensors and plain values in a nested state, by their dotted paths."""
+    if isinstance(state, dict):
+        entries: Iterable[tuple[Any, Any]] = list(state.items())
+    elif isinstance(state, list | tuple):
+        if len(state) > 100 and type(state[0]) in (int, float):
+            yield path, _packed(state)
+            return
+        entries = enumerate(state)
+    elif isinstance(state, torch.nn.Module):
+        entries = [
+            (prefix + name, tensor)
+            for prefix, each in tree(state).items()
+            for name, tensor in (*each._parameters.items(), *each._buffers.items())
+        ]
+    else:
+        if isinstance(state, torch.Tensor | int | float | str | bytes):
+            yield path, state
+        elif state is not None:
+            # The text of other objects has an address in it, which differs between processes.
+            is_array = type(state).__module__ == "numpy" and not state.dtype.hasobject
+            yield path, state.tobytes() if is_array else type(state).__name__
+        return
+    for key, value in entries:
+        yield from leaves(value, f"{path}.{key}" if path else str(key))
+
+
+def _packed(numbers: Any) -> bytes:
+    """Python hashes numbers alike in every process."""
+    try:
+        return hash(tuple(numbers)).to_bytes(8, "big", signed=True)
+    except TypeError:
+        return b""
+
+
+def readable(value: Any) -> Any:
+    return UNREADABLE if isinstance(value, torch.Tensor) and not is_readable(value) else value
+
+
+def of_module(owner: str, module: Any, trained: set[int], taken: set[int]) -> Iterator[LivePart]:
+    """`trained` are the parameters that an optimizer holds, and `taken` those that are in a part already."""
+    slots: dict[tuple[str, str], list[tuple[str, Any, str, Any]]] = {}
+    for prefix, each in tree(module).items():
+        is_norm = isinstance(each, torch.nn.modules.batchnorm._NormBase)
+        temporary = vars(each).get("_non_persistent_buffers_set", ())
+        for key, tensor in each._parameters.items():
+            if tensor is not None and id(tensor) not in taken:
+                taken.add(id(tensor))
+                kind = "parameters" if id(tensor) in trained else "other parameters"
+                slots.setdefault((kind, ""), []).append((prefix + key, each._parameters, key, tensor))
+        for key, tensor in each._buffers.items():
+            if tensor is None or id(tensor) not in taken:
+                taken.add(id(tensor))
+                kind = (
+                    "statistics" if is_norm else "non-persistent buffers" if key in temporary else "buffers"
+                )
+                # Buffers of one name behave alike, and those of another may differ by design.
+                group = "" if is_norm else key
+                slots.setdefault((kind, group), []).append((prefix + key, each._buffers, key, None))
+    for (kind, group), found in slots.items():
+        if kind == "parameters":
+            yield of_tensors(owner, [(name, tensor) for name, _, _, tensor in found])
+        else:
+            yield LivePart(owner, kind, lambda found=found: [_current(*slot) for slot in found], group)  # type: ignore[misc]
+
+
+def of_tensors(owner: str, items: Items) -> LivePart:
+    return LivePart(owner, "parameters", lambda: items)
+
+
+def _current(name: str, holder: Any, key: str, first: Any) -> tuple[str, Any]:
+    tensor = holder[key] if key in holder else None  # noqa: SIM401 (TorchScript's has no `get`)
+    # Around a forward pass, FSDP puts the whole parameter in its shard's place.
+    return name, readable(
+        first if hasattr(first, "_local_tensor") and type(tensor) is not type(first) else tensor
+    )
+
+
+def of_optimizer(owner: str, optimizer: Any, is_outer: bool) -> Iterator[LivePart]:
+    alive = weakref.ref(optimizer)
+
+    def learning_rates() -> Items:
+        groups = enumerate(getattr(alive(), "param_groups", ()))
+        return [
+            (f"param_groups.{number}.lr", device.number(group["lr"]))
+            for number, group in groups
+            if "lr" in group
+        ]
+
+    yield LivePart(owner, "outer optimizer" if is_outer else "optimizer", lambda: optimizer_items(alive()))
+    yield LivePart(owner, "learning rate", learning_rates)
+
+
+def optimizer_items(optimizer: Any) -> Items:
+    if optimizer is None:
+        return []
+    parameters, states = (
+        [each for group in optimizer.param_groups for each in group["params"]],
+        optimizer.state,
+    )
+    # They usually are in the parameters' order already, and hashing a tensor is slow.
+    in_order = list(map(id, states)) == list(map(id, parameters))
+    items: Items = []
+    for number, state in enumerate(
+        states.values() if in_order else (states.get(each, {}) for each in parameters)
+    ):
+        for key in sorted(state, key=str):
+            if type(value := state[key]) is torch.Tensor:
+                items.append((f"state.{number}.{key}", value))
+            else:
+                items += sorted(leaves(value, f"state.{number}.{key}"), key=lambda item: item[0])
+    return items
+
+
+def of_scheduler(owner: str, scheduler: Any) -> LivePart:
+    alive = weakref.ref(scheduler)
+
+    def read() -> Items:
+        fields = getattr(alive(), "__dict__", {}).items()
+        return sorted(
+            item for item in fields if type(item[1]) in (int, float) and item[0] not in _BOOKKEEPING
+        )
+
+    return LivePart(owner, "scheduler", read)
+
+
+def of_scaler(owner: str, scaler: Any) -> LivePart:
+    alive = weakref.ref(scaler)
+
+    def read() -> Items:
+        if (each := alive()) is None:
+            return []
+        # It makes its tensors when it is first used.
+        scale, tracker = (
+            (each._init_scale, each._init_growth_tracker)
+            if each._scale is None
+            else (each._scale, each._growth_tracker)
+        )
+        return [("scale", device.number(scale)), ("_growth_tracker", device.number(tracker, int))]
+
+    return LivePart(owner, "gradient scaler", read)
+
+
+def of_copy(owner: str, follow: Callable[[], Any]) -> LivePart:
+    """A list or a dict of tensors that mirrors a model, as an EMA without a module does."""
+    return LivePart(owner, "copy", lambda: [(name, readable(value)) for name, value in leaves(follow())])
+
+
+def of_generator(owner: str, generator: Any) -> LivePart | None:
+    """None if it is no generator."""
+    kind, numpy = type(generator), sys.modules.get("numpy.random")
+    state: Callable[[], Any]
+    if kind is torch.Generator or (numpy and kind is numpy.RandomState):
+        state = generator.get_state
+    elif kind is random.Random:
+        state = generator.getstate
+    elif numpy and kind is numpy.Generator:
+        state = lambda: generator.bit_generator.state  # noqa: E731
+    else:
+        return None
+    return LivePart(owner, "random state", lambda: list(leaves(state())))
+
+
+def default_generators() -> dict[str, Any]:
+    found = {"torch.random": torch.default_generator, "random": vars(random)["_inst"]}
+    if numpy := sys.modules.get("numpy.random.mtrand"):
+        found["numpy.random"] = numpy._rand
+    if torch.cuda.is_initialized():
+        found["torch.cuda.random"] = torch.cuda.default_generators[torch.cuda.current_device()]
+    return found

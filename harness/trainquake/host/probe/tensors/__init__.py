@@ -1,0 +1,1 @@
+"""Reads tensors' bits on any device, without waiting for it."""

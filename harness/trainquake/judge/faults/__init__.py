@@ -1,0 +1,1 @@
+"""Whether the faults landed, and hit only their victims."""

@@ -1,0 +1,1 @@
+"""The loss against a baseline, and the weights against a replay."""

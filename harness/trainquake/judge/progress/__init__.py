@@ -1,0 +1,1 @@
+"""Whether the job kept its work, and was back in time."""

@@ -1,0 +1,151 @@
+"""A job that restarts goes back no further than its last complete checkpoint, and not to a damaged one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from trainquake.history.checkpoints import FailedSave, failed_saves, last_complete, saves_of
+from trainquake.history.events import FileOperation
+from trainquake.history.model import InjectionRecord
+from trainquake.history.resumes import JobRestart, restarts, resumes
+from trainquake.history.timeline import Timeline
+from trainquake.host.plugins import check
+from trainquake.judge.finding import Finding, Problem, finding, first_of
+from trainquake.judge.state.resumed_state import compare_state
+from trainquake.words import counted
+
+CANNOT_START, NOTHING_SAVED = "cannot start again", "nothing was saved"
+
+
+@check("lost-work", order=11, diagnosis_order=0)
+def lost_work(run: Timeline) -> Finding:
+    if run.records.started and run.records.started.format < 3:
+        return finding("skipped", "this run did not record its checkpoints")
+    again, failed = restarts(run), [each for each in failed_saves(run.records) if each.carried_on]
+    warnings = [f"the job carried on after {_describe(each)}" for each in failed]
+    problems = [problem for restart in again for problem in _problems(run, restart, failed)]
+    problems += _broke_down(run)
+    if problems:
+        texts = [each.text for each in problems]
+        return finding("fail", first_of(texts), texts, cause=problems[0].cause, warnings=warnings)
+    last = max((each.t for each in again), default=0.0)
+    for damage in (each for each in _damage(run) if each.t > last):
+        why = f"{damage.path} was damaged, and the job never had to resume; add a kill after that fault"
+        return finding("inconclusive", why, warnings=warnings)
+    if stopped := _stopped_for_good(run):
+        why = f"the job exited with status 0 after {stopped.label} at step {stopped.fired.step}"
+        return finding("inconclusive", f"{why}, and was not started again", warnings=warnings)
+    if not again:
+        return finding("skipped", "the job never restarted as a whole", warnings, warnings=warnings)
+    if not (run.records.checkpoints or saves_of(run.records)):
+        why = "no checkpoint was seen, so there is none to go back to"
+        if run.plan.job.terms.is_one_group:
+            fix = "aim the fault after a save, and save under {run_dir}"
+            return finding("inconclusive", f"{why}; {fix}", cause=NOTHING_SAVED)
+        return finding("skipped", why)
+    redone = [max(0, _reached(run, each) - each.step) for each in again]
+    evidence = [f"resumed from step {each.step}, after step {_reached(run, each)}" for each in again]
+    summary = (
+        f"{counted(len(again), 'restart')}, from no further back than the last complete checkpoint;"
+        f" {counted(sum(redone), 'step')} had to be redone"
+    )
+    return finding("pass", summary, evidence + warnings, redone=sum(redone), warnings=warnings)
+
+
+def _problems(run: Timeline, restart: JobRestart, failed: list[FailedSave]) -> Iterator[Problem]:
+    records, step = run.records, restart.step
+    complete = last_complete(records, restart.t, step)
+    if _could_not_read(run, restart):
+        complete = last_complete(records, restart.t, step, unread=complete)
+    began = f"the job began again at step {step}{run.since_fault(restart.t)}"
+    if step < complete:
+        yield Problem("went back too far", f"{began}, though the checkpoint of step {complete} was complete")
+    for save in failed:
+        if save.operation.t < restart.t and max(step, complete) < save.operation.step:
+            yield Problem(
+                "carried on after a failed save", f"{began}, since it had carried on after {_describe(save)}"
+            )
+            break
+    for damage in _damage(run):
+        if damage.step == step and damage.t < restart.t and _is_trained_on(run, restart, damage):
+            yield Problem(
+                "trained on from a damaged checkpoint",
+                f"the job trained on from the checkpoint of step {step}, though {damage.path} was damaged",
+            )
+
+
+def _is_trained_on(run: Timeline, restart: JobRestart, damage: FileOperation) -> bool:
+    """Not so if the job has a second copy, or has saved that step again since."""
+    saves = (each for each in saves_of(run.records) if each.step == damage.step)
+    if any(damage.t < each.t < restart.t for each in saves):
+        return False
+    reads = (
+        each for each in run.records.disk_reads if each.t > damage.t and each.path.endswith(f"/{damage.path}")
+    )
+    own = (each for each in resumes(run) if each.rank in restart.ranks)
+    return any(compare_state(run, each).problems for each in own) or any(reads)
+
+
+def _could_not_read(run: Timeline, restart: JobRestart) -> bool:
+    since = max((each.t for each in run.lineage.commits if each.t < restart.t), default=0.0)
+    until = max((rank.ready or rank.joined).t for rank in restart.ranks)
+    errors = (each for each in run.records.file_operations if each.error and each.kind in ("open", "read"))
+    attempts = {rank.joined.attempt for rank in restart.ranks}
+    return any(since < each.t < until and each.attempt in attempts for each in errors)
+
+
+def _broke_down(run: Timeline) -> Iterator[Problem]:
+    ending, job = run.records.ending, run.plan.job
+    if ending is None or job.terms.continuity_check != "lost-work":
+        return
+    last = run.injection_before(run.end)
+    after = f" after {last.label} at step {last.fired.step}" if last else ""
+    if ending.reason == "stalled":
+        yield Problem("hung", f"{ending.detail}, and did not recover{after}" if last else ending.detail)
+    elif (
+        ending.reason == "job-ended" and last and not any(each.t > last.start for each in run.lineage.commits)
+    ):
+        records = run.records
+        saved = [each.step for each in records.file_operations]
+        saved += [save.step for rank in records.ranks for save in rank.saves]
+        if records.current(0).number > last.fired.attempt and max(saved, default=0) < run.last_step:
+            yield Problem(
+                "took itself for finished", f"the job was started again{after}, and exited without training"
+            )
+    elif ending.reason == "job-died":
+        crash = next((each for each in reversed(run.crashes) if each.aimed is None), None)
+        if crash is None:
+            why = "its launcher did not restart it" if job.restart_policy.restarts else "nothing restarts it"
+            yield Problem("not restarted", f"the job stayed down{after}: {why}")
+        else:
+            what = "cannot start again" if crash.step is None else f"crashes after step {crash.step - 1}"
+            yield Problem(CANNOT_START, f"the job {what}{after}: {crash.cause}")
+
+
+def _stopped_for_good(run: Timeline) -> InjectionRecord | None:
+    """The fatal fault after which a job ended as if it had finished. Its resume was never tried."""
+    records = run.records
+    if run.plan.job.terms.continuity_check != "lost-work" or not records.ending:
+        return None
+    fatal = (each for each in records.injections.values() if each.fault.fatal and each.landed)
+    last = max(fatal, key=lambda each: each.start, default=None)
+    if last is None or records.ending.reason != "job-ended":
+        return None
+    # A launcher such as torchrun starts new ranks within one attempt.
+    has_new_ranks = any(rank.joined.t > last.start for rank in records.ranks)
+    return None if has_new_ranks or records.current(last.component).number > last.fired.attempt else last
+
+
+def _damage(run: Timeline) -> list[FileOperation]:
+    return [each for each in run.records.file_operations if each.kind == "corrupt"]
+
+
+def _reached(run: Timeline, restart: JobRestart) -> int:
+    return next((each.step for each in reversed(run.lineage.commits) if each.t < restart.t), 0)
+
+
+def _describe(save: FailedSave) -> str:
+    operation = save.operation
+    where = f", at {operation.line}" * bool(operation.line)
+    what = f"{operation.kind} of {operation.path}{where}: {operation.error}"
+    return f"its save of step {operation.step} had failed ({what})"

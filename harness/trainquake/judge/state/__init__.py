@@ -1,0 +1,1 @@
+"""What the ranks hold, compared with each other and with what they held before."""

@@ -1,0 +1,1 @@
+"""Makes a run and its reference runs, and has them judged."""

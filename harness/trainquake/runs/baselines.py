@@ -1,0 +1,262 @@
+"""Gets the fault-free curves that `loss-parity` compares with: from the cache, a stored run or new runs."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import math
+import os
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from trainquake.backends.boot import host_side_files
+from trainquake.controller.loop import Controller, Setup
+from trainquake.controller.progress import Progress
+from trainquake.errors import BadInput
+from trainquake.history import store
+from trainquake.history.store import Baseline, Curve, Twin
+from trainquake.history.timeline import Timeline
+from trainquake.judge import facts
+from trainquake.judge.loss.loss_parity import too_little_loss
+from trainquake.judge.running import run_check
+from trainquake.judge.state import resume_parity
+from trainquake.judge.state.fault_free import twin_from
+from trainquake.runs import titan_log
+from trainquake.scenario.models import Expect
+from trainquake.scenario.plan import Plan
+from trainquake.scenario.plugins import Plugins
+from trainquake.words import counted, listed
+
+#: A user's command may read any variable. These change from run to run, and shape no training.
+_VOLATILE = re.compile(
+    r"_|OLDPWD|PWD|SHLVL|TERM.*|COLUMNS|LINES|(PYTEST|GITHUB|RUNNER|SSH|XDG|TMUX|BUILD|CI)(_.*)?"
+)
+#: A built-in workload reads only what its libraries do.
+_LIBRARIES = re.compile(
+    r"(TORCH|PYTORCH|ATEN|OMP|MKL|ONEDNN|DNNL|GLOO|NCCL|RCCL|CUDA|CUBLAS|HIP|ROC|HSA|LD_).*"
+)
+_OF_THE_ORCHESTRATOR = ("orchestrator", "restart_delay", "monarch", "checkpoint_every", "checkpoint_folder")
+#: How far a baseline goes beyond what is needed, since the next run may get a little further.
+_MARGIN = 1.25
+
+
+class _CachedCurve(msgspec.Struct):
+    curve: Curve
+    #: The job ended by itself, so no longer curve is to be had.
+    whole: bool
+
+
+class _NoBaseline(Exception):
+    pass
+
+
+def stored_baseline(plan: Plan) -> Baseline | None:
+    """The run that `expect.baseline` names. It is read before anything starts, so a bad one is bad input."""
+    if plan.expect.baseline is None or "loss-parity" in plan.expect.skip:
+        return None
+    folder = Path(plan.folder, os.path.expanduser(plan.expect.baseline))
+    try:
+        if folder.is_file():
+            return titan_log.baseline_from(folder, plan)
+        run = Timeline.read(folder)
+        curve = _curve_of(run)
+        if run.recoveries:
+            raise _NoBaseline("it had faults; give a run that had none")
+        if run.plan.seed != plan.seed:
+            raise _NoBaseline(f"its seed is {run.plan.seed}, and this run's is {plan.seed}; make them equal")
+    except (BadInput, _NoBaseline) as error:
+        where = "" if isinstance(error, BadInput) else f"{folder} cannot serve: "
+        raise BadInput(f"{where}{error}", "expect.baseline") from None
+    others = [each for each in (run.baseline.curves if run.baseline else []) if each.seed != plan.seed]
+    return Baseline(curves=[curve, *others], source=f"the stored run {plan.expect.baseline}")
+
+
+def automatic_baseline(plan: Plan, run: Timeline, folder: Path, progress: Progress | None) -> Baseline | None:
+    """Comes after the run itself, which shows how many steps are needed and what the job reads."""
+    if not needs_a_baseline(plan, run):
+        return None
+    most = plan.profile.baseline_runs if plan.expect.loss_tolerance == "auto" else 1
+    seeds = [plan.seed + offset for offset in range(most)]
+    gathered = _Gathered(plan, run, folder, progress)
+    try:
+        # A run with no faults may serve as a later one's baseline, and then gives the spread too.
+        gathered.add(seeds[:1] if plan.faults else seeds)
+        # Other seeds can only widen the band.
+        if run_check("loss-parity", run).figures.get("outside"):
+            gathered.add([seed for seed in seeds if seed not in gathered.curves])
+        # No key covers all that a job may read, so a curve from the cache never fails a run.
+        if gathered.cached and run_check("loss-parity", run).verdict == "fail":
+            gathered.add(sorted(gathered.cached), anew=True)
+    except _NoBaseline as error:
+        return Baseline(problem=str(error))
+    return run.baseline
+
+
+def needs_a_baseline(plan: Plan, run: Timeline) -> bool:
+    return "loss-parity" not in plan.expect.skip and not too_little_loss(run, run.curve())
+
+
+class _Gathered:
+    """Keeps `run.baseline` at the curves so far."""
+
+    def __init__(self, plan: Plan, run: Timeline, folder: Path, progress: Progress | None) -> None:
+        self._plan, self._run, self._folder, self._progress = plan, run, folder, progress
+        self.curves: dict[int, Curve] = {}
+        #: The seeds whose curves came from the cache.
+        self.cached: set[int] = set()
+        self._steps = run.last_step
+        if run.records.ending is not None and run.records.ending.reason == "job-ended":
+            # Far enough to see whether the job ended early.
+            self._steps += len(run.lineage.aborted_steps) + 3
+
+    def add(self, pending: list[int], anew: bool = False) -> None:
+        while pending:
+            # Under xdist, each worker first takes a seed that no other is running.
+            for wait, seed in [*((False, seed) for seed in pending), (True, pending[0])]:
+                with _claimed(_key(self._plan, self._run, seed), wait) as path:
+                    if path is not False:
+                        self.curves[seed] = self._curve(seed, path, anew)
+                        pending = [each for each in pending if each != seed]
+                        break
+        seeds = sorted(self.curves)
+        which = f"{counted(len(seeds), 'fault-free run')} with seed{'s' * (len(seeds) > 1)} {listed(seeds)}"
+        source = f"{which}, {len(self.cached)} from the cache"
+        self._run.baseline = Baseline(curves=[self.curves[seed] for seed in seeds], source=source)
+
+    def _curve(self, seed: int, path: Path | None, anew: bool) -> Curve:
+        if not anew and (entry := _cached(path, self._steps)):
+            self.cached.add(seed)
+            return entry.curve
+        self.cached.discard(seed)
+        entry = _measure(self._plan, self._run, seed, self._steps, self._folder, self._progress)
+        if path is not None:
+            with contextlib.suppress(OSError):
+                store.write_json(path, entry)
+        return entry.curve
+
+
+def twin_of(plan: Plan, run: Timeline, folder: Path, progress: Progress | None) -> Twin | None:
+    """A second run with the same seed, if `resume-parity` needs one."""
+    if not (steps := resume_parity.steps_to_repeat(run)):
+        return None
+    twin = _without_faults(plan, run, plan.seed, steps, folder / "baselines" / "twin", progress)
+    if plan.job.terms.is_one_group:
+        return twin_from(twin)
+    return Twin(
+        weights=resume_parity.weights_by_step(twin.lineage.commits), problem=next(iter(twin.gaps), "")
+    )
+
+
+def _without_faults(
+    plan: Plan, run: Timeline, seed: int, steps: int, folder: Path, progress: Progress | None
+) -> Timeline:
+    length = {"steps": steps, "duration": None, "orchestrator": "own" if plan.job.is_launcher else "none"}
+    quiet = {"faults": [], "occurrences": [], "warnings": [], "notes": [], "repeat": "", "plugins": Plugins()}
+    expect = Expect(max_stall=max(60.0, plan.expect.max_stall), skip=["loss-parity", "exact-replay"])
+    job = plan.job.model_copy(update=length)
+    changes = {**quiet, "name": f"{plan.name} (baseline)", "seed": seed, "job": job, "expect": expect}
+    folder.mkdir(parents=True)
+    if progress is not None:
+        progress.begin(f"baseline with seed {seed}")
+    # It must not resume from checkpoints that the run has left outside its folder.
+    setup = Setup(is_a_try=True, hidden=facts.outside(run).created)
+    Controller(fault_free := plan.model_copy(update=changes), folder, progress, setup).run()
+    # The job may end by itself before those steps.
+    return Timeline.read(
+        folder, fault_free.model_copy(update={"job": job.model_copy(update={"steps": None})})
+    )
+
+
+def _measure(
+    plan: Plan, original: Timeline, seed: int, steps: int, parent: Path, progress: Progress | None
+) -> _CachedCurve:
+    folder = parent / "baselines" / f"seed-{seed}"
+    run = _without_faults(
+        plan, original, seed, min(math.ceil(steps * _MARGIN), steps + 100), folder, progress
+    )
+    try:
+        return _CachedCurve(
+            _curve_of(run), whole=run.records.ending is not None and run.records.ending.reason == "job-ended"
+        )
+    except _NoBaseline as error:
+        raise _NoBaseline(f"the run in baselines/{folder.name} went wrong: {error}") from None
+
+
+def _curve_of(run: Timeline) -> Curve:
+    curve = run.curve()
+    if run.gaps:
+        raise _NoBaseline(run.gaps[0])
+    if unexplained := [crash for crash in run.crashes if crash.aimed is None]:
+        raise _NoBaseline(f"a process crashed with no fault: {unexplained[0].cause}")
+    if not curve.loss or not all(map(math.isfinite, (*curve.loss.values(), *curve.held_out.values()))):
+        raise _NoBaseline("its loss is NaN or infinite" if curve.loss else "it has no loss")
+    return curve
+
+
+def _key(plan: Plan, run: Timeline, seed: int) -> str | None:
+    """A digest of everything that shapes the curve, or None if that is not known."""
+    if not run.records.fingerprints:
+        return None
+    if plan.job.command is None:
+        inherited = {name: value for name, value in os.environ.items() if _LIBRARIES.fullmatch(name)}
+    else:
+        inherited = {name: value for name, value in os.environ.items() if not _VOLATILE.fullmatch(name)}
+    shape = {
+        "job": plan.job.model_dump(
+            exclude={"steps", "duration", "timeouts", "min_replicas", "digest_every", *_OF_THE_ORCHESTRATOR}
+        ),
+        "folder": plan.folder if plan.job.command else None,
+        "seed": seed,
+        "place": [plan.profile.backend, plan.profile.device, platform.machine(), plan.variables],
+        "versions": run.records.hosts[-1].versions,
+        "inputs": sorted(set(run.records.fingerprints.values())),
+        "env": inherited,
+    }
+    summary = hashlib.sha256(json.dumps(shape, sort_keys=True, default=str).encode())
+    for source in host_side_files().values():
+        summary.update(source)
+    # No rank opens a wrapper script.
+    for word in plan.job.command or ():
+        with contextlib.suppress(OSError, ValueError):
+            if (path := Path(plan.folder, word)).is_file() and path.stat().st_size < 1 << 20:
+                summary.update(path.read_bytes())
+    return summary.hexdigest()
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trainquake")
+    return Path(os.environ.get("TRAINQUAKE_CACHE") or default)
+
+
+@contextlib.contextmanager
+def _claimed(key: str | None, wait: bool) -> Iterator[Path | Literal[False] | None]:
+    """The entry's path, under its lock. False if another process has it; None if nothing can be cached."""
+    path = cache_folder() / "baselines" / f"{key}.json"
+    with contextlib.ExitStack() as stack:
+        claim: Path | Literal[False] | None = None
+        try:
+            if key is not None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(path.with_suffix(".lock").open("w"))
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                claim = path
+        except BlockingIOError:
+            claim = False
+        except OSError:
+            pass
+        yield claim
+
+
+def _cached(path: Path | None, steps: int) -> _CachedCurve | None:
+    try:
+        entry = msgspec.json.decode(path.read_bytes(), type=_CachedCurve) if path else None
+    except (OSError, ValueError):
+        return None
+    return entry if entry and (entry.whole or max(entry.curve.loss, default=0) >= steps) else None

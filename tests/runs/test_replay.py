@@ -1,0 +1,233 @@
+"""exact-replay and data-accounting, on real runs of tiny-llama."""
+
+import copy
+import sys
+
+import msgspec
+import pytest
+
+import trainquake
+from histories import Model
+from support import JOBS, TIMEOUTS
+from trainquake import BadInput, BitFlip, CollectiveError, Expect, Job, Kill, Scenario, open_run
+from trainquake.history import events as ev
+from trainquake.host.replay import TOLERANCE
+from trainquake.runs.replay import feed, process, replayer
+from trainquake.runs.replay.script import Script, rounds_of
+from trainquake.scenario.plan import make_plan
+
+
+@pytest.fixture
+def llama(tmp_path):
+    def run(*faults, sync="ddp", options=None, **job):
+        job = {"steps": 14, "sync_every": 4, "min_replicas": 2, "timeouts": TIMEOUTS, **job}
+        job = Job(sync=sync, options={"layers": 1, **(options or {})}, **job)
+        return trainquake.run(
+            Scenario(job=job, faults=faults, expect=Expect(skip=["loss-parity"])), out=tmp_path / "run"
+        )
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("sync", "options", "ranks"),
+    [
+        ("ddp", {}, 2),
+        pytest.param("local-sgd", {}, 2, marks=pytest.mark.slow),
+        ("diloco", {"fragments": 2, "fragment_sync_delay": 1}, 1),
+    ],
+)
+def test_a_healthy_job_is_replayed_through_refusals_and_heals(llama, sync, options, ranks):
+    faults = [
+        CollectiveError(target="replica:0", at_step=3),
+        Kill(target="replica:1", at_step=6, phase="before-commit"),
+    ]
+    run = llama(*faults, sync=sync, options=options, ranks_per_replica=ranks, steps=30)
+    run.assert_exact_replay()
+    run.assert_data_accounting()
+    assert run.heals and list(run.folder.glob("weights/*"))
+    # A stored run is judged without replaying it again, and not without its replay.
+    assert open_run(run.folder).checks["exact-replay"] == run.checks["exact-replay"]
+    (run.folder / "replay.json").unlink()
+    assert open_run(run.folder).checks["exact-replay"].verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("sync", "tensor", "phase"),
+    [("ddp", "gradient", "before-allreduce"), ("diloco", "parameter", "before-quorum")],
+)
+def test_a_flipped_bit_that_averaging_spreads_to_all_is_caught_at_its_step(llama, sync, tensor, phase):
+    run = llama(BitFlip(target="replica:1", tensor=tensor, at_step=7, phase=phase), sync=sync)
+    run.assert_replica_agreement()
+    run.assert_fails("exact-replay", match="^at step 7 ")
+
+
+@pytest.mark.parametrize("sync", ["ddp", "local-sgd"])
+def test_the_first_step_is_scaled_wrongly_on_all_replicas_alike(llama, sync):
+    run = llama(sync=sync, options={"without": ["first-step-scale"]}, steps=4)
+    run.assert_replica_agreement()
+    run.assert_fails("exact-replay", match="^at step 1 ")
+    assert "averaged over replica 0; the job divided by 3" in run.checks["exact-replay"].evidence[0]
+
+
+@pytest.mark.slow
+def test_what_is_replayed_beside_the_job_counts_only_if_the_run_ends_so(llama, tmp_path, monkeypatch):
+    run = llama(steps=None, duration="2s")
+    subject = replayer._subject(make_plan(Scenario(job=Job(options={"layers": 1}))), "ddp")
+    script, answer = tmp_path / "script", tmp_path / "answer"
+    argv = ["replay", str(run.folder), str(script), str(answer), msgspec.json.encode(subject).decode()]
+    monkeypatch.setattr(sys, "argv", argv)
+    monkeypatch.setattr(feed, "_HEAD_START", 0)
+    so_far = feed.Feed._so_far
+
+    def gaps_if_it_ends_as(rounds):
+        def and_then_it_ends(self):
+            seen.extend(early := so_far(self))
+            script.write_bytes(msgspec.json.encode(Script(subject, rounds)))
+            return early
+
+        seen = []
+        script.unlink(missing_ok=True)
+        monkeypatch.setattr(feed.Feed, "_so_far", and_then_it_ends)
+        process.main()
+        assert seen
+        return [gap for _, gap in msgspec.json.decode(answer.read_bytes()).values()]
+
+    rounds = rounds_of(run._timeline, run.folder)
+    gaps = gaps_if_it_ends_as(rounds)
+    # The job may be stopped between its last vote and that step's update.
+    assert len(gaps) == len(rounds) - (rounds[-1].sketch is None) and max(gaps) <= TOLERANCE
+    revised = copy.deepcopy(rounds)
+    revised[0].parts.pop()
+    assert gaps_if_it_ends_as(revised)[0] > TOLERANCE
+
+
+@pytest.mark.slow
+def test_a_flipped_bit_is_caught_while_the_job_goes_on(llama):
+    flip = BitFlip(target="replica:1", tensor="gradient", at_step=7, phase="before-allreduce")
+    llama(flip, steps=None, duration="6s").assert_fails("exact-replay", match="^at step 7 ")
+
+
+@pytest.mark.slow
+def test_a_round_that_failed_before_its_allreduce_is_replayed_too(llama):
+    second = Kill(target="healer", phase="reconfigure", at_step=1, when="trouble")
+    run = llama(Kill(target="replica:1", at_step=3), second, sync="diloco")
+    rounds = [each for rank in run._timeline.records.ranks for each in rank.rounds if each.contribution]
+    assert any(not each.contribution.counts and not each.started.peer for each in rounds)
+    run.assert_exact_replay()
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict"),
+    [
+        pytest.param([], "pass", marks=pytest.mark.soak),
+        pytest.param(["--halved"], "fail", marks=pytest.mark.slow),
+    ],
+)
+def test_a_command_can_bring_its_own_replay(tmp_path, flags, verdict):
+    job = Job(command=[sys.executable, "replayed.py", "{seed}", *flags], folder=JOBS, replicas=2, steps=8)
+    expect = Expect(replay="replayed.py:replayable", skip=["loss-parity"])
+    run = trainquake.run(Scenario(job=job, seed=5, expect=expect), out=tmp_path / "run")
+    assert (run.verdict, run.checks["exact-replay"].verdict) == (verdict, verdict)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("sync", ["local_sgd", "diloco"])
+def test_parameter_groups_may_be_in_any_order(tmp_path, sync):
+    job = Job(command=[sys.executable, "grouped.py", sync], folder=JOBS, replicas=2, steps=5)
+    expect = Expect(replay=f"grouped.py:{sync}", skip=["loss-parity"])
+    trainquake.run(Scenario(job=job, expect=expect), out=tmp_path / "run").assert_exact_replay()
+
+
+def test_a_replay_that_hangs_is_inconclusive(tmp_path, monkeypatch):
+    (tmp_path / "hangs.py").write_text("import time; time.sleep(600)")
+    monkeypatch.setattr(replayer, "_TIME_TO_START", 0)
+    job = Job(replicas=1, steps=2, options={"layers": 1})
+    expect = Expect(replay=f"{tmp_path}/hangs.py:f", skip=["loss-parity"])
+    run = trainquake.run(Scenario(job=job, expect=expect), out=tmp_path / "run")
+    run.assert_inconclusive("exact-replay", match="did not finish")
+
+
+def test_sampled_digests_give_each_fragment_its_turn(llama):
+    run = llama(sync="diloco", options={"layers": 2, "fragments": 2}, digest_every=10, steps=22)
+    rounds = run._timeline.records.ranks[0].rounds
+    assert [each.step for each in rounds if each.digest and each.digest.state][4:8] == [10, 11, 20, 21]
+
+
+def test_a_replay_that_is_not_there_is_refused(tmp_path):
+    with pytest.raises(BadInput, match=r"expect.replay: there is no"):
+        trainquake.run(Scenario(expect=Expect(replay="none.py:f")), out=tmp_path / "run")
+
+
+def with_samples(model, position):
+    """Gives each contribution four ids, from `position(replica, attempt, how many it has sent, step)`."""
+    sent, step = {}, {}
+    for event in model.end().events:
+        replica_id = getattr(event, "replica", None), getattr(event, "attempt", None)
+        if isinstance(event, ev.StepStarted):
+            step[replica_id] = event.max_step
+        elif isinstance(event, ev.Contribution):
+            sent[replica_id] = sent.get(replica_id, -1) + 1
+            first = position(*replica_id, sent[replica_id], step[replica_id])
+            event.samples = tuple(range(4 * first, 4 * first + 4))
+    return model.check("data-accounting")
+
+
+def faulted(**expect):
+    return Model(**expect).train(10).kill(2).train(1, refusing=(0, 1)).train(2).start(2).train(10)
+
+
+def test_samples_are_counted_by_replica_and_by_fault():
+    found = with_samples(
+        faulted(), lambda replica, attempt, sent, step: 1000 * replica + 100 * attempt + sent
+    )
+    assert found.verdict == "pass"
+    assert found.figures["by_replica"]["0"] == {"trained": 88, "repeated": 0, "dropped": 4}
+    assert found.figures["by_replica"]["2"] == {"trained": 76, "repeated": 0, "dropped": 4}
+    assert found.figures["by_fault"] == {"kill(replica:2) at step 11": {"dropped": 12}}
+    strict = with_samples(
+        faulted(max_dropped="1%"),
+        lambda replica, attempt, sent, step: 1000 * replica + 100 * attempt + sent,
+    )
+    assert "12 samples were dropped" in strict.summary and strict.verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("position", "verdict", "said"),
+    [
+        (lambda replica, _, sent, step: 3 * step + replica, "pass", "0 repeated"),
+        (lambda replica, _, sent, step: 3 * sent + replica, "fail", "from step 14 on replica 2"),
+        (lambda replica, _, sent, step: step, "fail", "from step 1 on replica 1"),
+        (lambda replica, _, sent, step: 3 * (step % 6) + replica, "pass", "over 4 epochs"),
+        (lambda replica, _, sent, step: 3 * ((step - 1) % 10) + replica, "pass", "over 3 epochs"),
+        (lambda replica, _, sent, step: replica, "fail", "from step 2 on replica 0"),
+        (
+            lambda replica, replica_id, sent, step: 3 * (sent if replica_id and sent > 1 else step) + replica,
+            "fail",
+            "on replica 2",
+        ),
+        (
+            lambda replica, replica_id, sent, step: 3 * (sent if replica_id else (step - 1) % 12) + replica,
+            "pass",
+            "over 2 epochs",
+        ),
+    ],
+    ids=[
+        "healed position",
+        "position reset",
+        "one shard for all",
+        "several epochs",
+        "a refusal between epochs",
+        "one batch for ever",
+        "reset after a prefetched batch",
+        "reset just as an epoch begins",
+    ],
+)
+def test_repeats(position, verdict, said):
+    found = with_samples(faulted(), position)
+    assert found.verdict == verdict and said in found.summary
+
+
+def test_with_a_limit_on_repeats_no_epoch_is_assumed():
+    found = with_samples(faulted(max_repeated="1%"), lambda replica, _, sent, step: 3 * (step % 6) + replica)
+    assert found.verdict == "fail" and "from step 7" in found.summary
