@@ -13,7 +13,7 @@ FOR_THE_GPU_MACHINE := $(BIN)/pip install --quiet -c constraints.txt --target bu
 IN_LAB := LAB_VENV=$(abspath $(VENV)) containers/lab/lab run
 
 .PHONY: chaos suites test test-slow test-soak $(LABS) rehearsal rehearsal-short
-.PHONY: chaos-nightly suites-nightly suites-released test-gpu test-gpu-on-cpu gpu-packages
+.PHONY: chaos-nightly suites-nightly test-gpu test-gpu-on-cpu gpu-packages
 .PHONY: test-sanitized test-frameworks test-rdma lint docs repeat repeat-stack bench bench-checks bench-resume
 
 ## Break a real torchft job, and judge its recovery.
@@ -23,10 +23,6 @@ chaos: $(VENV)/installed
 ## Every suite.
 suites: $(VENV)/installed
 	$(BIN)/pytest suites/ $(ARGS)
-
-## The first release's suites, unchanged.
-suites-released: $(VENV)/installed
-	$(BIN)/pytest tests/stored/c0c1b19/suites $(ARGS)
 
 ## `chaos` and `suites` on the pinned torchft-nightly, which is laid over the environment's torchft.
 chaos-nightly suites-nightly: %-nightly: $(NIGHTLY)/installed

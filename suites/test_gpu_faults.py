@@ -33,7 +33,7 @@ def test_rccl_fails_inside_a_replica(chaos):
 def test_slow_rccl_only_slows_the_job(chaos, past_heartbeat):
     run = chaos.run(JOB, RcclDelay(**VICTIM, duration=past_heartbeat))
     assert_back_in_step(run)
-    assert not run.deaths
+    assert not run.crashes
 
 
 def test_a_gpu_error_leads_to_a_restart_and_a_heal(chaos):

@@ -48,7 +48,7 @@ def test_latency_only_slows_the_job(chaos, past_heartbeat, cut_from):
     late = {"delay": "10ms", "jitter": "5ms", "duration": past_heartbeat}
     run = chaos.run(three_replicas(), Latency(target="replica:1", cut_from=cut_from, at_step=6, **late))
     run.assert_quorum_continuity()
-    assert not run.deaths
+    assert not run.crashes
 
 
 def test_a_bad_network_only_slows_the_job(chaos):

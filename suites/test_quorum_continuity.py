@@ -14,7 +14,7 @@ def test_quorum_survives_a_kill_at(chaos, sync, phase):
     run.assert_quorum_continuity()
 
 
-@pytest.mark.parametrize("phase", ["reconfigure", "receiving-checkpoint"])
+@pytest.mark.parametrize("phase", ["reconfigure", "receiving-from-peer"])
 def test_quorum_survives_a_healer_killed_at(chaos, phase):
     run = chaos.run(
         Job(replicas=3, min_replicas=2, sync="ddp"),

@@ -110,7 +110,7 @@ def test_recovery_when_the_donor_is_killed_in_mid_transfer(chaos):
     run = chaos.run(
         Job(replicas=4, min_replicas=3, sync="ddp"),
         Kill(target=OTHER, at_step=6),
-        Kill(target="donor", at_step=6, phase="sending-checkpoint"),
+        Kill(target="donor", at_step=6, phase="sending-to-peer"),
     )
     assert_healed(run)
     assert run.faults[1].victim != OTHER

@@ -39,10 +39,10 @@ def test_the_five_stages(chaos):
     assert (together.first_step, together.last_step) == (1, 2)
 
     # 2. The supervisor has the error, with its whole traceback, and nobody else is hurt.
-    (death,) = run.deaths
-    assert death.replica == 0 and MESSAGE in death.cause
-    assert death.details[0].startswith("Traceback") and MESSAGE in death.details[-1]
-    assert any("train" in line for line in death.details[1:-1])
+    (died,) = run.crashes
+    assert died.replica == 0 and MESSAGE in died.cause
+    assert died.details[0].startswith("Traceback") and MESSAGE in died.details[-1]
+    assert any("train" in line for line in died.details[1:-1])
     assert fault.recovery.noticed_after is not None
     run.assert_blast_radius()
 

@@ -9,8 +9,6 @@ from support import JOBS, TIMEOUTS
 from trainquake import Expect, Job, Scenario
 from trainquake.scenario.workloads import WORKLOADS, Workload
 
-#: What earlier releases shipped is run by test_released.py.
-collect_ignore = ["stored"]
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -1,4 +1,4 @@
-"""What the manual shows, works; and what earlier releases stored, opens."""
+"""What the manual shows works."""
 
 import json
 import re

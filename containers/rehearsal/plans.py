@@ -29,7 +29,7 @@ class Planned(NamedTuple):
     error: str
 
 
-def plan_the_suites(profile: Path, suites: Path = ROOT / "suites") -> list[Planned]:
+def plan_the_suites(profile: Path) -> list[Planned]:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "plans.jsonl")
         env = os.environ | {
@@ -47,7 +47,7 @@ def plan_the_suites(profile: Path, suites: Path = ROOT / "suites") -> list[Plann
             folder,
         ]
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", str(suites), *options],
+            [sys.executable, "-m", "pytest", "suites", *options],
             cwd=ROOT,
             env=env,
             capture_output=True,

@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 from trainquake.errors import BadInput
 from trainquake.explore.search.space import Space
 from trainquake.scenario.faults import KINDS, Fault
-from trainquake.scenario.faults.base import PHASES
-from trainquake.scenario.faults.trigger import DURING_RECOVERY
 from trainquake.scenario.models import Job
 from trainquake.scenario.values import choose
 
@@ -48,14 +46,6 @@ def fault_plans(
         for number in range(1, count + 1):
             cell = draw(st.sampled_from(space.cells_for(last=number == count)))
             faults += space.episode(cell, lambda options: draw(st.sampled_from(options)), at_step=3).faults
-        return list(map(_as_released, faults))
+        return faults
 
     return plans()
-
-
-def _as_released(fault: Fault) -> Fault:
-    """Programs compare these two keys with the spellings that they have always had here."""
-    when = "trouble" if fault.condition == DURING_RECOVERY else "calm"
-    return fault.model_copy(
-        update={"when": when, "phase": fault.phase and (PHASES[fault.phase].alias or fault.phase)}
-    )

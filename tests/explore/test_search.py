@@ -40,7 +40,7 @@ def test_every_plan_is_valid_and_leaves_a_copy_of_the_weights(data, replicas, or
     make_plan(Scenario(job=job, faults=faults))
     assert "bit-flip" not in {fault.kind for fault in faults}
     for first, second in zip(faults, [*faults[1:], None], strict=True):
-        together = [first, second] if second and second.condition == "during-recovery" else [first]
+        together = [first, second] if second and second.when == "during-recovery" else [first]
         lost = {fault.target for fault in together if fault.kind in DEADLY} - {"lighthouse", "healer"}
         assert len(lost) < replicas and not (lost and orchestrator == "none")
         if first.lasts == float("inf"):
@@ -67,16 +67,16 @@ def test_preferring_what_is_new_covers_more_than_chance():
     assert guided.figures()["pairs"] > uniform.figures()["pairs"]
 
 
-def calm(kind, **keys):
-    return kind(at_step=1, when="calm", **keys)
+def after_recovery(kind, **keys):
+    return kind(at_step=1, when="after-recovery", **keys)
 
 
 def test_shrinking_keeps_the_two_faults_that_matter_and_makes_them_simple():
     cause = (
-        calm(Latency, target="replica:0", phase="before-commit"),
-        calm(CollectiveError, target="replica:1"),
+        after_recovery(Latency, target="replica:0", phase="before-commit"),
+        after_recovery(CollectiveError, target="replica:1"),
     )
-    noise = [(calm(Freeze, target="replica:2", duration=seconds),) for seconds in (1, 2, 3, 4)]
+    noise = [(after_recovery(Freeze, target="replica:2", duration=seconds),) for seconds in (1, 2, 3, 4)]
 
     def fails(faults):
         return any(each.kind == "latency" for each in faults) and any(
@@ -95,8 +95,8 @@ def test_faults_wait_for_calm_and_for_trouble(quake):
     run = quake(
         # Inside the allreduce, a freeze can make a second replica refuse the step and heal.
         Freeze(target="replica:1", at_step=3, phase="before-commit", duration="2s"),
-        Kill(target="healer", at_step=1, when="trouble"),
-        Kill(target="replica:0", at_step=1, when="calm"),
+        Kill(target="healer", at_step=1, when="during-recovery"),
+        Kill(target="replica:0", at_step=1, when="after-recovery"),
         steps=4,
         options={"min_replicas": 2},
     )
@@ -110,8 +110,8 @@ def test_faults_wait_for_calm_and_for_trouble(quake):
 def test_a_fault_whose_trouble_never_comes_holds_up_no_other(quake):
     faults = [
         CollectiveError(at_step=2),
-        Kill(target="healer", at_step=1, when="trouble"),
-        CollectiveError(at_step=1, when="calm"),
+        Kill(target="healer", at_step=1, when="during-recovery"),
+        CollectiveError(at_step=1, when="after-recovery"),
     ]
     run = quake(*faults, steps=4)
     run.assert_inconclusive("faults-landed", match="had recovered from the fault above before")
@@ -171,11 +171,11 @@ def test_a_rerun_tries_again_a_fault_that_never_landed(quake):
 
 
 def test_shrinking_may_not_kill_the_only_copy_of_the_weights():
-    frozen = calm(Freeze, target="replica:1", duration=5)
-    faults = (frozen, Kill(target="donor", at_step=1, when="trouble"))
+    frozen = after_recovery(Freeze, target="replica:1", duration=5)
+    faults = (frozen, Kill(target="donor", at_step=1, when="during-recovery"))
     assert Space(Job(replicas=3)).is_survivable(faults)
     assert not Space(Job(replicas=2)).is_survivable(faults)
-    assert not Space(Job(orchestrator="none")).is_survivable([calm(Kill)])
+    assert not Space(Job(orchestrator="none")).is_survivable([after_recovery(Kill)])
 
 
 @pytest.mark.slow

@@ -80,7 +80,7 @@ def assert_restarted_and_healed(run):
     run.assert_passed()
     run.assert_peer_heal()
     run.assert_replica_agreement()
-    assert {death.replica for death in run.deaths} == {1}
+    assert {crash.replica for crash in run.crashes} == {1}
     assert all(fault.recovery.restart is not None for fault in run.faults)
 
 
@@ -105,7 +105,7 @@ def test_a_flipped_bit_shows_in_the_digests(train):
 def test_running_out_of_memory(train):
     run = train(Oom(**AIM))
     assert_restarted_and_healed(run)
-    assert "memory" in run.deaths[0].cause.lower()
+    assert "memory" in run.crashes[0].cause.lower()
 
 
 def test_a_gpu_error_takes_the_rank_down(train, fault):
@@ -117,7 +117,7 @@ def test_a_gpu_hang_holds_the_step_and_lets_go(train, fault):
     run.assert_passed()
     votes = [vote.t for vote in events(run, ev.StepEnded) if vote.committed and vote.step == AIM["at_step"]]
     assert min(votes) - run.faults[0].at > 1.5
-    assert not run.deaths
+    assert not run.crashes
 
 
 def test_rccl_faults_inside_a_replica(train, fault):
@@ -139,7 +139,7 @@ def test_torchft_survives_an_rccl_fault_between_the_replicas(train, fault, kind)
     run = train(fault(kind, phase="before-allreduce", **keys), between="nccl")
     run.assert_passed()
     assert any(not vote.committed for vote in events(run, ev.StepEnded))
-    assert all(death.replica == 1 for death in run.deaths)
+    assert all(crash.replica == 1 for crash in run.crashes)
 
 
 def test_a_job_that_leaves_the_watchdog_on_is_warned(train, device):

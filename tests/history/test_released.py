@@ -1,24 +1,22 @@
-"""What users wrote for earlier releases works, and what they stored opens. Never change tests/stored."""
+"""What earlier releases stored still opens. Never change the files in tests/stored."""
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 import trainquake
 from support import ROOT, cli, verdicts
-from trainquake import Kill, load_profile, load_scenario
+from trainquake import BadInput, Kill, load_profile, load_scenario
+from trainquake.history import store
+from trainquake.scenario.migration import migrated
 from trainquake.scenario.plan import make_plan
 
-sys.path.append(str(ROOT / "containers/rehearsal"))
-from plans import plan_the_suites
-
 STORED = ROOT / "tests/stored"
-#: That commit's suites, scenarios and profiles, and what its code made of them.
+#: That commit's scenarios and profiles, and what its code made of them.
 FIRST = STORED / "c0c1b19"
 THEN = json.loads((FIRST / "then.json").read_text())
+RUNS = ["format-1", "format-2", "f4e92e7/run", "30b5e50/run"]
 
 
 def within(old, new):
@@ -30,7 +28,7 @@ def within(old, new):
     return new == (pytest.approx(old) if isinstance(old, float) else old)
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-2"])
+@pytest.mark.parametrize("name", RUNS)
 def test_a_stored_run_opens_whole(tmp_path, name):
     folder = shutil.copytree(STORED / name, tmp_path / "run")
     stored, run = json.loads((folder / "result.json").read_text()), trainquake.open_run(folder)
@@ -41,7 +39,7 @@ def test_a_stored_run_opens_whole(tmp_path, name):
     assert cli("report", folder).returncode == 0
     rewritten = json.loads((folder / "result.json").read_text())
     for key in stored.keys() & {"steps", "faults", "goodput", "quorums", "heals", "deaths", "hosts"}:
-        assert within(stored[key], rewritten[key]), key
+        assert within(migrated(stored)[key], rewritten[key]), key
 
 
 def test_a_damaged_history_of_an_earlier_format_is_inconclusive(tmp_path):
@@ -50,13 +48,12 @@ def test_a_damaged_history_of_an_earlier_format_is_inconclusive(tmp_path):
     assert trainquake.open_run(history.parent).verdict == "inconclusive"
 
 
-def test_the_first_release_s_public_names_are_there():
+def test_the_first_release_s_public_names_are_there_or_have_an_upgrade_step():
     assert set(THEN["names"]) <= set(trainquake.__all__)
-    assert set(THEN["run"]) <= set(dir(trainquake.Run))
+    changes = (ROOT / "CHANGELOG.md").read_text()
+    assert all(f"`Run.{name}`" in changes for name in set(THEN["run"]) - set(dir(trainquake.Run)))
     for name, defaults in THEN["faults"].items():
         assert getattr(trainquake, name)(at_step=1).model_dump(mode="json", include={*defaults}) == defaults
-    profile = trainquake.Profile()
-    assert profile.place is profile.local
 
 
 def test_the_first_release_s_scenarios_give_the_same_plans():
@@ -64,30 +61,41 @@ def test_the_first_release_s_scenarios_give_the_same_plans():
     on_gpus = load_profile(FIRST / "containers/profiles/mi300-slurm.toml")
     for name, old in THEN["plans"].items():
         profile = on_gpus if name in ("campaign-slurm", "campaign-kubernetes") else None
-        assert within(
-            old, make_plan(load_scenario(FIRST / f"faults/{name}.toml"), profile).model_dump(mode="json")
-        ), name
+        plan = make_plan(load_scenario(FIRST / f"faults/{name}.toml"), profile)
+        assert within(migrated(old), plan.model_dump(mode="json")), name
     assert all(map(load_profile, FIRST.glob("containers/profiles/*.toml")))
 
 
-def test_the_first_release_s_suites_all_plan():
-    tests = plan_the_suites(FIRST / "containers/profiles/laptop.toml", FIRST / "suites")
-    assert {each.test: each.error for each in tests if each.error} == {}
-    assert sum(each.plan is not None for each in tests) >= 70
+def test_a_stored_scenario_and_its_plans_read_back_in_the_present_spellings():
+    expected = [("after-recovery", "after-commit"), ("during-recovery", "sending-to-peer")]
+    plans = [store.read_plan(STORED / commit / "run") for commit in ("f4e92e7", "30b5e50")]
+    for read in (load_scenario(STORED / "30b5e50/stored.toml"), *plans):
+        assert [(fault.when, fault.phase) for fault in read.faults] == expected
 
 
-@pytest.mark.slow
-def test_the_first_release_s_suites_pass(tmp_path):
-    """Those with older spellings, or that match a phrase. `make suites-released` runs them all."""
-    folder = shutil.copytree(FIRST, tmp_path / "theirs")
-    wanted = "mid_transfer or receiving-checkpoint or forked-lineage or unsaved-scheduler or livelock"
-    options = ["-k", wanted, "--chaos-cluster", "containers/profiles/laptop.toml"]
-    subprocess.run([sys.executable, "-m", "pytest", "suites", *options], cwd=folder, check=True)
+def test_former_spellings_load_in_any_case_and_inside_a_mix(tmp_path):
+    (tmp_path / "mine.toml").write_text(
+        '[[Faults]]\nat_step = 1\nWhen = "Calm"\ntarget = "healer"\n'
+        'mix = [{ kind = "kill", Phase = "Receiving_Checkpoint" }]\n'
+    )
+    (mix,) = load_scenario(tmp_path / "mine.toml").faults
+    assert (mix.when, mix.choices[0][0].phase) == ("after-recovery", "receiving-from-peer")
 
 
-def test_older_spellings_mean_the_same_and_read_back_as_written():
-    old = Kill(target="donor", at_step=1, phase="sending-checkpoint", when="trouble")
-    new = Kill(target="donor", at_step=1, phase="sending-to-peer", when="during-recovery")
-    assert (old.firing_phase, old.condition) == (new.firing_phase, new.condition) == (new.phase, new.when)
-    assert (old.phase, old.when) == ("sending-checkpoint", "trouble")
-    assert Kill(target="donor", at_step=1).stored_phase == "sending-checkpoint"
+@pytest.mark.parametrize(
+    ("key", "former", "present"),
+    [
+        ("when", "calm", "after-recovery"),
+        ("when", "trouble", "during-recovery"),
+        ("phase", "sending-checkpoint", "sending-to-peer"),
+        ("phase", "receiving-checkpoint", "receiving-from-peer"),
+    ],
+)
+def test_python_refuses_a_former_spelling_and_names_the_present_one(key, former, present):
+    with pytest.raises(BadInput, match=f"{key}: .*{former}.*{present}"):
+        Kill(at_step=1, **{key: former})
+
+
+@pytest.mark.parametrize("commit", ["f4e92e7", "30b5e50"])
+def test_a_stored_run_s_baseline_still_judges_its_loss(commit):
+    assert trainquake.open_run(STORED / commit / "run").checks["loss-parity"].verdict == "pass"

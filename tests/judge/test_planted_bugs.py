@@ -156,7 +156,7 @@ def test_a_baseline_that_did_not_learn_is_inconclusive(quake):
 
 
 def test_a_fault_that_never_fires_is_inconclusive(quake):
-    run = quake(Freeze(target="replica:1", at_step=3, phase="sending-checkpoint"), Kill(at_step=5000))
+    run = quake(Freeze(target="replica:1", at_step=3, phase="sending-to-peer"), Kill(at_step=5000))
     assert run.verdict == "inconclusive"
     assert [fault.landed for fault in run.faults] == [False, False]
     run.assert_inconclusive("faults-landed", match="never reached sending-to-peer")

@@ -110,7 +110,7 @@ def test_a_flipped_bit_is_caught_while_the_job_goes_on(llama):
 
 @pytest.mark.slow
 def test_a_round_that_failed_before_its_allreduce_is_replayed_too(llama):
-    second = Kill(target="healer", phase="reconfigure", at_step=1, when="trouble")
+    second = Kill(target="healer", phase="reconfigure", at_step=1, when="during-recovery")
     run = llama(Kill(target="replica:1", at_step=3), second, sync="diloco")
     rounds = [each for rank in run._timeline.records.ranks for each in rank.rounds if each.contribution]
     assert any(not each.contribution.counts and not each.started.peer for each in rounds)

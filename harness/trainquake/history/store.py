@@ -28,6 +28,7 @@ from trainquake.history.events import (
     RunEnded,
     RunStarted,
 )
+from trainquake.scenario.migration import migrated
 from trainquake.scenario.plan import Plan
 
 PLAN = "plan.json"
@@ -272,7 +273,7 @@ def read_plan(folder: Path) -> Plan:
         raise BadInput(problem, str(folder))
     data = _read_json(folder / PLAN)
     try:
-        return Plan(**data)
+        return Plan(**migrated(data))
     except BadInput as error:
         raise error.inside(folder / PLAN) from None
 

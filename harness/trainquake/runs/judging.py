@@ -45,7 +45,7 @@ def judge(run: Timeline) -> Result:
     )
     missed = [
         FaultResult(
-            kind=fault.kind, target=fault.target, landed=False, phase=fault.stored_phase, proof=reason
+            kind=fault.kind, target=fault.target, landed=False, phase=fault.firing_phase, proof=reason
         )
         for entry, reason in unproven(run)
         for fault in [run.plan.faults[entry]]
@@ -126,7 +126,7 @@ def _fault(recovery: Recovery) -> FaultResult:
         target=injection.fault.target,
         landed=True,
         victim=injection.victim,
-        phase=injection.fault.stored_phase,
+        phase=injection.fault.firing_phase,
         step=injection.fired.step,
         at=injection.start,
         mechanism=injection.landed.mechanism,

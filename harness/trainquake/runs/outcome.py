@@ -97,11 +97,6 @@ class Outcome:
         return list(self._result.heals)
 
     @property
-    def deaths(self) -> list[facts.CrashResult]:
-        """The same as `crashes`."""
-        return list(self._result.deaths)
-
-    @property
     def disk_reads(self) -> list[facts.DiskReadResult]:
         """Each time that a rank loaded a file."""
         return list(self._result.disk_reads)

@@ -184,9 +184,6 @@ class Run(Outcome):
             raise AssertionError(self._diagnosis([landed]))
         if found.verdict == wanted and re.search(match, found.summary):
             self._declared |= {name} if wanted != "pass" else set()
-            if name == "quorum-continuity" and wanted == self.checks["lost-work"].verdict == "fail":
-                # A test that expects the job to lose its progress may be older than this check.
-                self._declared.add("lost-work")
         elif wanted == "pass":
             raise AssertionError(self._diagnosis([found]))
         else:

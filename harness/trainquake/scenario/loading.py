@@ -12,6 +12,7 @@ from typing import Any
 from trainquake.errors import BadInput
 from trainquake.scenario.base import field_name
 from trainquake.scenario.files import read_text
+from trainquake.scenario.migration import migrated
 from trainquake.scenario.models import Profile, Scenario
 from trainquake.scenario.values import slug
 from trainquake.words import suggestion
@@ -45,7 +46,7 @@ def load_scenario(source: str | os.PathLike[str]) -> Scenario:
         data = _read_toml(path)
         if any(field_name(key) == "source" for key in data):
             raise BadInput("unknown key; remove it", "source")
-        return Scenario(**{"name": path.stem, **data, "source": path})
+        return Scenario(**{"name": path.stem, **migrated(data), "source": path})
     except BadInput as error:
         raise error.inside(path) from None
 

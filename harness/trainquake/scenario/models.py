@@ -388,8 +388,3 @@ class Profile(Model):
         """The table of the backend in use."""
         config: BackendConfig = getattr(self, self.backend)
         return config
-
-    @property
-    def place(self) -> BackendConfig:
-        """The older name of `backend_config`."""
-        return self.backend_config

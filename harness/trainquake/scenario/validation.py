@@ -29,7 +29,7 @@ def refuse_mismatches(job: Job, faults: list[Fault], expect: Expect, max_down: i
             has = counted(job.replicas, "replica")
             problems.append((key, f"is {count}, but the job has {has}; lower it or raise job.replicas"))
     for index, entry in enumerate(faults):
-        if entry.condition == DURING_RECOVERY and (index == 0 or faults[index - 1].at_step is None):
+        if entry.when == DURING_RECOVERY and (index == 0 or faults[index - 1].at_step is None):
             problems.append(
                 (f"faults[{index}].when", f'is "{entry.when}", so the entry above it needs at_step')
             )

@@ -28,7 +28,7 @@ class Sequence:
         above = [each for each in self._by_step if self._plan.occurrences[each].entry < entry]
         settled = self._has_recovered() and not any(each in waiting for each in above)
         if not settled and not (
-            self._plan.fault_of(index).condition == DURING_RECOVERY and self._has_landed(entry - 1)
+            self._plan.fault_of(index).when == DURING_RECOVERY and self._has_landed(entry - 1)
         ):
             return None
         self._since[index] = now
@@ -37,7 +37,7 @@ class Sequence:
     def too_late(self, now: float, index: int) -> bool:
         """Whether an armed one has lost its chance. It then counts as not landed, and holds up no other."""
         fault = self._plan.fault_of(index)
-        if fault.condition == DURING_RECOVERY:
+        if fault.when == DURING_RECOVERY:
             return self._has_recovered()
         if not (self.held or fault.when) or (fault.at_step or 0) > self._state.step:
             self._since[index] = now

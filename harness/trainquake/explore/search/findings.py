@@ -126,5 +126,5 @@ def _in_words(fault: Fault) -> str:
         "" if not fault.lasts else " for ever" if fault.lasts == float("inf") else f" for {fault.lasts:g} s"
     )
     return f"{fault.label()}{lasts}" + ", before the one above has been recovered from" * (
-        fault.condition == DURING_RECOVERY
+        fault.when == DURING_RECOVERY
     )

@@ -38,7 +38,7 @@ def _is_new(faults: Faults, tried: set[Faults], job: Job) -> bool:
 
 def _can_land(faults: Faults, job: Job) -> bool:
     return bool(faults) and all(
-        fault.condition == DURING_RECOVERY or fault.firing_phase in (None, SAVING, *job.terms.step_phases)
+        fault.when == DURING_RECOVERY or fault.firing_phase in (None, SAVING, *job.terms.step_phases)
         for fault in faults
     )
 

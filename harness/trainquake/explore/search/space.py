@@ -163,7 +163,7 @@ class Space:
                 "forever"
                 if math.isinf(fault.lasts)
                 else "second"
-                if fault.condition == DURING_RECOVERY
+                if fault.when == DURING_RECOVERY
                 else "alone"
             )
             if not self._is_survivable(variant, role, overlap):

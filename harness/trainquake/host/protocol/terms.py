@@ -13,8 +13,6 @@ class Phase:
     """A point in a rank's work at which a fault can land."""
 
     name: str
-    #: Another spelling that scenarios may use. Results have it where a scenario left the phase to default.
-    alias: str = ""
     #: The role that alone reaches it. It is that role's default phase.
     role: str = ""
 

@@ -79,7 +79,7 @@ def _why_not(run: Timeline, entry: int) -> str:
     if fault.when is not None:
         turn = (
             "the job had recovered from the fault above before this one could land"
-            if fault.condition == DURING_RECOVERY
+            if fault.when == DURING_RECOVERY
             else "the job never recovered from the faults above"
         )
         return f"{turn}, or {_never_ready(fault.firing_phase)}"

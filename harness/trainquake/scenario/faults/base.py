@@ -16,10 +16,8 @@ from trainquake.scenario.targets import Target
 from trainquake.scenario.values import Count, one_of, parse_duration, positive, slug
 from trainquake.words import listed
 
-_PHASES = [phase for terms in TERMS.values() for phase in terms.phases]
-#: Each spelling, and the phase that it stands for.
-PHASES = {spelling: phase for phase in _PHASES for spelling in (phase.name, phase.alias) if spelling}
-_PHASE_OF_ROLE = {phase.role: phase for phase in _PHASES if phase.role}
+PHASES = {phase.name: phase for terms in TERMS.values() for phase in terms.phases}
+_PHASE_OF_ROLE = {phase.role: phase for phase in PHASES.values() if phase.role}
 _BEFORE_ANY_ROLE = [terms.before_step for terms in TERMS.values()]
 
 
@@ -125,11 +123,6 @@ class Fault(Trigger):
         """The phase at which it fires: its own, or else that of its target's role."""
         phase = PHASES[self.phase] if self.phase else _PHASE_OF_ROLE.get(self.aim.selector)
         return phase.name if phase else None
-
-    @property
-    def stored_phase(self) -> str | None:
-        """That phase as results spell it: as the scenario did, or else by its alias."""
-        return self.phase or (PHASES[self.firing_phase].alias if self.firing_phase else None)
 
     @property
     def lasts(self) -> float:

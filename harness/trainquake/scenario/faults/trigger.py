@@ -15,13 +15,6 @@ _RANDOM = ("mtbf", "per_node_day")
 _REPEATING = ("every", *_RANDOM, "trace")
 TRIGGERS = ("at_step", "at", *_REPEATING)
 AFTER_RECOVERY, DURING_RECOVERY = "after-recovery", "during-recovery"
-#: Each spelling of `when`, and what it stands for.
-CONDITIONS = {
-    AFTER_RECOVERY: AFTER_RECOVERY,
-    DURING_RECOVERY: DURING_RECOVERY,
-    "calm": AFTER_RECOVERY,
-    "trouble": DURING_RECOVERY,
-}
 #: The triggers that each of the other keys goes with.
 _GOES_WITH = {
     "when": ("at_step",),
@@ -44,7 +37,7 @@ class Trigger(Model):
     trace: Text | None = None
 
     #: Also wait until the job has recovered from the entries above, or until the one above has landed.
-    when: Annotated[str, one_of(CONDITIONS, "condition")] | None = None
+    when: Annotated[str, one_of((AFTER_RECOVERY, DURING_RECOVERY), "condition")] | None = None
     count: Count | None = None
     nodes: Annotated[Count, Field(le=10**7)] | None = None
     trace_unit: Unit | None = None
@@ -71,11 +64,6 @@ class Trigger(Model):
         if self.per_node_day is not None and self.nodes is None:
             raise BadInput("is missing; per_node_day needs the size of the cluster to stand in for", "nodes")
         return self
-
-    @property
-    def condition(self) -> str | None:
-        """`when`, in one spelling."""
-        return CONDITIONS.get(self.when or "")
 
     @property
     def mean_gap(self) -> float | None:

@@ -6,8 +6,8 @@ LIGHTHOUSE = "lighthouse"
 DONOR, HEALER, STORE_HOST = "donor", "healer", "store-host"
 
 RECONFIGURE = Phase("reconfigure")
-SENDING = Phase("sending-to-peer", alias="sending-checkpoint", role=DONOR)
-RECEIVING = Phase("receiving-from-peer", alias="receiving-checkpoint", role=HEALER)
+SENDING = Phase("sending-to-peer", role=DONOR)
+RECEIVING = Phase("receiving-from-peer", role=HEALER)
 
 TERMS = Terms(
     adapter=f"{__name__}.hooks",
