@@ -58,8 +58,8 @@ test-gpu-on-cpu: $(VENV)/installed
 gpu-packages: $(VENV)/installed
 	rm -rf build/gpu-packages
 	$(FOR_THE_GPU_MACHINE) --no-deps torchft
-	$(FOR_THE_GPU_MACHINE) docker junit-xml kingfisher-secret-scanner msgspec 'opentelemetry-sdk<1.46' opentelemetry-exporter-otlp-proto-http \
-		pydantic pyroute2 tomli-w zlib-ng
+	$(FOR_THE_GPU_MACHINE) charset-normalizer docker filelock junit-xml kingfisher-secret-scanner msgspec \
+		'opentelemetry-sdk<1.46' opentelemetry-exporter-otlp-proto-http platformdirs pydantic pyroute2 tomlkit zlib-ng
 
 ## Tests that take minutes each, and are left out of CI.
 test-soak: $(VENV)/installed

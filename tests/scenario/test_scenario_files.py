@@ -57,6 +57,12 @@ def test_spellings_that_mean_the_same(tmp_path, saved):
     assert scenario.faults == [CollectiveAbort(target="replica:2", every=180)]
 
 
+def test_a_scenario_in_a_windows_code_page_is_refused_and_not_guessed_at(tmp_path):
+    (tmp_path / "night.toml").write_bytes(f'description = "café"\n{GOOD}'.encode("cp1252"))
+    with pytest.raises(BadInput, match="is not UTF-8 text; save it as UTF-8"):
+        load_scenario(tmp_path / "night.toml")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -75,6 +75,11 @@ def test_tables_as_people_save_them(read, text, encoding):
     assert read(text, encoding) == EXPECTED
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_name_with_an_accent_is_read_in_a_spreadsheet_s_encoding_too(read, encoding):
+    assert [outage.node for outage in read("time,node\n1,nœud-é\n", encoding)] == ["nœud-é"]
+
+
 def test_dates_that_could_be_read_two_ways_need_to_be_told(read):
     text = "time,node\n01/02/2026,a\n02/03/2026,b\n"
     with pytest.raises(BadInput, match=r"line 2: .* two ways; set trace_dates"):

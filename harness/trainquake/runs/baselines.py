@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import math
@@ -14,7 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+import filelock
 import msgspec
+import platformdirs
 
 from trainquake.backends.boot import host_side_files
 from trainquake.controller.loop import Controller, Setup
@@ -231,8 +232,7 @@ def _key(plan: Plan, run: Timeline, seed: int) -> str | None:
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trainquake")
-    return Path(os.environ.get("TRAINQUAKE_CACHE") or default)
+    return Path(os.environ.get("TRAINQUAKE_CACHE") or platformdirs.user_cache_dir("trainquake"))
 
 
 @contextlib.contextmanager
@@ -244,10 +244,10 @@ def _claimed(key: str | None, wait: bool) -> Iterator[Path | Literal[False] | No
         try:
             if key is not None:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                lock = stack.enter_context(path.with_suffix(".lock").open("w"))
-                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                lock = filelock.FileLock(path.with_suffix(".lock"))
+                stack.enter_context(lock.acquire(blocking=wait))
                 claim = path
-        except BlockingIOError:
+        except filelock.Timeout:
             claim = False
         except OSError:
             pass

@@ -25,7 +25,7 @@ _START = re.compile(r"Training starts at step (\d+)")
 
 def baseline_from(path: Path, plan: Plan) -> Baseline:
     try:
-        logged = _losses(printable(read_text(path, MAX_BYTES, legacy=True)))
+        logged = _losses(printable(read_text(path, MAX_BYTES, ("utf_8", "utf_16", "latin_1"))))
     except BadInput as error:
         raise error.inside(path) from None
     # TorchTitan counts every update, and a step here is one sync.

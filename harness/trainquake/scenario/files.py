@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-import codecs
+import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
+
+import charset_normalizer
 
 from trainquake.errors import BadInput
 
+#: No file is valid in both, since UTF-16 needs its byte order mark.
+UNICODE = ("utf_8", "utf_16")
 
-def read_text(path: Path, limit: int, legacy: bool = False) -> str:
-    """With `legacy`, bytes that are not UTF-8 are taken for Windows-1252, as spreadsheets write it."""
+
+def read_text(path: Path, limit: int, encodings: Sequence[str] = UNICODE) -> str:
+    """The file's text with "\\n" for line ends, in whichever of these encodings fits best."""
     try:
         with path.open("rb") as file:
             raw = file.read(limit + 1)
@@ -18,12 +24,8 @@ def read_text(path: Path, limit: int, legacy: bool = False) -> str:
         raise BadInput(f"cannot be read: {error.strerror}") from None
     if len(raw) > limit:
         raise BadInput(f"is larger than the limit of {limit // 1_000_000} MB")
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        if not legacy:
-            line = raw.count(b"\n", 0, error.start) + 1
-            raise BadInput(f"line {line} is not UTF-8; save the file as UTF-8") from None
-        text = raw.decode("cp1252", errors="replace")
-    return re.sub(r"\r\n?", "\n", text)
+    # With no threshold, text is never refused for looking unlike prose.
+    text = charset_normalizer.from_bytes(raw, cp_isolation=list(encodings), threshold=math.inf).best()
+    if text is None:
+        raise BadInput("is not UTF-8 text; save it as UTF-8")
+    return re.sub(r"\r\n?", "\n", str(text))

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from trainquake.errors import BadInput
-from trainquake.scenario.files import read_text
+from trainquake.scenario.files import UNICODE, read_text
 from trainquake.scenario.traces import infinitehbd, table
 from trainquake.scenario.traces.outages import Outage
 
@@ -17,7 +17,8 @@ MAX_BYTES = 20_000_000
 
 def read_trace(path: Path, unit: float | None = None, dates: str | None = None) -> list[Outage]:
     """Every outage, in order. `unit` is the seconds in a bare number; `dates` settles 01/02/2026."""
-    text = read_text(path, MAX_BYTES, legacy=True)
+    # Spreadsheets on Windows write cp1252.
+    text = read_text(path, MAX_BYTES, (*UNICODE, "cp1252"))
     if re.match(r"\s*(\[\s*[{\]]|\{)", text):
         outages = infinitehbd.read(text, unit)
     else:
