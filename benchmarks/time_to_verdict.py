@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import tomli_w
+import tomlkit
 from targets import leave, report
 
 ROOT = Path(__file__).parents[1]
@@ -40,7 +40,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scenario = Path(name, "scenario.toml")
         scenario.write_text(
-            tomli_w.dumps({"job": job, "faults": [{"kind": "kill", "target": "replica:2", "at_step": 25}]})
+            tomlkit.dumps({"job": job, "faults": [{"kind": "kill", "target": "replica:2", "at_step": 25}]})
         )
         archive = subprocess.check_output(["git", "-C", ROOT, "archive", asked.commit])
         subprocess.run(["tar", "-x", "-C", name], input=archive, check=True)

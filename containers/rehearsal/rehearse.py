@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import tomli_w
+import tomlkit
 import workflow
 from workflow import ROOT
 
@@ -81,7 +81,7 @@ def make_workspace(profile: str, ranks: int, one_baseline: bool) -> Path:
         tomllib.loads(path.read_text())
         for path in (ROOT / profile, Path(os.environ["LAB_HOME"], "image.toml"))
     )
-    (workspace / profile).write_text(tomli_w.dumps(for_the_lab(real, lab, ranks, one_baseline)))
+    (workspace / profile).write_text(tomlkit.dumps(for_the_lab(real, lab, ranks, one_baseline)))
     return workspace
 
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-import tomli_w
+import tomlkit
 from sites import LAB, profile
 
 import trainquake
@@ -103,7 +103,7 @@ def test_doctor_tries_each_family_that_the_profile_claims(site, tmp_path):
 @pytest.mark.skipif(LAB == "local", reason="its hosts run the controller's own Python")
 def test_doctor_says_what_to_change_when_hosts_have_no_python(site, tmp_path):
     (path := tmp_path / "profile.toml").write_text(
-        tomli_w.dumps(
+        tomlkit.dumps(
             profile(python="/no/python").model_dump(mode="json", exclude_unset=True, exclude_none=True)
         )
     )

@@ -6,7 +6,7 @@ import sys
 from typing import Literal
 
 import pytest
-import tomli_w
+import tomlkit
 
 import trainquake
 from histories import Model
@@ -257,7 +257,7 @@ def test_what_a_check_does_gives_its_verdict(tmp_path, body, verdict, said):
 def test_a_mistake_in_a_plugin_is_refused_with_its_cause(tmp_path, source, keys, said):
     if source is not None:
         (tmp_path / "mine.py").write_text(f"import trainquake\n{source}\n")
-    (tmp_path / "scenario.toml").write_text(tomli_w.dumps({"plugins": ["mine.py"], **keys}))
+    (tmp_path / "scenario.toml").write_text(tomlkit.dumps({"plugins": ["mine.py"], **keys}))
     with pytest.raises(BadInput, match=said):
         load_scenario(tmp_path / "scenario.toml")
 

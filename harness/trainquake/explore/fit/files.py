@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import tomli_w
+import tomlkit
+from tomlkit.items import Table
 
 from trainquake.controller.secrets import Redactor
 from trainquake.explore.fit.settings import Fit, Setting
@@ -40,26 +41,31 @@ def files_for(command: list[str], found: Fit, profile: Profile, top: Path) -> Fi
     given = Redactor.of_tables(given).settings(given)
     command = given["job"]["command"]
 
-    def tables(folder: Path) -> str:
+    def with_the_job(head: dict[str, Any], folder: Path) -> tomlkit.TOMLDocument:
         where = Setting(
             os.path.relpath(Path.cwd(), folder.resolve()), "where the command runs, from this file"
         )
-        job = {"command": Setting(command), "folder": where, **found.job}
-        return (
-            _table("[job]", job) + _table("[job.timeouts]", found.timeouts) + _table("[expect]", found.expect)
-        )
+        job = _table({"command": Setting(command), "folder": where, **found.job})
+        job["timeouts"] = _table(found.timeouts)
+        document = tomlkit.document()
+        document.update(head | {"job": job, "expect": _table(found.expect)})
+        return document
 
     place = {"backend": profile.backend, "device": profile.device, "time_scale": 60}
     place |= {key: value for key, value in given.items() if key not in ("job", "expect")}
     is_plain = "stack" in found.job
-    cluster = f" --cluster {starter.PROFILE}" * (profile != Profile())
+    cluster = "" if profile == Profile() else f" --cluster {starter.PROFILE}"
     secrets = comment_on_secrets(given)
-    for_pytest = f"# The job that pytest runs the suites on.\n{secrets}{tomli_w.dumps(place)}{tables(top)}"
-    scenario = f"# trainquake run {starter.SCENARIO}{cluster}\n{secrets}{tables(top / 'faults')}"
+    for_pytest = f"# The job that pytest runs the suites on.\n{secrets}"
+    for_pytest += tomlkit.dumps(with_the_job(place, top))
+    faults = tomlkit.aot()
+    faults.append(_table(found.fault))
+    document = with_the_job({}, top / "faults").add("faults", faults)
+    scenario = f"# trainquake run {starter.SCENARIO}{cluster}\n{secrets}\n{tomlkit.dumps(document)}"
     files = starter.files(with_suites=not is_plain) | {
         **({PLAIN_SUITE: _plain_test(found)} if is_plain else {}),
         starter.PROFILE: starter.signed(for_pytest),
-        starter.SCENARIO: starter.signed(scenario + _table("[[faults]]", found.fault)),
+        starter.SCENARIO: starter.signed(scenario),
     }
     return Fitted(files, names_in(given))
 
@@ -69,14 +75,10 @@ def _plain_test(found: Fit) -> str:
     return starter.signed(_PLAIN_TEST.format(profile=starter.PROFILE, **fault))
 
 
-def _table(head: str, settings: dict[str, Setting]) -> str:
-    lines = (
-        f"{key} = {_value(each.value)}" + f"  # {each.why}" * bool(each.why) for key, each in settings.items()
-    )
-    return "\n".join(["", head, *lines, ""])
-
-
-def _value(value: object) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_value, value))}]"
-    return tomli_w.dumps({"key": value}).removeprefix("key = ").rstrip("\n")
+def _table(settings: dict[str, Setting]) -> Table:
+    """Each setting's reason is its comment."""
+    table = tomlkit.table()
+    for key, setting in settings.items():
+        item = tomlkit.item(setting.value)
+        table[key] = item.comment(setting.why) if setting.why else item
+    return table

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import tomli_w
+import tomlkit
 
 from trainquake.explore.reproducers import comment_on_secrets, keys_from_the_profile
 from trainquake.explore.resume.runner import Runner
@@ -128,7 +128,7 @@ class Findings:
         data["job"] |= stored.job.model_dump(include={"command", "steps", "duration"}, exclude_none=True)
         data["job"].setdefault("timeouts", stored.job.timeouts.model_dump(include={"start", "run"}))
         data["job"] |= keys_from_the_profile(stored)
-        write_file(path, comment_on_secrets(data) + tomli_w.dumps(data))
+        write_file(path, comment_on_secrets(data) + tomlkit.dumps(data))
         return path
 
 

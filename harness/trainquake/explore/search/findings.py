@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import tomli_w
+import tomlkit
 
 from trainquake.explore.reproducers import comment_on_secrets, keys_from_the_profile
 from trainquake.history.folders import file_name
@@ -51,7 +51,7 @@ def write(finding: SearchFinding, folder: Path, profile: Profile, flags: list[st
     folder.mkdir(exist_ok=True)
     path = folder / f"{finding.name}.toml"
     scenario, command = _scenario(finding, profile), shlex.join(["trainquake", "run", path.name, *flags])
-    text = comment_on_secrets([scenario, finding.plan.profile.given()]) + tomli_w.dumps(scenario)
+    text = comment_on_secrets([scenario, finding.plan.profile.given()]) + tomlkit.dumps(scenario)
     unfinished = " Shrinking ran out of time." * (finding.shrunk_after is None and bool(finding.faults))
     write_file(path, f"# Reproduced in {finding.rate} runs.{unfinished}\n{text}")
     write_file(path.with_suffix(".md"), _report(finding, text, command))
