@@ -47,15 +47,12 @@ _HANGING: dict[str, Any] = {
 def list_ready() -> None:
     """List the ready scenarios and the kinds of fault."""
     print("Ready scenarios:")
-    for name, path in ready_scenarios().items():
-        print(f"  {name:<34}{load_scenario(path).description}")
+    terminal.print_table((name, load_scenario(path).description) for name, path in ready_scenarios().items())
     print("Kinds of fault:")
-    for kind, model in KINDS.items():
-        print(f"  {kind:<34}{(model.__doc__ or '').splitlines()[0]}")
+    terminal.print_table((kind, (model.__doc__ or "").splitlines()[0]) for kind, model in KINDS.items())
     if checks := declared([]).checks:
         print("Checks of installed plug-ins:")
-        for name, check in checks.items():
-            print(f"  {name:<34}{check.file}")
+        terminal.print_table((name, check.file) for name, check in checks.items())
 
 
 def doctor(

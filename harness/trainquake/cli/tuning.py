@@ -52,7 +52,7 @@ def tune(
         result.summary = "the search was interrupted"
     if result.timeouts:
         result.summary = text.summary(result)
-        terminal.print_table(text.table(result))
+        terminal.print_table(text.table(result), has_figures=True)
         say("\n".join(text.settings_to_paste(result)))
     store.write_json(folder / store.RESULT, result)
     say(f"{result.verdict.upper()}: {result.summary}")

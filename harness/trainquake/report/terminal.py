@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from trainquake.history.goodput import CAUSES, label_of
@@ -17,6 +18,8 @@ from trainquake.scenario.plan import Plan
 from trainquake.words import counted, seconds
 
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "skipped": "dim"}
+#: A width that no table reaches, so that each row stays on one line.
+_UNWRAPPED = 1_000_000
 
 
 def console(stderr: bool = False) -> Console:
@@ -25,12 +28,12 @@ def console(stderr: bool = False) -> Console:
 
 
 def print_result(out: Console, result: Result, report: Path | None) -> None:
-    width = max(17, *(len(check.name) for check in result.checks))
+    rows: list[Sequence[str | Text]] = []
     for check, *alike in by_cause(result.checks):
-        verdict = (f"{check.verdict:<13}", _COLOURS[check.verdict])
-        out.print(Text.assemble("  ", verdict, f"{check.name:<{width}}  ", printable(check.summary)))
+        rows.append([Text(check.verdict, _COLOURS[check.verdict]), check.name, check.summary])
         if alike:
-            out.print(f"{'':<15}and for the same reason: {', '.join(each.name for each in alike)}")
+            rows.append(["", "", f"and for the same reason: {', '.join(other.name for other in alike)}"])
+    print_table(rows, out=out)
     if result.steps:
         out.print(
             f"  goodput {result.goodput.share:.1%};"
@@ -63,14 +66,20 @@ def print_result(out: Console, result: Result, report: Path | None) -> None:
         out.print(printable(f"repeat: {result.repeat}"))
 
 
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(len(printable(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    for first, *rest in rows:
-        cells = [
-            first.ljust(widths[0]),
-            *(cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)),
-        ]
-        print(printable("  " + "  ".join(cells).rstrip()))
+def print_table(
+    rows: Iterable[Sequence[str | Text]], *, has_figures: bool = False, out: Console | None = None
+) -> None:
+    """With `has_figures`, every column but the first is aligned to the right."""
+    out, table = out or console(), Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
+    if has_figures:
+        for column in table.columns[1:]:
+            column.justify = "right"
+    for segments in out.render_lines(table, out.options.update_width(_UNWRAPPED), pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        out.print(line)
 
 
 def print_goodput(results: Sequence[Result]) -> None:
@@ -100,7 +109,7 @@ def print_goodput(results: Sequence[Result]) -> None:
                 *(f"{each:,.2f} s" for each in times),
             ]
         )
-    print_table(list(zip(*columns, strict=True)))
+    print_table(zip(*columns, strict=True), has_figures=True)
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -116,7 +125,7 @@ def print_comparison(comparison: Comparison) -> None:
                 for each in series.trends
             )
             rows.append([night.started, night.verdict, *shown, ", ".join(series.changes[number])])
-        print_table(rows)
+        print_table(rows, has_figures=True)
     for line in comparison.regressions:
         print(printable(f"regression: {line}"))
 
