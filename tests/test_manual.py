@@ -94,8 +94,14 @@ def test_the_schema_is_current_takes_the_ready_scenarios_and_finds_mistakes():
     validator = jsonschema.Draft7Validator(schema)
     for path in (ROOT / "faults").glob("*.toml"):
         validator.validate(tomllib.loads(path.read_text()))
+    validator.validate(
+        {"job": {"command": "python train.py", "env": {"A": 1}}, "expect": {"skip": "peer-heal"}}
+    )
+    validator.validate({"plugins": "mine.py", "faults": [{"kind": "mine", "at": "1s", "own_key": 1}]})
     for wrong in (
         {"job": {"replica": 3}},
+        {"job": {"replicas": 0}},
+        {"expect": {"skip": ["no-such-check"]}},
         {"job": {"sync": "dpp"}},
         {"faults": [{"kind": "kil", "at_step": 1}]},
         {"faults": [{"kind": "kill", "at_step": 1, "duration": "1s"}]},

@@ -51,7 +51,7 @@ def _capability(name: str) -> str:
 
 
 Name = Annotated[Text, Field(min_length=1)]
-Words = Annotated[list[Name], BeforeValidator(_words)]
+Words = Annotated[list[Name], BeforeValidator(_words, json_schema_input_type=str | list[str])]
 Size = Annotated[int, BeforeValidator(_size)]
 Absolute = Annotated[Text, AfterValidator(_absolute)]
 Capabilities = Annotated[list[Annotated[Text, AfterValidator(_capability)]], BeforeValidator(_words)]

@@ -41,6 +41,7 @@ from trainquake.scenario.values import (
     choose,
     one_of,
     parse_share,
+    parsed_by,
     slug,
 )
 from trainquake.words import suggestion
@@ -82,9 +83,11 @@ def _checkpoint_folder(value: str) -> str:
     return value
 
 
-Budget = Annotated[
-    float, PlainValidator(lambda value: 0.0 if value in (0, "0", "0%") else parse_share(value))
-]
+def _share_or_zero(value: object) -> float:
+    return 0.0 if value in (0, "0", "0%") else parse_share(value)
+
+
+Budget = Annotated[float, parsed_by(_share_or_zero)]
 Seed = Annotated[Whole, Field(ge=0, lt=2**63 - 100)]
 Format = Annotated[int, BeforeValidator(_known_format)]
 
@@ -171,7 +174,7 @@ class Job(Model):
     options: dict[str, Any] = Field(default_factory=dict)
     timeouts: Timeouts = Field(default_factory=Timeouts)
 
-    @field_validator("command", mode="before")
+    @field_validator("command", mode="before", json_schema_input_type=str | list[Text])
     @classmethod
     def _split(cls, value: object) -> object:
         return shlex.split(value) if isinstance(value, str) else value
@@ -229,7 +232,9 @@ class Expect(Model):
 
     max_stall: Interval = 10.0
     max_recovery: Interval = 30.0
-    loss_tolerance: Annotated[float | Literal["auto"], PlainValidator(_tolerance)] = "auto"
+    loss_tolerance: Annotated[
+        float | Literal["auto"], PlainValidator(_tolerance, json_schema_input_type=float | str)
+    ] = "auto"
     min_participants: Count | None = None
     min_loss_drop: Share | None = None
     baseline: Text | None = None
@@ -240,7 +245,7 @@ class Expect(Model):
     replay: Annotated[Text, AfterValidator(_names_a_function)] | None = None
     skip: list[Annotated[str, BeforeValidator(_check_name)]] = Field(default_factory=list)
 
-    @field_validator("skip", mode="before")
+    @field_validator("skip", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _listed(cls, value: object) -> object:
         return value.split(",") if isinstance(value, str) else value

@@ -2,100 +2,85 @@
 
 from __future__ import annotations
 
-import typing
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, NoDefault, models_json_schema
 
 from trainquake.host.plugins.registry import IMPORTED
+from trainquake.scenario.base import Model
 from trainquake.scenario.faults import Fault
 from trainquake.scenario.faults.base import BUILT_IN
 from trainquake.scenario.models import Scenario
 
-Schema = dict[str, Any]
-
-_PLAIN: dict[object, Schema] = {
-    bool: {"type": "boolean"},
-    int: {"type": "integer"},
-    # Durations, rates and shares are numbers once they are read.
-    float: {"type": ["number", "string"]},
-    str: {"type": "string"},
-}
-#: Keys that take more forms than their type says.
-_LOOSE = (
-    "command",
-    "env",
-    "mix",
-    "target",
-    "cut_from",
-    "skip",
-    "duration",
-    "loss_tolerance",
-    "plugins",
-    "run",
-    "undo",
-)
+_REFERENCE = "#/definitions/{model}"
 
 
-def scenario_schema() -> Schema:
-    schema = _table(Scenario)
-    del schema["properties"]["source"]
-    shared = _table(Fault)["properties"] | {"kind": {"enum": list(BUILT_IN)}}
-    by_kind = []
+class _ForToml(GenerateJsonSchema):
+    """TOML has no null, and its editors have room for one line about a table."""
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        # A bound that follows a validator comes out under pydantic's name for it, as "ge" for "minimum".
+        generated = super().generate_inner(schema)
+        for bound, keyword in self.ValidationsMapping.numeric.items():
+            if bound in generated:
+                generated[keyword] = generated.pop(bound)
+        return generated
+
+    def nullable_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def get_default_value(self, schema: Any) -> Any:
+        default = super().get_default_value(schema)
+        return NoDefault if default is None else default
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def model_schema(self, schema: Any) -> JsonSchemaValue:
+        table = super().model_schema(schema)
+        if "description" in table:
+            table["description"] = table["description"].splitlines()[0]
+        return table
+
+
+def scenario_schema() -> JsonSchemaValue:
+    models: list[type[Model]] = [Scenario, *BUILT_IN.values()]
+    _, generated = models_json_schema(
+        [(model, "validation") for model in models],
+        ref_template=_REFERENCE,
+        schema_generator=_ForToml,
+    )
+    definitions = generated["$defs"]
+    scenario = definitions.pop(Scenario.__name__)
+    del scenario["properties"]["source"]
+    _tell_kinds_apart(definitions)
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        **scenario,
+        "title": "A trainquake scenario",
+        "if": {"required": ["plugins"]},
+        "else": _only_built_in_names(),
+        "definitions": definitions,
+    }
+
+
+def _tell_kinds_apart(definitions: dict[str, JsonSchemaValue]) -> None:
+    """`Fault` checks the keys that all kinds share, and a fault's `kind` picks the model for the others."""
+    fault = definitions[Fault.__name__]
+    del fault["additionalProperties"], fault["required"]
+    fault["allOf"] = []
     for kind, model in BUILT_IN.items():
-        own: Schema = {
-            key: {} if key in shared else each for key, each in _table(model)["properties"].items()
-        }
-        condition = {"properties": {"kind": {"const": kind}}, "required": ["kind"] * (kind != "mix")}
-        summary = (model.__doc__ or "").splitlines()[0]
-        by_kind.append(
-            {
-                "if": condition,
-                "then": {"description": summary, "properties": own, "additionalProperties": False},
-            }
-        )
-    schema["properties"]["faults"]["items"] = {"type": "object", "properties": shared, "allOf": by_kind}
-    # With plug-ins there are other kinds and checks.
-    kinds = {"items": {"properties": {"kind": shared["kind"]}}}
-    checks = {
+        definitions[model.__name__]["properties"] |= dict.fromkeys(Fault.model_fields, True)
+        # A table with no kind is a mix.
+        is_of_kind = {"properties": {"kind": {"const": kind}}, "required": [] if kind == "mix" else ["kind"]}
+        fault["allOf"].append({"if": is_of_kind, "then": {"$ref": _REFERENCE.format(model=model.__name__)}})
+
+
+def _only_built_in_names() -> JsonSchemaValue:
+    checks = sorted(name for name, check in IMPORTED.checks.items() if check.is_built_in)
+    return {
         "properties": {
-            "skip": {
-                "items": {"enum": sorted(name for name, each in IMPORTED.checks.items() if each.is_built_in)}
-            }
+            "faults": {"items": {"properties": {"kind": {"enum": list(BUILT_IN)}}}},
+            "expect": {"properties": {"skip": {"items": {"enum": checks}}}},
         }
     }
-    schema |= {"if": {"required": ["plugins"]}, "else": {"properties": {"faults": kinds, "expect": checks}}}
-    shared["kind"] = {"type": "string"}
-    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A trainquake scenario", **schema}
-
-
-def _table(model: type[BaseModel]) -> Schema:
-    properties = {}
-    for name, field in model.model_fields.items():
-        properties[name] = found = _of(field.annotation, field.metadata)
-        if name in _LOOSE:
-            found.pop("type", None)
-        if isinstance(field.default, str | int | float):
-            found["default"] = field.default
-    return {"type": "object", "properties": properties, "additionalProperties": False}
-
-
-def _of(annotation: Any, metadata: list[Any]) -> Schema:
-    origin, arguments = (
-        typing.get_origin(annotation),
-        [each for each in typing.get_args(annotation) if each is not type(None)],
-    )
-    for each in metadata:
-        if choices := getattr(getattr(each, "func", None), "keywords", {}).get("choices"):
-            return {"enum": list(choices)}
-    if origin is Annotated:
-        return _of(arguments[0], arguments[1:])
-    if origin is list:
-        return {"type": "array", "items": {} if arguments[0] is Any else _of(arguments[0], [])}
-    if origin is dict:
-        return {"type": "object"}
-    if origin is not None:
-        return _of(arguments[0], [])
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return _table(annotation)
-    return dict(_PLAIN.get(annotation, {}))

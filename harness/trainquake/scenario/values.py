@@ -6,11 +6,11 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, GetCoreSchemaHandler, GetJsonSchemaHandler
 
 from trainquake.errors import BadInput
 from trainquake.words import suggestion
@@ -120,15 +120,34 @@ def choose(value: object, choices: Iterable[str], what: str) -> str:
     raise ValueError(f"unknown {what} {brief(value)}; {suggestion(name, known.values())}")
 
 
+class _OneOf:
+    """Annotates a string that has to be one of the choices, which may be a registry that is still growing."""
+
+    def __init__(self, choices: Iterable[str], what: str) -> None:
+        self._choices, self._what = choices, what
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        validator = BeforeValidator(functools.partial(choose, choices=self._choices, what=self._what))
+        return validator.__get_pydantic_core_schema__(source, handler)
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {"enum": list(self._choices)}
+
+
 def one_of(choices: Iterable[str], what: str) -> Any:
-    return BeforeValidator(functools.partial(choose, choices=choices, what=what))
+    return _OneOf(choices, what)
 
 
-Duration = Annotated[float, BeforeValidator(parse_duration)]
-Interval = Annotated[float, BeforeValidator(parse_duration), AfterValidator(positive)]
-Unit = Annotated[float, BeforeValidator(_unit)]
-Text = Annotated[str, BeforeValidator(_text)]
-Share = Annotated[float, BeforeValidator(parse_share)]
+def parsed_by(parse: Callable[[Any], object], written_as: object = float | str) -> Any:
+    """Annotates a value with its parser, and with the types that the JSON Schema allows it in a file."""
+    return BeforeValidator(parse, json_schema_input_type=written_as)
+
+
+Duration = Annotated[float, parsed_by(parse_duration)]
+Interval = Annotated[Duration, AfterValidator(positive)]
+Unit = Annotated[float, parsed_by(_unit)]
+Text = Annotated[str, parsed_by(_text, str | float | bool)]
+Share = Annotated[float, parsed_by(parse_share)]
 Whole = Annotated[int, BeforeValidator(_not_bool)]
 Count = Annotated[Whole, Field(ge=1)]
 

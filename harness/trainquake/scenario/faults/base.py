@@ -6,14 +6,14 @@ import inspect
 import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, PlainValidator, model_validator
+from pydantic import PlainValidator, model_validator
 
 from trainquake.errors import BadInput
 from trainquake.host.adapters import TERMS
 from trainquake.host.protocol.terms import FILE_PHASES, LOADING
 from trainquake.scenario.faults.trigger import Trigger
 from trainquake.scenario.targets import Target
-from trainquake.scenario.values import Count, one_of, parse_duration, positive, slug
+from trainquake.scenario.values import Count, one_of, parse_duration, parsed_by, positive, slug
 from trainquake.words import listed
 
 PHASES = {phase.name: phase for terms in TERMS.values() for phase in terms.phases}
@@ -43,8 +43,8 @@ def _positive_length(value: object) -> float | str:
 
 #: "trace" stands for the length of each outage in the trace. The plan fills it in.
 Length = float | Literal["forever", "trace"]
-FaultLength = Annotated[Length, PlainValidator(_positive_length)]
-AnyLength = Annotated[Length, PlainValidator(parse_length)]
+FaultLength = Annotated[Length, PlainValidator(_positive_length, json_schema_input_type=float | str)]
+AnyLength = Annotated[Length, PlainValidator(parse_length, json_schema_input_type=float | str)]
 
 
 class Fault(Trigger):
@@ -63,7 +63,7 @@ class Fault(Trigger):
     plugin: ClassVar[str] = ""
 
     kind: str
-    target: Annotated[str, BeforeValidator(lambda value: str(Target.parse(value)))] = "random"
+    target: Annotated[str, parsed_by(lambda value: str(Target.parse(value)), str | list[str])] = "random"
     phase: Annotated[str, one_of(PHASES, "phase")] | None = None
     file_operation: Count | None = None
 

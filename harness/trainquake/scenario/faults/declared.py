@@ -11,14 +11,14 @@ import types
 import typing
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PydanticUserError, create_model, model_validator
+from pydantic import Field, PydanticUserError, create_model, model_validator
 
 from trainquake.errors import BadInput
 from trainquake.host.plugins import keys
 from trainquake.host.plugins.registry import FaultKind
 from trainquake.scenario.faults.base import AnyLength, Fault, FaultLength, describe_keys
 from trainquake.scenario.faults.network import NetworkFault, parse_bits_per_second, parse_side
-from trainquake.scenario.values import Duration, Interval, Share, Text, Whole, one_of
+from trainquake.scenario.values import Duration, Interval, Share, Text, Whole, one_of, parsed_by
 
 #: What parses a key of each annotation, in the forms in which people write it.
 _PARSERS: dict[object, object] = {
@@ -27,10 +27,11 @@ _PARSERS: dict[object, object] = {
     keys.Seconds: Duration,
     keys.PositiveSeconds: Interval,
     keys.Share: Share,
-    keys.BitsPerSecond: Annotated[float, BeforeValidator(parse_bits_per_second)],
-    keys.Side: Annotated[str, BeforeValidator(parse_side)],
+    keys.BitsPerSecond: Annotated[float, parsed_by(parse_bits_per_second)],
+    keys.Side: Annotated[str, parsed_by(parse_side, str | list[str])],
     keys.CommandLine: Annotated[
-        list[Text], BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
+        list[Text],
+        parsed_by(lambda value: shlex.split(value) if isinstance(value, str) else value, str | list[Text]),
     ],
 }
 KEY_NAME = r"^[a-z][a-z0-9]*(_[a-z0-9]+)*$"

@@ -62,7 +62,9 @@ class Mix(Fault):
     #: For the members that take one and give none.
     duration: FaultLength | None = None
 
-    @field_validator("mix", mode="before")
+    @field_validator(
+        "mix", mode="before", json_schema_input_type=str | dict[str, float] | list[dict[str, Any]]
+    )
     @classmethod
     def _spelled_out(cls, value: object) -> object:
         if isinstance(value, str):
