@@ -119,7 +119,7 @@ class Dispatcher:
                 raise StackRefused(reason, code)
             case msg.UnsupportedStack(reason):
                 journal.note(ev.Gap, reason=journal.redactor.text(reason))
-            case msg.RankIsTaken() if running and not self._state.plan.job.terms.is_one_group:
+            case msg.RankIsTaken() if running and self._state.plan.job.terms.has_launchers:
                 reason = f"the command starts several replicas, and is taken for one; {SAY_OWN}"
                 raise StackRefused(reason, "own-launcher")
             case msg.Hello() if not cluster.channels[component][node].is_removed:

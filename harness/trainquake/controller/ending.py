@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from trainquake import words
 from trainquake.controller.faults.scheduler import FaultScheduler
 from trainquake.controller.job_state import JobState
 from trainquake.controller.orchestrators.base import Orchestrator
@@ -53,6 +52,7 @@ class Endings:
         self._scheduler = scheduler
         self._orchestrator = orchestrator
         self._plan = state.plan
+        self._stack = stack_of(state.plan)
         self._records = state.records
         self._replicas = range(state.plan.job.replicas)
         #: The step at which the job had run its length.
@@ -78,7 +78,7 @@ class Endings:
         return max(self._records.queued(replica, self._state.began, now) for replica in self._plan.components)
 
     def _failed_to_start(self, now: float) -> End | None:
-        problems, limit = stack_of(self._plan).start_problems, self._plan.timeout("start")
+        problems, limit = self._stack.start_problems, self._plan.timeout("start")
         # A launcher's job may wait in a queue.
         queued = sum(self._records.queued(name, self._state.disturbed, now) for name in self._plan.services)
         is_late = now - self._state.disturbed - queued > limit and not any(self._state.awaited())
@@ -102,47 +102,36 @@ class Endings:
             if self._records.current(name).listening is None:
                 return too_late(f"the {name} did not start", name)
         if silent := [each for each in self._replicas if not self._records.current(each).ranks]:
-            return too_late(f"{self._named(silent)} {problems.not_joined}", silent[0])
+            return too_late(
+                f"{self._stack.name_replicas(self._plan, silent)} {problems.not_joined}", silent[0]
+            )
         if idle := [each for each in self._replicas if not self._records.current(each).up]:
-            return too_late(f"{self._named(idle)} {problems.not_ready}", idle[0])
+            return too_late(f"{self._stack.name_replicas(self._plan, idle)} {problems.not_ready}", idle[0])
         return too_late("no step was committed", 0)
 
-    def _named(self, replicas: list[int]) -> str:
-        is_one_group = self._plan.job.terms.is_one_group
-        return words.listed(map(self._plan.name_of, replicas)) if is_one_group else words.replicas(replicas)
-
     def _by_itself(self, now: float) -> End | None:
+        rules = self._stack.endings
         current = [self._records.current(replica) for replica in self._replicas]
-        left = [each for each in current if self._orchestrator.will_run(each.component)]
+        running = [attempt for attempt in current if self._orchestrator.will_run(attempt.component)]
         finished = [
-            each
-            for each in current
-            if each not in left
-            and each.exits
-            and not any(end.code for end in each.exits)
-            # After a resume from its last checkpoint, a job has nothing left to do.
-            and (_trained(each) or self._plan.job.terms.is_one_group)
+            attempt
+            for attempt in current
+            if attempt not in running
+            and attempt.exits
+            and not any(end.code for end in attempt.exits)
+            and rules.has_finished(attempt)
         ]
-        if not finished:
-            if left:
-                return None
-            if self._plan.job.terms.is_one_group:
-                first = min(
-                    current,
-                    key=lambda each: (
-                        min((e.requested, e.t) for e in each.exits) if each.exits else (True, math.inf)
-                    ),
-                )
-                return End("job-died", f"the job was down for good after step {self._state.step}", first)
-            return End("job-died", f"no replica was left after step {self._state.step}", current[0])
-        if self._plan.job.terms.is_one_group:
-            return None if left else End("job-ended")
+        if not running:
+            return End("job-ended") if finished else End("job-died", *rules.death(current, self._state.step))
+        if not finished or not rules.leaves_replicas_behind:
+            return None
         # The others are waited for: they finish too, wait for ever, or show that one left early.
-        if left and now >= self._next_question:
+        if now >= self._next_question:
             self._next_question = now + 0.5
             self._tell_probes(ReportWaiting())
-        last_step = max(rank.step - 1 for each in finished for rank in each.ranks.values())
-        return End("job-ended") if all(self._will_not_finish(each, last_step) for each in left) else None
+        last_step = max(rank.step - 1 for attempt in finished for rank in attempt.ranks.values())
+        is_over = all(self._will_not_finish(attempt, last_step) for attempt in running)
+        return End("job-ended") if is_over else None
 
     def _will_not_finish(self, attempt: Attempt, last_step: int) -> bool:
         rank = attempt.ranks.get(0)
@@ -197,9 +186,7 @@ class Endings:
         assert state.advanced is not None
         usual = state.usual_interval
         patience = expect.max_stall + (self._plan.timeout("start") if usual is None else 2 * usual + 1)
-        job = self._plan.job
-        if (job.steps is None and job.duration is None) or job.terms.is_one_group:
-            # It may be saving its model, or evaluating it.
+        if self._stack.endings.may_pause(self._plan.job):
             patience = max(patience, self._plan.timeout("start"))
         if any(state.awaited()) or now - max(state.advanced, state.disturbed) <= patience:
             return None
@@ -210,10 +197,6 @@ class Endings:
             f"the job hung: nothing was committed for {seconds(now - state.advanced)} after step {state.step}"
         )
         return End("stalled", detail, culprit)
-
-
-def _trained(attempt: Attempt) -> bool:
-    return any(rank.rounds for rank in attempt.ranks.values())
 
 
 def _last_sign(attempt: Attempt) -> float:

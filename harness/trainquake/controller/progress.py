@@ -14,6 +14,7 @@ from rich.text import Text
 from trainquake.controller.job_state import JobState
 from trainquake.history import events as ev
 from trainquake.report.text import printable
+from trainquake.stacks import stack_of
 from trainquake.words import counted, exit_status, seconds
 
 
@@ -84,7 +85,7 @@ def _describe(event: ev.Event, state: JobState) -> str:
         return ""
     match event:
         case ev.ClockStarted() if state.plan.faults:
-            return "the job is training" if state.plan.job.terms.is_one_group else "all replicas are training"
+            return stack_of(state.plan).announce(event)
         case ev.HostPending():
             return f"{name} waits for a host: {event.reason}"
         case ev.HostGranted() if (waited := event.t - state.records.host_waits[event.component][-1][0]) > 1:
@@ -106,8 +107,8 @@ def _describe(event: ev.Event, state: JobState) -> str:
             return f"found {name}"
         case ev.Spawned() if event.attempt and not event.rank:
             return f"{name} restarted ({'warm' if event.warm else 'cold'})"
-        case ev.Resumed(replica=0, rank=0) if state.plan.job.terms.is_one_group:
-            return f"the job resumed from step {event.step}"
+        case ev.Resumed(replica=0, rank=0):
+            return stack_of(state.plan).announce(event)
         case ev.Healed(rank=0):
             return f"{name} healed"
     return ""

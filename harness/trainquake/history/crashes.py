@@ -12,6 +12,7 @@ from trainquake.history.model import Attempt, InjectionRecord, Rank
 from trainquake.history.records import Records
 from trainquake.history.recoveries import Recovery
 from trainquake.host.protocol import Component, is_service
+from trainquake.host.protocol.terms import Terms
 from trainquake.host.system.source_lines import error_in
 from trainquake.words import exit_status
 
@@ -36,7 +37,7 @@ class Crash:
 
 
 def crashes(records: Records, recoveries: list[Recovery], last_step: int, end: float) -> list[Crash]:
-    is_one_group = records.plan.job.terms.is_one_group
+    job = records.plan.job
     starts: dict[tuple[Component, int], dict[str, list[Rank]]] = defaultdict(lambda: defaultdict(list))
     for rank in records.ranks:
         starts[rank.replica, rank.joined.attempt][rank.joined.replica_id].append(rank)
@@ -45,7 +46,7 @@ def crashes(records: Records, recoveries: list[Recovery], last_step: int, end: f
         for known in records.attempts.values()
         for each in known.values()
         for crash in _crashes_of(
-            each, list(starts[each.component, each.number].values()), last_step, is_one_group
+            each, list(starts[each.component, each.number].values()), last_step, job.terms
         )
         if crash.t <= end
     ]
@@ -54,21 +55,22 @@ def crashes(records: Records, recoveries: list[Recovery], last_step: int, end: f
     injections: dict[Component, list[InjectionRecord]] = defaultdict(list)
     for injection in records.injections.values():
         injections[injection.component].append(injection)
+    spreads = job.restart_policy.spreads_crashes
     for crash in found:
-        for injection in records.injections.values() if is_one_group else injections[crash.component]:
+        for injection in records.injections.values() if spreads else injections[crash.component]:
             # The error of a save in the background is raised when the job next waits for it.
             last = math.inf if injection.fault.needs == "storage" else until.get(injection, math.inf)
             if injection.fired.t <= crash.t <= last and (
-                (is_one_group and injection.meets(crash.born))
+                (spreads and injection.meets(crash.born))
                 or injection.aims_at(crash.component, crash.attempt, crash.born)
                 or _tried_on_a_lost_host(records.attempt(crash.component, crash.attempt), injection)
             ):
                 crash.aimed = injection
-    if records.plan.job.is_launcher and records.ending and records.ending.reason in ("job-ended", "job-died"):
+    if job.is_launcher and records.ending and records.ending.reason in ("job-ended", "job-died"):
         # The launcher ends its own services once no step needs them.
         last = max((rank.rounds[-1].started.t for rank in records.ranks if rank.rounds), default=0.0)
         found = [each for each in found if each.aimed or each.t < last or not is_service(each.component)]
-    if records.plan.job.restart_policy.restarts_whole_job:
+    if job.restart_policy.restarts_whole_job:
         found = list(_without_bystanders(records, found, until))
     return sorted(found, key=lambda crash: crash.t)
 
@@ -105,9 +107,7 @@ def _was_stopped(attempt: Attempt) -> bool:
     return bool(attempt.exits) and not crashed and all(end.requested for end in attempt.exits)
 
 
-def _crashes_of(
-    attempt: Attempt, starts: list[list[Rank]], last_step: int, is_one_group: bool
-) -> Iterator[Crash]:
+def _crashes_of(attempt: Attempt, starts: list[list[Rank]], last_step: int, terms: Terms) -> Iterator[Crash]:
     exits = sorted((end for end in attempt.exits if not end.requested), key=lambda end: end.t)
     for ranks in starts[:-1]:
         # Its launcher restarted these, unless one process just joined a second time.
@@ -115,12 +115,14 @@ def _crashes_of(
             yield from _crash(attempt, ranks, None, early=True)
     ranks = starts[-1] if starts else []
     # One that resumes from the job's last checkpoint has nothing left to do.
-    finished_at = max((rank.step - 1 for rank in ranks), default=last_step if is_one_group else 0)
+    finished_at = max(
+        (rank.step - 1 for rank in ranks), default=last_step if terms.joins_when_training else 0
+    )
     ended = next((end for end in exits if end.code != 0), exits[0] if exits else None)
     early = finished_at < last_step - _FINISH_SLACK or _mid_step(ranks)
     for crash in _crash(attempt, ranks, ended, early):
-        # Such a rank joins only as it trains, so it could not say what it raised while it loaded.
-        raised = error_in(crash.details) if is_one_group and not ranks else ""
+        # A rank that had not joined yet could not report what it raised while it loaded.
+        raised = error_in(crash.details) if terms.joins_when_training and not ranks else ""
         yield replace(crash, cause=raised or crash.cause)
 
 

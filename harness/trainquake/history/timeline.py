@@ -130,10 +130,10 @@ class Timeline:
         expect, ending = self.plan.expect, self.records.ending
         if ending is None or self.plan.job.terms.continuity_check in expect.skip or not self.surviving:
             return False
-        if self.plan.job.terms.is_one_group:
-            return ending.reason in ("job-died", "stalled")
+        if ending.reason in self.plan.job.terms.breakdowns:
+            return True
         hung = any(not stall.ended and stall.seconds > expect.max_stall for stall in self.stalls)
-        return ending.reason == "job-died" or (ending.reason == "stalled" and hung)
+        return ending.reason == "stalled" and hung
 
     def _ended_early(self) -> Iterator[str]:
         """Status 0 is no proof that a job is done. The first of its `steps` and `duration` would end it."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
 import shlex
@@ -15,6 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, fie
 from trainquake.errors import BadInput
 from trainquake.host.adapters import TERMS
 from trainquake.host.plugins.registry import IMPORTED
+from trainquake.host.protocol.restarts import POLICIES, RestartPolicy
 from trainquake.host.protocol.terms import Terms
 from trainquake.scenario.backend_configs import (
     BACKENDS,
@@ -29,7 +29,6 @@ from trainquake.scenario.backend_configs import (
 from trainquake.scenario.base import Model, field_name
 from trainquake.scenario.faults import KINDS, AnyFault
 from trainquake.scenario.plugins import declared, models_of
-from trainquake.scenario.restarts import POLICIES, RestartPolicy
 from trainquake.scenario.values import (
     Count,
     Duration,
@@ -196,13 +195,12 @@ class Job(Model):
     @property
     def restart_policy(self) -> RestartPolicy:
         """What `orchestrator` means."""
-        policy = POLICIES[self.orchestrator]
-        return dataclasses.replace(policy, restarts_whole_job=True) if self.terms.is_one_group else policy
+        return self.terms.restart_policies[self.orchestrator]
 
     @property
     def is_launcher(self) -> bool:
         """Whether the command starts the services and all the replicas, and not one replica or one node."""
-        return self.restart_policy.is_the_jobs_own and not self.terms.is_one_group
+        return self.restart_policy.is_launcher
 
     def takes(self, placeholder: str) -> bool:
         """Whether the command has that placeholder, such as `seed`."""

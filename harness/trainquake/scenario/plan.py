@@ -13,7 +13,7 @@ from pydantic import Field, PrivateAttr
 
 from trainquake import words
 from trainquake.errors import BadInput, Unsupported
-from trainquake.host.protocol import Component
+from trainquake.host.protocol import Component, is_service
 from trainquake.scenario import validation
 from trainquake.scenario.backend_configs import BACKENDS
 from trainquake.scenario.base import Model, merged
@@ -122,9 +122,10 @@ class Plan(Model):
 
     def name_of(self, component: Component) -> str:
         """Such as "replica 2", "node 0" or "the lighthouse"."""
-        if self.job.terms.is_one_group:
-            return "the job" if self.job.replicas == 1 else f"node {component}"
-        return words.component(component)
+        if is_service(component):
+            return words.component(component)
+        terms = self.job.terms
+        return terms.sole_replica if self.job.replicas == 1 else f"{terms.replica} {component}"
 
     @property
     def command_folder(self) -> str:
@@ -190,7 +191,7 @@ def make_plan(
         if not scenario.folder.is_dir() and scenario.job.folder:
             raise BadInput(f"there is no folder {scenario.folder}", "job.folder")
         scenario, folder = fitted(scenario, profile)
-        scenario, profile = _with_nodes_as_replicas(scenario, profile)
+        scenario, profile = _fitted_to_the_stack(scenario, profile)
         entries = list(_entries(scenario, profile, seed, time_scale))
         job = _resolve_job(scenario, profile, time_scale, entries)
         expect = scenario.expect.over(profile.expect)
@@ -261,28 +262,18 @@ def _with_secrets(scenario: Scenario, profile: Profile) -> tuple[Scenario, Profi
     return Scenario(**given | secrets.filled(own)), Profile(**secrets.filled(place)), secrets
 
 
-def _with_nodes_as_replicas(scenario: Scenario, profile: Profile) -> tuple[Scenario, Profile]:
-    """Each node of a job that is one group gets a host of its own, as a replica does."""
+def _fitted_to_the_stack(scenario: Scenario, profile: Profile) -> tuple[Scenario, Profile]:
+    """With the keys that the job's stack implies. Raises `BadInput` for those that it refuses."""
     own, defaults = scenario.job.given(), profile.job.given()
     job = Job(**{key: defaults[key] for key in ("stack", "nodes") if key in defaults} | own)
-    try:
-        has_command = job.workload is None and profile.job.command
-        validation.refuse_keys_of_another_stack(
-            job.model_copy(update={"command": job.command or has_command or None})
-        )
-    except BadInput as error:
-        raise BadInput(problems=[(f"job.{key}", text) for key, text in error.problems]) from None
-    if not job.terms.is_one_group:
-        return scenario, profile
-    own["replicas"] = job.nodes or 1
-    if profile.job.restart_policy.uses_monarch:
-        own.setdefault("orchestrator", "restart")
-    config = profile.backend_config
-    if hasattr(config, "nodes_per_replica"):
-        config = config.model_copy(update={"nodes_per_replica": 1})
-    return scenario.model_copy(update={"job": Job(**own)}), profile.model_copy(
-        update={profile.backend: config}
-    )
+    command = job.command or (profile.job.command if job.workload is None else None)
+    if problems := list(job.terms.wrong_keys(job.given() | {"command": command})):
+        raise BadInput(problems=[(f"job.{key}", text) for key, text in problems])
+    scenario = scenario.model_copy(update={"job": Job(**{**own, **job.terms.implied_keys(own, defaults)})})
+    if job.terms.hosts_per_replica and hasattr(profile.backend_config, "nodes_per_replica"):
+        config = profile.backend_config.model_copy(update={"nodes_per_replica": job.terms.hosts_per_replica})
+        profile = profile.model_copy(update={profile.backend: config})
+    return scenario, profile
 
 
 def _entries(scenario: Scenario, profile: Profile, seed: int, time_scale: float) -> Iterator[Entry]:

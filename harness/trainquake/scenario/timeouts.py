@@ -16,13 +16,11 @@ def resolve_timeouts(job: Job) -> dict[str, float]:
     given = job.timeouts.model_dump(exclude_none=True)
     # A workload that is slow to start or to step would fail the quickest defaults.
     pace = workload_named(job.workload).pace if job.workload in WORKLOADS else 1
-    # Such a job reads its data, and perhaps compiles, before its first step.
-    start = 300.0 if job.terms.is_one_group else 60.0 * pace
     collective = given.get("collective", 2.0 * pace)
     defaults = {
         "heartbeat": min(pace, 3.0),
         "join": collective + 0.5,
-        "start": start,
+        "start": job.terms.start_timeout * pace,
         "run": (job.duration or 0) + 3600,
     }
     if job.is_launcher:

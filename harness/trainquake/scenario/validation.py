@@ -81,51 +81,24 @@ def misaimed(fault: Fault, job: Job, max_down: int | None) -> Iterator[tuple[str
         and not far
         and not fault.others(victim, job.replicas, job.terms.services)
     ):
-        fix = (
-            "raise job.nodes" if job.replicas == 1 and job.terms.is_one_group else f"aim at fewer {replica}s"
-        )
+        is_alone = job.replicas == 1 and not job.terms.services
+        fix = f"raise job.{replica}s" if is_alone else f"aim at fewer {replica}s"
         yield "cut_from", f"leaves nobody on the other side; {fix}"
 
 
 def _of_another_stack(fault: Fault, job: Job) -> Iterator[tuple[str, str]]:
     terms, selector = job.terms, fault.aim.selector
-    own = ("rank", "node") if terms.is_one_group else (*terms.services, *terms.roles)
-    if selector not in ("random", "all", "replica", *own):
-        forms = '"rank:1" or "node:0"' if terms.is_one_group else '"replica:0" or "replica:0/rank:1"'
+    if selector not in ("random", "all", "replica", *terms.targets):
+        forms = " or ".join(f'"{example}"' for example in terms.target_examples)
         yield "target", f"a {job.stack} job has no target {fault.target}; write for instance {forms}"
     phases = [each.name for each in terms.phases]
     if fault.phase and fault.firing_phase not in phases:
         yield "phase", f"a {job.stack} job has no phase {fault.phase}; use {listed(phases, 'or')}"
     if isinstance(fault, NetworkFault) and fault.far_side in set(SERVICES) - set(terms.services):
         yield "cut_from", f"a {job.stack} job has no {fault.far_side}"
-    if (
-        job.restart_policy.is_the_jobs_own
-        and terms.is_one_group
-        and fault.kind in ("host-loss", "power-loss")
-    ):
+    has_a_launcher_on_each_host = job.restart_policy.is_the_jobs_own and not job.is_launcher
+    if has_a_launcher_on_each_host and fault.kind in ("host-loss", "power-loss"):
         yield "kind", f'{fault.kind} ends the job\'s launcher too; use job.orchestrator = "restart"'
-
-
-def refuse_keys_of_another_stack(job: Job) -> None:
-    problems = {}
-    if not job.terms.is_one_group:
-        problems = {
-            "nodes": job.nodes and 'is for job.stack = "pytorch"',
-            "orchestrator": job.is_launcher
-            and not job.command
-            and '"own" needs a command, which restarts what dies',
-        }
-    else:
-        given = job.model_fields_set
-        problems = {
-            "command": job.command is None and 'is missing; write for instance ["torchrun", "train.py"]',
-            "replicas": "replicas" in given
-            and job.replicas != (job.nodes or 1)
-            and "is torchft's; use job.nodes",
-            "orchestrator": job.restart_policy.uses_monarch and 'cannot be Monarch; use "restart" or "own"',
-        }
-    if found := [(key, text) for key, text in problems.items() if isinstance(text, str)]:
-        raise BadInput(problems=found)
 
 
 def join_warning(join: float, collective: float) -> str:
@@ -142,7 +115,7 @@ def warnings(
     first_due: Mapping[int, float | None],
     longest_outage: Mapping[int, float],
 ) -> Iterator[str]:
-    if not job.terms.is_one_group:
+    if job.terms.membership_timeouts:
         yield from _timeout_warnings(job, expect)
     for index, fault in enumerate(faults):
         for member, _ in fault.choices:
@@ -165,9 +138,9 @@ def _outlasted(fault: Fault, lasts: float, job: Job, expect: Expect) -> Iterator
             f"Monarch gives up a lost host after {seconds(given_up)}, by job.monarch.patience,"
             f" which uses up all of expect.max_recovery ({seconds(expect.max_recovery)})"
         )
-    # A replica that is silenced for ever is meant to be given up.
-    if job.terms.is_one_group or fault.needs in ("storage", "rdma"):
+    if not job.terms.membership_timeouts or fault.needs in ("storage", "rdma"):
         return
+    # A replica that is silenced for ever is meant to be given up.
     if not fault.blocks or fault.in_rank or (math.isinf(lasts) and not at_service):
         return
     what = f"{fault.kind} lasts {seconds(lasts)}"

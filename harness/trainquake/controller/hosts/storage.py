@@ -11,6 +11,7 @@ from trainquake.backends.interposer import storage_interposer, why_not_built
 from trainquake.errors import Unsupported
 from trainquake.host.protocol.messages import WatchStorage
 from trainquake.scenario.plan import Plan
+from trainquake.stacks import stack_of
 
 
 def validate(plan: Plan) -> None:
@@ -32,9 +33,8 @@ def checkpoint_folder(plan: Plan, run_dir: Path) -> Path:
 
 def watch_request(plan: Plan, run_dir: Path, recording: dict[str, Any]) -> WatchStorage | None:
     """`recording` has more fields of the request."""
-    if not (
-        plan.needs_file_operations or (plan.job.terms.is_one_group and not why_not_built(storage_interposer))
-    ):
+    is_wanted = stack_of(plan).needs_checkpoints and not why_not_built(storage_interposer)
+    if not (plan.needs_file_operations or is_wanted):
         return None
     return WatchStorage(
         folder=str(checkpoint_folder(plan, run_dir)),

@@ -15,6 +15,7 @@ MAX_UNEXPLAINED = 3
 class CrashLoops:
     def __init__(self, records: Records, most: int = MAX_UNEXPLAINED) -> None:
         self._records = records
+        self._policy = records.plan.job.restart_policy
         self._most = most
         self._unexplained: Counter[Component] = Counter()
         self._training = False
@@ -26,17 +27,17 @@ class CrashLoops:
     def died(self, component: Component, attempt: int, t: float) -> None:
         spawned = self._records.attempt(component, attempt).spawned
         born = min((each.t for each in spawned), default=t)
-        is_one_group = self._records.plan.job.terms.is_one_group
+        spreads = self._policy.spreads_crashes
         aimed = (
-            injection.aims_at(component, attempt, born) or (is_one_group and injection.meets(born))
+            injection.aims_at(component, attempt, born) or (spreads and injection.meets(born))
             for injection in self._records.injections.values()
         )
-        self._unexplained[component] += not any(aimed)
+        if not any(aimed):
+            self._unexplained[component] += 1
 
     def is_crash_looping(self, component: Component) -> bool:
-        # A job that fails on its checkpoint would do so again.
         has_trained = any(rank.rounds for rank in self._records.current(component).ranks.values())
-        if self._records.plan.job.terms.is_one_group and not has_trained:
+        if not has_trained and not self._policy.retries_failed_starts:
             return self._unexplained[component] > 0
         return self._unexplained[component] >= (
             self._most if self._training or self._records.injections else 1

@@ -10,6 +10,7 @@ from trainquake.controller.orchestrators.spawner import Spawner
 from trainquake.history.events import Event, Exited, Listening
 from trainquake.history.records import Records
 from trainquake.host.protocol import Component
+from trainquake.stacks import stack_of
 
 
 class Restart(Orchestrator):
@@ -50,19 +51,10 @@ class Restart(Orchestrator):
 
     def _exited(self, event: Exited) -> None:
         component = event.component
-        injections = [
-            injection
-            for injection in self._records.injections.values()
-            if injection.fired.attempt == event.attempt
-            and (injection.component == component or self._job.terms.is_one_group)
-        ]
         self._running[component] -= 1
         # A trainer that handles SIGTERM exits with 0, and has still been preempted.
-        ranks = self._records.attempt(component, event.attempt).ranks.values()
-        born = max((rank.joined.t for rank in ranks if self._job.terms.is_one_group), default=0.0)
-        if component not in self._failed and (
-            event.code != 0 or any(each.fault.fatal and born <= each.fired.t for each in injections)
-        ):
+        has_died = event.code != 0 or stack_of(self._records.plan).endings.was_killed(self._records, event)
+        if has_died and component not in self._failed:
             self._crash_loops.died(component, event.attempt, event.t)
             self._take_down(component)
         if component in self._failed and not self._running[component]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from trainquake.backends import Host
@@ -35,9 +36,11 @@ class Spawner:
         self._folder, self._run_dir = folder, run_dir
         self._cluster = cluster
 
-    @property
-    def _has_several_nodes(self) -> bool:
-        return self._plan.job.terms.is_one_group and self._plan.job.replicas > 1
+    def _world(self, component: Component) -> Sequence[Component]:
+        """The components that share its rendezvous. The first hosts it."""
+        if isinstance(component, str):
+            return [component]
+        return stack_of(self._plan).world(self._plan.job, component)
 
     def has_host(self, component: Component) -> bool:
         return self._cluster.has_host(component)
@@ -47,13 +50,12 @@ class Spawner:
 
     def spawn(self, component: Component, attempt: int) -> int:
         """Returns how many processes that is."""
-        requests, several = self.requests(component, attempt), len(self._cluster.hosts(component)) > 1
+        requests, world = self.requests(component, attempt), self._world(component)
+        spans_hosts = len(world) > 1 or len(self._cluster.hosts(component)) > 1
         for index, (node, request) in enumerate(requests):
-            if self._has_several_nodes:
+            if spans_hosts:
                 # They all start in one turn of the loop, before the first has named its next port.
-                request.port = self._cluster.ports[0]
-            elif several:
-                request.port = self._cluster.ports[component]
+                request.port = self._cluster.ports[world[0]]
             elif index == 0 and not is_service(component):
                 request.new_port = True
             self._cluster.send(component, request, node)
@@ -114,13 +116,10 @@ class Spawner:
 
     def _command(self, command: list[str], replica: int, attempt: int, node: int) -> Spawn:
         plan, hosts = self._plan, self._cluster.hosts(replica)
-        place, nodes = (replica, plan.job.replicas) if plan.job.terms.is_one_group else (node, len(hosts))
-        env = {"RANK": place, "LOCAL_RANK": 0, "WORLD_SIZE": nodes}
-        if nodes > 1:
-            env |= {"PET_NNODES": nodes, "PET_NODE_RANK": place}
-        elif plan.job.terms.is_one_group:
-            # Frameworks would take a script that runs alone for a distributed one.
-            env = {}
+        world = self._world(replica)
+        env = stack_of(plan).command_variables(
+            node=world.index(replica) * len(hosts) + node, nodes=len(world) * len(hosts)
+        )
         return Spawn(
             component=replica,
             attempt=attempt,
@@ -178,7 +177,7 @@ class Spawner:
         return [pattern.sub(lambda match: str(values[match[1]]), word) for word in command]
 
     def _environment(self, replica: int, attempt: int, host: Host, own: Fields) -> dict[str, str]:
-        first, services = self._cluster.hosts(0 if self._has_several_nodes else replica)[0], {}
+        first, services = self._cluster.hosts(self._world(replica)[0])[0], {}
         for name in self._plan.services:
             (its_host,) = self._cluster.hosts(name)
             services[name] = f"{its_host.alias or its_host.address}:{self._cluster.ports[name]}"

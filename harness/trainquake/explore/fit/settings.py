@@ -39,6 +39,13 @@ class Fit:
     warnings: list[str] = field(default_factory=list)
 
 
+class _Pace(NamedTuple):
+    """In seconds."""
+
+    start: float
+    slowest_step: float
+
+
 def fit(watched: Watched) -> Fit:
     run, found = watched.run, Fit()
     ranks, plan = run.records.ranks, run.plan
@@ -47,21 +54,8 @@ def fit(watched: Watched) -> Fit:
     found.job = {key: Setting(value) for key, value in watched.job.items()}
     found.job["steps"] = Setting(min(run.last_step, _FEWEST_STEPS) if _ended(run) else _FEWEST_STEPS)
     found.timeouts["start"] = _time(max(60, 5 * start), f"its first step came after {seconds(start)}")
-    pace = f"it starts in {seconds(start)}, and a step takes {seconds(run.usual_interval)}"
-    if plan.job.terms.is_one_group:
-        found.seen = f"a PyTorch job of {counted(len(ranks), 'rank')}, with no torchft; {pace}"
-        stall = max(10, 5 * slowest)
-        found.expect["max_stall"] = _time(stall, f"its slowest step took {seconds(slowest)}")
-        _fit_saves(watched, found)
-    else:
-        size = f"{counted(plan.job.replicas, 'replica')} of {counted(ranks[0].joined.ranks, 'rank')}"
-        found.seen = f"a torchft job with {run.sync}, on {size}; {pace}"
-        stall = _fit_torchft(run, found, slowest)
-        if _ended(run) and run.end - run.surviving[0].t < 2 * start:
-            found.warnings.append(
-                f"the job ends by itself after {counted(run.last_step, 'step')}, before a replica could"
-                " restart; let it run longer, since trainquake stops it"
-            )
+    stall = _FIT_THE_STACK[plan.job.stack](watched, found, _Pace(start, slowest))
+    found.seen += f"; it starts in {seconds(start)}, and a step takes {seconds(run.usual_interval)}"
     found.expect["max_recovery"] = _time(max(30, 3 * start + stall), "three starts, and a stall")
     _fit_loss(watched, found)
     for device in {rank.ready.device for rank in ranks if rank.ready} - {plan.profile.device}:
@@ -79,9 +73,11 @@ def _time(length: float, why: str) -> Setting:
     return Setting(f"{math.ceil(length)}s", why)
 
 
-def _fit_torchft(run: Timeline, found: Fit, slowest: float) -> float:
-    """Returns the budget for a stall."""
+def _fit_torchft(watched: Watched, found: Fit, pace: _Pace) -> float:
+    run, slowest = watched.run, pace.slowest_step
     joined, theirs = run.records.ranks[0].joined, run.records.service_settings
+    size = f"{counted(run.plan.job.replicas, 'replica')} of {counted(joined.ranks, 'rank')}"
+    found.seen = f"a torchft job with {run.sync}, on {size}"
     collective = joined.collective_timeout or 60.0
     found.job |= {"sync": Setting(run.sync), "ranks_per_replica": Setting(joined.ranks)}
     if run.plan.job.is_launcher:
@@ -114,7 +110,24 @@ def _fit_torchft(run: Timeline, found: Fit, slowest: float) -> float:
         "phase": "before-allreduce",
     }
     found.fault = {key: Setting(value) for key, value in fault.items()}
+    if _ended(run) and run.end - run.surviving[0].t < 2 * pace.start:
+        found.warnings.append(
+            f"the job ends by itself after {counted(run.last_step, 'step')}, before a replica could"
+            " restart; let it run longer, since trainquake stops it"
+        )
     return stall
+
+
+def _fit_pytorch(watched: Watched, found: Fit, pace: _Pace) -> float:
+    found.seen = f"a PyTorch job of {counted(len(watched.run.records.ranks), 'rank')}, with no torchft"
+    stall = max(10, 5 * pace.slowest_step)
+    found.expect["max_stall"] = _time(stall, f"its slowest step took {seconds(pace.slowest_step)}")
+    _fit_saves(watched, found)
+    return stall
+
+
+#: Each fills in what is particular to its stack, and returns the budget for a stall.
+_FIT_THE_STACK = {"torchft": _fit_torchft, "pytorch": _fit_pytorch}
 
 
 def _fit_saves(watched: Watched, found: Fit) -> None:

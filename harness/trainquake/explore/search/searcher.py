@@ -21,13 +21,13 @@ from trainquake.explore.search.shrinking import Faults, shrink
 from trainquake.explore.search.space import Episode, Space
 from trainquake.history import store
 from trainquake.history.checkpoints import saves_of
-from trainquake.host.adapters import TERMS
 from trainquake.judge.symptom import Symptom, first_symptom
 from trainquake.runs.run import Run
 from trainquake.runs.running import carry_out, prepare
 from trainquake.scenario.faults import Fault
 from trainquake.scenario.models import Profile, Scenario
 from trainquake.scenario.plan import Plan
+from trainquake.stacks import STACKS, stack_of
 from trainquake.words import counted, seconds
 
 #: Episodes in one job, besides a last one that never ends. A job that is slow to start gets more.
@@ -78,7 +78,7 @@ class Searcher:
             if symptom is not None:
                 self._write(self._note(symptom, run, ()))
             return f"without any fault, {run.summary}"
-        if self._plain.job.terms.is_one_group:
+        if stack_of(self._plain).needs_checkpoints:
             saves = [each.step for each in saves_of(run._timeline.records) if 0 < each.step < run.steps]
             if not saves:
                 return "the job saved no checkpoint before its last step"
@@ -252,11 +252,11 @@ class Searcher:
 def _for_searching(scenario: Scenario, profile: Profile) -> Scenario:
     """As short as its faults allow. Baselines would take most of the budget, so the loss is not compared."""
     data = scenario.given()
-    job = {key: value for key, value in data.get("job", {}).items() if key != "duration"}
+    job = data.get("job", {})
+    # A job that needs checkpoints keeps its length, to have the time to save.
+    if not STACKS[job.get("stack", profile.job.stack)].needs_checkpoints:
+        job = {key: value for key, value in job.items() if key != "duration"} | {"steps": FIRST_STEP + 1}
     expect = data.get("expect", {})
     expect = expect | {"skip": [*{*scenario.expect.over(profile.expect).skip, "loss-parity"}]}
-    # A job that is one group needs the time to save.
-    is_one_group = TERMS[job.get("stack", profile.job.stack)].is_one_group
-    job = data.get("job", {}) if is_one_group else job | {"steps": FIRST_STEP + 1}
     data |= {"faults": [], "schedule": {}, "job": job, "expect": expect}
     return Scenario(**data)

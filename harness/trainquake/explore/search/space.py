@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainquake.host.protocol.terms import LOADING, SAVING
 from trainquake.scenario.faults import KINDS, Fault
 from trainquake.scenario.faults.base import BUILT_IN
 from trainquake.scenario.faults.network import SIDES
 from trainquake.scenario.faults.trigger import AFTER_RECOVERY, DURING_RECOVERY
 from trainquake.scenario.models import Job
 from trainquake.scenario.timeouts import resolve_timeouts
-from trainquake.scenario.validation import misaimed
+from trainquake.stacks import STACKS
+from trainquake.stacks.search import Variant
 
 #: Picks one of its options. They come simplest first.
 Choose = Callable[[Sequence[Any]], Any]
@@ -25,33 +25,6 @@ OVERLAPS = ("alone", "second", "forever")
 _LEFT_OUT = ("bit-flip", "mix", "command", "power-loss", "corrupt-checkpoint", "rdma-error")
 #: The keys that change what a kind does, each with the values to try.
 _VARIED = {"cut_from": SIDES, "group": ("replicas", "ranks")}
-
-
-@dataclass(frozen=True)
-class Variant:
-    kind: str
-    settings: tuple[tuple[str, str], ...] = ()
-
-    def __str__(self) -> str:
-        return self.kind + "".join(f"[{value}]" for _, value in self.settings)
-
-    @property
-    def model(self) -> type[Fault]:
-        return KINDS[self.kind]
-
-    @property
-    def lasts(self) -> bool:
-        return "duration" in self.model.model_fields
-
-    @property
-    def deadly(self) -> bool:
-        """It may cost the victim its state, as whatever is raised inside a rank may."""
-        raised = self.model.in_rank and not self.lasts
-        return self.model.fatal or raised or ("group", "ranks") in self.settings
-
-    def fault(self, **keys: Any) -> Fault:
-        keys.update(self.settings)
-        return self.model(**keys)
 
 
 @dataclass(frozen=True)
@@ -95,14 +68,13 @@ def variants() -> Iterator[Variant]:
 class Space:
     def __init__(self, job: Job, allowed: Callable[[Fault], bool] = lambda fault: not fault.needs) -> None:
         self._job = job
+        self._stack = STACKS[job.stack]
+        self._rules = self._stack.search_rules(job)
         self._terms = terms = job.terms
         self._recovery_phases = [phase.name for phase in terms.recovery_phases]
         #: The roles that have a phase of their own.
         self._roles = [phase.role for phase in terms.recovery_phases if phase.role]
-        #: Victims that hold no copy of the weights that the job needs.
-        self._dispensable = (*terms.services, *terms.roles_behind)
         self._timeouts = resolve_timeouts(job)
-        self._spare = job.replicas - (job.min_replicas or job.replicas // 2 + 1)
         self._allowed = allowed
         self.cells = list(self._cells())
         self._by_overlap = {name: [cell for cell in self.cells if cell.overlap == name] for name in OVERLAPS}
@@ -145,14 +117,7 @@ class Space:
         )
 
     def _openings(self, cell: Cell) -> list[str]:
-        if self._terms.is_one_group:
-            return ["kill"] * self._restarts
-        # Between them, the two must leave one copy of the weights.
-        may_lose_two = self._job.replicas > 2 or cell.role in self._dispensable
-        may_kill = self._restarts and (may_lose_two or not cell.variant.deadly)
-        # If the others wait for a frozen replica, it never has to rejoin.
-        may_freeze = self._spare > 0 or cell.phase not in self._recovery_phases
-        return ["kill"] * may_kill + ["freeze"] * may_freeze
+        return self._rules.openings(cell.variant, cell.role, cell.phase)
 
     def is_survivable(self, faults: Sequence[Fault]) -> bool:
         """For a plan that was made by changing one of this space's."""
@@ -170,10 +135,6 @@ class Space:
                 return False
         return True
 
-    @property
-    def _restarts(self) -> bool:
-        return self._job.restart_policy.restarts
-
     def _target(self, role: str) -> str:
         noun = self._terms.replica
         return {"first": f"{noun}:0", "other": f"{noun}:{self._job.replicas - 1}"}.get(role, role)
@@ -186,7 +147,7 @@ class Space:
                     cells = (
                         Cell(variant, at, role, name)
                         for name in overlaps
-                        for at in self._phases(variant, role, name)
+                        for at in self._rules.phases(variant, role, name)
                     )
                     yield from (cell for cell in cells if cell.overlap != "second" or self._openings(cell))
 
@@ -197,39 +158,13 @@ class Space:
             variant.model.in_rank or dict(variant.settings).get("cut_from", "all") != "all"
         ):
             return False
-        # A torchft job may write no checkpoints at all.
-        if variant.model.needs == "storage" and not self._terms.is_one_group:
+        # A job that does not need checkpoints may write none at all.
+        if variant.model.needs == "storage" and not self._stack.needs_checkpoints:
             return False
         fault = variant.fault(target=self._target(role), at_step=1)
-        if not self._terms.is_one_group:
-            return self._allowed(fault)
-        is_needless = (role == "other" and self._job.replicas == 1) or ("group", "ranks") in variant.settings
-        return not (is_needless or any(misaimed(fault, self._job, None))) and self._allowed(fault)
+        return self._rules.is_worth_trying(variant, role, fault) and self._allowed(fault)
 
     def _is_survivable(self, variant: Variant, role: str, overlap: str) -> bool:
-        model, replicas, deadly = variant.model, self._job.replicas, variant.deadly
-        if deadly and not self._restarts:
+        if variant.deadly and not self._job.restart_policy.restarts:
             return False
-        if self._terms.is_one_group:
-            # Its state is on disk, and it cannot go on without any rank.
-            return overlap == "alone" or (
-                overlap == "second" and not model.in_rank and variant.kind != "disk-full"
-            )
-        if overlap == "forever":
-            return variant.lasts and model.blocks and role in ("first", "other") and self._spare > 0
-        if replicas < 2:
-            return overlap == "alone" and (role in self._terms.services or not deadly)
-        # With two replicas, the one that is not behind has the only copy of the weights.
-        return overlap == "alone" or not deadly or replicas > 2 or role in self._dispensable
-
-    def _phases(self, variant: Variant, role: str, overlap: str) -> list[str | None]:
-        if self._terms.is_one_group:
-            in_a_step: list[str | None] = [*self._terms.step_phases, None]
-            return [LOADING] if overlap == "second" else in_a_step + [SAVING] * (not variant.model.in_rank)
-        found: list[str | None] = [] if role in self._roles else [*self._terms.step_phases, None]
-        # These come only while somebody rejoins.
-        if overlap == "second" and role not in self._terms.services:
-            found += [phase.name for phase in self._terms.recovery_phases if phase.role == role]
-            if role not in self._roles or role in self._terms.roles_behind:
-                found += [phase.name for phase in self._terms.recovery_phases if not phase.role]
-        return found
+        return self._rules.is_survivable(variant, role, overlap)

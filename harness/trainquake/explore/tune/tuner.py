@@ -35,7 +35,7 @@ class Tuner:
         self._trials, self._margin, self._say = Trials(scenario, profile, margin), margin, say
         plan = self._trials.plan
         job = plan.job
-        if job.terms.is_one_group or job.restart_policy.restarts_whole_job or job.replicas < 2:
+        if job.restart_policy.restarts_whole_job or job.replicas < 2:
             raise BadInput(
                 "has no replicas that go on without each other, so it has no timeouts to tune", "job"
             )
