@@ -61,6 +61,11 @@ _TRAINING = """
     <wait_for_save>
     <ending>
     """
+_LEAVING = """
+    dist.barrier()
+    time.sleep(0.1)  # Gloo deadlocks if its group is freed while its thread is still letting go of a tensor.
+    dist.destroy_process_group()
+    """
 _FROM_ALL_RANKS = """
     def from_all_ranks(value):
         values = [None] * RANKS
@@ -214,5 +219,5 @@ def _add_loop(script: Script, ranks: int) -> None:
         script.add("restore", "<loads>")
     script.add("write_once", _on_rank_0("<write>", ranks))
     if ranks > 1:
-        script.add("ending", "dist.barrier()\ndist.destroy_process_group()")
+        script.add("ending", _LEAVING)
     script.add("training", _TRAINING)
