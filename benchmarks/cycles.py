@@ -36,7 +36,7 @@ def per_minute(job: Job, cycles: int, folder: Path) -> float:
 def outside_training(skip: list[str], folder: Path) -> float:
     job = Job(**WARM.given() | {"steps": None, "duration": "30s"})
     run, seconds = timed(Scenario(job=job, faults=[Kill(every="10s")], expect=Expect(skip=skip)), folder)
-    return seconds - (run._result.seconds - run.goodput.lost["start-up"] - run.goodput.lost["stopping"])
+    return seconds - (run.result.seconds - run.goodput.lost["start-up"] - run.goodput.lost["stopping"])
 
 
 def main(parent: Path) -> None:

@@ -20,7 +20,7 @@ if __name__ == "__main__":
             trainquake.run(f"defect-{name}", out=parent / f"{name}-{number}") for number in range(asked.runs)
         )
         seen = Counter(
-            (symptom.name if (symptom := first_symptom(run._timeline, run._result)) else run.verdict)
+            (symptom.name if (symptom := first_symptom(run.timeline, run.result)) else run.verdict)
             for run in runs
         )
         print(

@@ -18,7 +18,11 @@ def _own_cache_and_workload(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINQUAKE_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setitem(WORKLOADS, "planted", Workload("warm_trainer", lambda job, folder: job.options))
-        patch.setitem(WORKLOADS, "full", Workload("warm_full_trainer", lambda job, folder: job.options))
+        patch.setitem(
+            WORKLOADS,
+            "full",
+            Workload("warm_full_trainer", lambda job, folder: job.options, has_known_state=False),
+        )
         yield
 
 

@@ -8,7 +8,7 @@ from trainquake.backends.warm_commands import WarmCommands
 from trainquake.controller.loop import Setup
 from trainquake.explore.resume.runner import Runner
 from trainquake.explore.resume.tries import Try
-from trainquake.judge.state.fault_free import twin_from
+from trainquake.runs.references import ReferenceRuns
 
 ALONE = [sys.executable, "resumable.py", "{run_dir}/ck"]
 
@@ -23,7 +23,7 @@ class WarmJob:
         self.runner.job["timeouts"] = {"start": 120}
         self.runner.expect["max_recovery"] = 120
         self.runner.length = None, 22
-        self.first = self._run(Try("first", ()), Setup(env=warm.learning | {"TRAINQUAKE_ROWS": "1"}))
+        self.first = self._run(Try("first", ()), Setup(env=warm.learning))
         self.runner.warm = warm.start()
 
     def __call__(self, *faults, job=None, state=None, recording=None, until=None, **variables):
@@ -31,8 +31,9 @@ class WarmJob:
         env = {name.upper(): value for name, value in variables.items()}
         key = repr(sorted(each for each in env.items() if each[0] != "BUG"))
         if key not in self._twins:
-            self._twins[key] = twin_from(self._run(Try("twin", ()), Setup(env=dict(env)))._timeline)
-        self.runner.twin = self._twins[key]
+            self._twins[key] = self._run(Try("twin", ()), Setup(env=dict(env))).timeline
+        self.runner.references = ReferenceRuns()
+        self.runner.references.take_twin(self._twins[key])
         setup = Setup(env=env, recording=recording or {})
         return self._run(Try("test", faults, until), setup, state, **job or {})
 

@@ -19,9 +19,9 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def replicas(numbers: Iterable[int]) -> str:
+def replicas(numbers: Iterable[int], noun: str = "replica") -> str:
     ordered = sorted(set(numbers))
-    return f"replica{'' if len(ordered) == 1 else 's'} {listed(ordered)}"
+    return f"{noun}{'' if len(ordered) == 1 else 's'} {listed(ordered)}"
 
 
 def component(name: int | str) -> str:
@@ -62,3 +62,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     known = list(choices)
     near = difflib.get_close_matches(word[:100], known, n=1)
     return f"did you mean {near[0]!r}?" if near else f"use one of: {', '.join(known)}"
+
+
+def few(names: Iterable[str], most: int = 6) -> str:
+    shown = list(names)
+    return listed(shown if len(shown) <= most else [*shown[: most - 1], f"{len(shown) - most + 1} more"])

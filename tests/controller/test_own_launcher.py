@@ -37,7 +37,7 @@ def test_its_replicas_and_its_lighthouse_are_found_and_hit_and_it_restarts_them(
         ("lighthouse", "cold"),
     ]
     assert (run.heals[0].replica, run.heals[0].donor) == (1, 0)
-    assert run._timeline.records.service_settings == {"min_replicas": 1, "join": 3, "heartbeat": 1.5}
+    assert run.timeline.records.service_settings == {"min_replicas": 1, "join": 3, "heartbeat": 1.5}
 
 
 @pytest.mark.soak

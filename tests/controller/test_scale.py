@@ -99,7 +99,7 @@ def test_a_large_model_is_sampled_by_default_and_its_last_step_is_not_left_out(q
     run = quake(workload="tiny-llama", replicas=2, options=options, env={}, timeouts=timeouts, **length)
     run.assert_passed()
     assert "that were sampled" in run.checks["replica-agreement"].summary
-    ranks = run._timeline.records.ranks
+    ranks = run.timeline.records.ranks
     compared = set.intersection(
         *({r.step for r in rank.rounds if r.digest and r.digest.state} for rank in ranks)
     )

@@ -53,7 +53,7 @@ def test_a_command_that_syncs_in_another_way_never_passes_for_it(tmp_path):
     job = Job(command=["python", JOBS / "trainer.py"], replicas=1, sync="diloco", steps=5)
     run = trainquake.run(Scenario(job=job, faults=[Kill(at_step=2)], expect=Expect()), out=tmp_path / "run")
     assert run.verdict == "inconclusive" and "is diloco, and the command trains with ddp" in run.summary
-    assert run._timeline.records.ending.code == "refused:job.sync"
+    assert run.timeline.records.ending.code == "refused:job.sync"
 
 
 @pytest.mark.slow

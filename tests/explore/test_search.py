@@ -166,7 +166,7 @@ def test_a_rerun_tries_again_a_fault_that_never_landed(quake):
     first = quake(Kill(target="healer", at_step=1), steps=4, expect={"max_recovery": "2s"})
     first.assert_inconclusive("faults-landed")
     assert [fault.label() for fault in plan_to_repeat(first.folder, None).faults] == [
-        fault.label() for fault in first._timeline.plan.faults
+        fault.label() for fault in first.timeline.plan.faults
     ]
 
 

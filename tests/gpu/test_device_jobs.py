@@ -89,7 +89,7 @@ def test_a_kill_and_a_heal(train, sync, between):
     kill = Kill(**AIM, phase="before-allreduce")
     run = train(kill, sync=sync, sync_every=2, between=between, parity=(sync, between) == ("ddp", "gloo"))
     assert_restarted_and_healed(run)
-    assert not run._result.warnings
+    assert not run.result.warnings
 
 
 def test_a_resume_from_disk(train):
@@ -145,9 +145,7 @@ def test_torchft_survives_an_rccl_fault_between_the_replicas(train, fault, kind)
 def test_a_job_that_leaves_the_watchdog_on_is_warned(train, device):
     run = train(between="nccl", options={"without": ["rccl-watchdog"]}, steps=2)
     run.assert_passed()
-    assert any("TORCH_NCCL_ASYNC_ERROR_HANDLING" in text for text in run._result.warnings) == (
-        device != "cpu"
-    )
+    assert any("TORCH_NCCL_ASYNC_ERROR_HANDLING" in text for text in run.result.warnings) == (device != "cpu")
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="TorchTitan is not installed")

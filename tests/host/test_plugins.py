@@ -79,7 +79,7 @@ def test_a_plugin_runs_shows_in_every_report_and_is_not_executed_by_opening_its_
     trainquake.open_run(twin, plugins=[plugin]).assert_fails("weights-stay-small")
     plugin.write_text(PLUGIN.read_text().replace("weights-stay-small", "renamed"))
     again = plan_to_repeat(run.folder, None).plugins.checks
-    assert run_plugin_checks(run._timeline, again).checks["weights-stay-small"].verdict == "inconclusive"
+    assert run_plugin_checks(run.timeline, again).checks["weights-stay-small"].verdict == "inconclusive"
     assert "weights-stay-small" not in [each.name for each in make_plan(Scenario()).plugins.checks]
 
 

@@ -103,10 +103,10 @@ def test_a_right_resume_redoes_its_steps_bit_for_bit(resumed):
     run = resumed(parity=True, expect={"loss_tolerance": 0.05})
     run.assert_passed()
     # The scaler's factor and its overflows are no part of the loss.
-    assert max(run._timeline.curve().loss.values()) < 2
+    assert max(run.timeline.curve().loss.values()) < 2
     run.assert_resume_parity()
     assert "3 redone steps gave the same bits" in run.checks["resume-parity"].summary
-    assert not run._result.warnings and not (run.folder / "twin.json").exists()
+    assert not run.result.warnings and not (run.folder / "twin.json").exists()
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_a_counter_that_the_probe_cannot_see_shows_in_the_redone_steps(resumed, 
 def test_random_state_that_was_never_saved_is_a_warning_if_the_steps_draw_from_it(resumed, uses):
     run = resumed(bug="unsaved-random", uses=uses)
     run.assert_passed()
-    assert sum("`torch.random`" in each for each in run._result.warnings) == len(uses)
+    assert sum("`torch.random`" in each for each in run.result.warnings) == len(uses)
 
 
 def test_a_save_before_the_scheduler_s_step_fails_though_random_state_is_not_saved(resumed):
@@ -161,7 +161,7 @@ def test_a_lost_counter_that_moves_only_the_ema_fails(resumed):
 @pytest.mark.slow
 def test_another_batch_is_a_warning_where_the_bits_cannot_be_compared(resumed):
     run = resumed(bug="unloaded-position", uses=["dropout", "no-random-state"])
-    assert any("step 11 was given another batch" in each for each in run._result.warnings)
+    assert any("step 11 was given another batch" in each for each in run.result.warnings)
 
 
 def test_going_back_beyond_the_last_checkpoint_fails(resumed):

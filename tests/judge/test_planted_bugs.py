@@ -43,7 +43,7 @@ def test_tiny_llama_passes_with_streaming_diloco_and_two_ranks(quake):
     )
     run.assert_passed()
     assert run.checks["peer-heal"].figures["heals"] == 2
-    curve = run._timeline.curve()
+    curve = run.timeline.curve()
     assert not curve.inferred
     assert curve.held_out[10] < curve.held_out[2]
 
@@ -167,7 +167,7 @@ def test_a_fault_that_never_fires_is_inconclusive(quake):
 def test_a_job_that_hangs_ends_with_the_cause_and_its_log(quake):
     run = quake(bug="hangs", steps=100, expect={"max_stall": 1})
     run.assert_fails("quorum-continuity", match="stalled after step 12 .* never went on")
-    assert "waiting for a lock that nobody holds" in run._result.log_tail
+    assert "waiting for a lock that nobody holds" in run.result.log_tail
 
 
 def test_a_replica_that_heals_at_every_step_fails_and_the_run_ends(quake):

@@ -28,7 +28,7 @@ def test_declared(chaos):
 @pytest.mark.chaos(seed=5)
 def test_marked(chaos):
     run = chaos.run(JOB)
-    assert (run._result.seed, run._timeline.plan.expect.max_stall) == (5, 77)
+    assert (run.result.seed, run.timeline.plan.expect.max_stall) == (5, 77)
 
 @pytest.mark.chaos_expect(inconclusive=ALL[1:])
 def test_partly_declared(chaos):

@@ -23,7 +23,7 @@ def stored(model, folder):
         writer.append(event)
     writer.close()
     run = open_run(folder)
-    run._write_reports()
+    run.write_reports()
     return run
 
 
@@ -92,7 +92,7 @@ def test_a_damaged_history_is_read_and_is_inconclusive(passing, damage):
     path = passing.folder / store.HISTORY
     path.write_bytes(b"".join(damage(path.read_bytes().splitlines(keepends=True))))
     damaged = open_run(passing.folder)
-    damaged._write_reports()
+    damaged.write_reports()
     assert damaged.verdict == "inconclusive"
 
 

@@ -60,7 +60,7 @@ def test_runs_at_the_same_time_measure_each_seed_once(quake, tmp_path):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         runs = list(pool.map(lambda _: quake(parity=True, replicas=1, steps=25), range(2)))
     assert sorted(path.name for path in tmp_path.glob("run-*/baselines/*")) == ["seed-0", "seed-1", "seed-2"]
-    assert runs[0]._timeline.baseline.curves == runs[1]._timeline.baseline.curves
+    assert runs[0].timeline.baseline.curves == runs[1].timeline.baseline.curves
 
 
 @pytest.mark.slow

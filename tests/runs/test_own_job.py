@@ -67,7 +67,7 @@ def test_torchrun_s_report_does_not_hide_the_trainer_s_error(tmp_path):
     (tmp_path / "train.py").write_text("raise TypeError('my own mistake')")
     run = run_command(tmp_path, ["torchrun", "train.py"], steps=5)
     assert run.verdict == "inconclusive" and run.summary.endswith("TypeError: my own mistake")
-    assert "TypeError: my own mistake" in run._result.log_tail
+    assert "TypeError: my own mistake" in run.result.log_tail
 
 
 @pytest.mark.soak
@@ -118,7 +118,7 @@ def test_a_job_that_never_trains_ends_with_the_cause_and_its_log(tmp_path, scrip
     run = run_command(tmp_path, [sys.executable, "-c", script], Kill(at_step=1), timeouts={"start": start})
     assert run.verdict == "inconclusive"
     assert run.summary.startswith(cause)
-    assert "last words" in run._result.log_tail
+    assert "last words" in run.result.log_tail
     assert "last words" in run.report.read_text()
 
 

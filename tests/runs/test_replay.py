@@ -93,7 +93,7 @@ def test_what_is_replayed_beside_the_job_counts_only_if_the_run_ends_so(llama, t
         assert seen
         return [gap for _, gap in msgspec.json.decode(answer.read_bytes()).values()]
 
-    rounds = rounds_of(run._timeline, run.folder)
+    rounds = rounds_of(run.timeline, run.folder)
     gaps = gaps_if_it_ends_as(rounds)
     # The job may be stopped between its last vote and that step's update.
     assert len(gaps) == len(rounds) - (rounds[-1].sketch is None) and max(gaps) <= TOLERANCE
@@ -112,7 +112,7 @@ def test_a_flipped_bit_is_caught_while_the_job_goes_on(llama):
 def test_a_round_that_failed_before_its_allreduce_is_replayed_too(llama):
     second = Kill(target="healer", phase="reconfigure", at_step=1, when="during-recovery")
     run = llama(Kill(target="replica:1", at_step=3), second, sync="diloco")
-    rounds = [each for rank in run._timeline.records.ranks for each in rank.rounds if each.contribution]
+    rounds = [each for rank in run.timeline.records.ranks for each in rank.rounds if each.contribution]
     assert any(not each.contribution.counts and not each.started.peer for each in rounds)
     run.assert_exact_replay()
 
@@ -150,7 +150,7 @@ def test_a_replay_that_hangs_is_inconclusive(tmp_path, monkeypatch):
 
 def test_sampled_digests_give_each_fragment_its_turn(llama):
     run = llama(sync="diloco", options={"layers": 2, "fragments": 2}, digest_every=10, steps=22)
-    rounds = run._timeline.records.ranks[0].rounds
+    rounds = run.timeline.records.ranks[0].rounds
     assert [each.step for each in rounds if each.digest and each.digest.state][4:8] == [10, 11, 20, 21]
 
 

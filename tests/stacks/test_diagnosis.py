@@ -60,7 +60,7 @@ def test_a_stall_that_passes_its_budget_and_then_ends_has_its_stacks_and_one_wit
     assert run.steps >= 12 and "wait for replica 0 stopped by a signal" in run.hangs[0].summary
     assert run.hangs[0].summary.endswith("the lighthouse's heartbeat timeout of 20 s")
     twin = quake(freeze, timeouts=timeouts, expect={"max_stall": 30})
-    assert twin.verdict == "pass" and not twin._timeline.records.stack_dumps
+    assert twin.verdict == "pass" and not twin.timeline.records.stack_dumps
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def kill(step, target="all", phase="before-update"):
 
 
 def resumed_from(run):
-    return [rank.resumed.step for rank in run._timeline.records.first_ranks[0] if rank.resumed]
+    return [rank.resumed.step for rank in run.timeline.records.first_ranks[0] if rank.resumed]
 
 
 @pytest.mark.parametrize("phase", ["before-forward", "before-update", "after-update"])
@@ -82,15 +82,15 @@ def test_a_mistake_in_a_resume_is_named(alone, bug, check, said):
 
 
 def test_a_number_that_is_saved_and_not_loaded_is_a_warning(alone):
-    (warning,) = alone(kill(10), bug="best")._result.warnings
+    (warning,) = alone(kill(10), bug="best").result.warnings
     assert "`best`" in warning and "8.5 against 0.5" in warning
-    assert alone(kill(10))._result.warnings == []
+    assert alone(kill(10)).result.warnings == []
 
 
 def test_random_state_that_was_never_saved_is_a_warning(alone):
     run = alone(kill(10), bug="no-random-state")
     run.assert_passed()
-    assert any("`torch.random`" in each and "not in the checkpoint" in each for each in run._result.warnings)
+    assert any("`torch.random`" in each and "not in the checkpoint" in each for each in run.result.warnings)
 
 
 @pytest.mark.parametrize("generator", ["numpy", "python", "own-numpy", "own-python", "own-torch"])
@@ -203,7 +203,7 @@ def test_torchrun_restarts_three_ranks_by_itself(tmp_path):
     command = under_torchrun(3, "--max-restarts=2")
     run = cold(tmp_path, command, kill(6, "rank:2"), kill(14, "node:0"), orchestrator="own")
     run.assert_passed()
-    assert len(run._timeline.records.attempts[0]) == 1 and resumed_from(run) == [4, 12]
+    assert len(run.timeline.records.attempts[0]) == 1 and resumed_from(run) == [4, 12]
 
 
 @pytest.mark.soak

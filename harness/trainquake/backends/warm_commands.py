@@ -20,13 +20,13 @@ from trainquake.backends.interposer import (
 )
 from trainquake.host import guard
 from trainquake.host.network import LOOPBACK
-from trainquake.host.protocol import PATH_LIBRARY
+from trainquake.host.protocol import PATH_LIBRARY, WARM_PARENT
 from trainquake.host.startup.handover import LEARN, USE
 from trainquake.host.system import scratch
 
 _MAIN = "from trainquake.host.warm_command import main; main()"
 #: What only the first run has.
-_OF_THE_FIRST_RUN = (LEARN, "TRAINQUAKE_ROWS", "TRAINQUAKE_CONFINED", guard.VARIABLE)
+_OF_THE_FIRST_RUN = (LEARN, guard.VARIABLE)
 
 
 class WarmCommands:
@@ -59,7 +59,7 @@ class WarmCommands:
                 self._parents.append(
                     subprocess.Popen(
                         [note["python"], "-c", _MAIN, path, str(server.fileno())],
-                        env=env | {"TRAINQUAKE_ATTEMPT": "0/1"},
+                        env=env | {"TRAINQUAKE_ATTEMPT": "0/1", WARM_PARENT: "1"},
                         cwd=code,
                         pass_fds=[server.fileno()],
                         stdin=subprocess.PIPE,

@@ -55,7 +55,7 @@ def compare(
         folder = folders.claim(out, f"compare-{healing.name}")
         (folder / store.LOGS).rmdir()
         runs = [watch(plan, folders.claim(folder / plan.job.orchestrator, "")) for plan in (healing, whole)]
-        found = trends.compare([trends.Night.of(healing.name, run._result) for run in runs])
+        found = trends.compare([trends.Night.of(healing.name, run.result) for run in runs])
         status = next(
             (EXIT_STATUS[each] for each in ("fail", "inconclusive") if each in {run.verdict for run in runs}),
             0,

@@ -12,7 +12,8 @@ import msgspec
 from trainquake.errors import BadInput
 from trainquake.history import store
 from trainquake.history.events import FORMAT
-from trainquake.judge.result import Result, RunVerdict
+from trainquake.judge.result import Result
+from trainquake.judge.verdict import RunVerdict
 from trainquake.report import invocation, junit, markdown
 from trainquake.report.invocation import StoredInvocation, StoredTest
 from trainquake.report.text import describe_trainer
@@ -107,7 +108,7 @@ def _night_of_run(folder: Path) -> Night:
     result = _decode(folder / store.RESULT, Result)
     if result is None or result.format != FORMAT:
         # An earlier release wrote it, or its run was cut short.
-        result = open_run(folder)._result
+        result = open_run(folder).result
     # A test may make several runs, and two files may have tests of one name. Its folders tell them apart.
     night = Night.of(folder.name if result.repeat.startswith("pytest ") else result.name, result)
     night.started = night.started or _last_changed(folder / store.PLAN)

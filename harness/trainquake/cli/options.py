@@ -68,5 +68,5 @@ def stop_on_signals() -> None:
 
 
 def conclude(outcome: Run, page: Path | None) -> NoReturn:
-    terminal.print_result(terminal.console(), outcome._result, page)
+    terminal.print_result(terminal.console(), outcome.result, page)
     raise typer.Exit(EXIT_STATUS[outcome.verdict])

@@ -68,7 +68,7 @@ def init(
         watched = watch(command, profile, folder / folders.REPORTS / f"init-{folders.timestamp()}", say)
     except CannotTrain as problem:
         say("the job does not train even with no fault, so no file was made")
-        (outcome := Run(problem.folder, problem.run))._write_reports()
+        (outcome := Run(problem.folder, problem.run)).write_reports()
         conclude(outcome, outcome.report)
     say(f"seen: {(found := fit(watched)).seen}")
     for line in facts.outside(watched.run).lines(are_removed=True):

@@ -29,7 +29,7 @@ def check(
     """Judge a stored run again. Nothing in its folder changes."""
     outcome = _open_for_good(folder, plugins or [])
     if as_json:
-        print(json.dumps(msgspec.to_builtins(outcome._result), indent=1))
+        print(json.dumps(msgspec.to_builtins(outcome.result), indent=1))
         raise typer.Exit(EXIT_STATUS[outcome.verdict])
     conclude(outcome, outcome.report if outcome.report.exists() and not plugins else None)
 
@@ -38,7 +38,7 @@ def report(folder: FolderArgument) -> None:
     """Judge a stored run again, and write its result.json, report.html and junit.xml anew."""
     outcome = _open_for_good(folder)
     try:
-        outcome._write_reports()
+        outcome.write_reports()
     except OSError as error:
         raise BadInput(f"the reports cannot be written: {error.strerror}", str(folder)) from None
     conclude(outcome, outcome.report)
@@ -58,14 +58,14 @@ def goodput(
 ) -> None:
     """Show where a stored run's time went, and project it to another cluster."""
     outcome = _open_for_good(folder)
-    run = outcome._timeline
+    run = outcome.timeline
     if not 0 < per_node_day <= 1e6:
         raise BadInput("must be above 0, such as 0.0065", "--per-node-day")
     if gpus is not None and (
         outcome.verdict != "pass" or not any(each.seconds is not None for each in run.recoveries)
     ):
         raise BadInput("a projection needs a run that passed, and that recovered from a fault", str(folder))
-    terminal.print_goodput([outcome._result])
+    terminal.print_goodput([outcome.result])
     if gpus is not None:
         replicas = max(1, gpus // (gpus_per_replica or run.plan.job.ranks_per_replica or 1))
         found = project(run, outcome.goodput, replicas, mttf(gpus, per_node_day))

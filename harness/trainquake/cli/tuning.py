@@ -57,5 +57,5 @@ def tune(
     store.write_json(folder / store.RESULT, result)
     say(f"{result.verdict.upper()}: {result.summary}")
     if tuner.failed is not None:
-        say("\n".join([*tuner.failed._result.diagnosis, f"report: {tuner.failed.report}"]))
+        say("\n".join([*tuner.failed.result.diagnosis, f"report: {tuner.failed.report}"]))
     raise typer.Exit(EXIT_STATUS[result.verdict])

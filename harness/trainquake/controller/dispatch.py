@@ -102,6 +102,8 @@ class Dispatcher:
                 journal.log(name, text)
             case msg.Weights(step, group_id, weights) if isinstance(component, int):
                 store.write_weights(journal.folder, component, group_id, step, weights)
+            case msg.Dump(name):
+                journal.dumps[name] = message
             case msg.WroteOutside(created, copies):
                 journal.outside.created = sorted({*journal.outside.created, *created})
                 journal.outside.copies |= copies

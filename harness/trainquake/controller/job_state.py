@@ -15,6 +15,9 @@ from trainquake.host.protocol import Component
 from trainquake.scenario.faults.network import NetworkFault
 from trainquake.stacks import stack_of
 
+#: In seconds, what a recovery may take beyond a start and the timeouts, whatever its budget.
+_A_HEAL = 3.0
+
 
 class JobState:
     def __init__(self, journal: Journal) -> None:
@@ -181,9 +184,21 @@ class JobState:
             )
             waited = now - injection.fired.t > budget + injection.fault.settings().get("grace", 0.0) + lasts
             return waited and (self.step > self._open[injection] + 1 or now - (self.advanced or 0) > budget)
+        if not is_expected(self.records, injection):
+            return True
         return (
-            not is_expected(self.records, injection)
-            or now > injection.end + self.records.queued(injection.component, injection.end, now) + budget
+            now > injection.end + self.records.queued(injection.component, injection.end, now) + self.patience
+        )
+
+    @property
+    def patience(self) -> float:
+        """How long a recovery is waited for. One that misses a short budget is still measured."""
+        first_start = self.first_commit - self.began if self.advanced else 0.0
+        timeouts = sum(
+            getattr(self.plan.job.timeouts, name) or 0 for name in self.plan.job.terms.membership_timeouts
+        )
+        return max(
+            self.plan.expect.max_recovery, 3 * first_start + timeouts + self.plan.job.restart_delay + _A_HEAL
         )
 
     def _disturb(self, now: float) -> None:

@@ -17,7 +17,7 @@ from trainquake.history import store
 from trainquake.history.events import BY_TAG, Event, Gap, RunEnded
 from trainquake.history.records import Records
 from trainquake.host.protocol import Fields, StepEventType
-from trainquake.host.protocol.messages import WroteOutside
+from trainquake.host.protocol.messages import Dump, WroteOutside
 from trainquake.host.system.tail import last_words
 from trainquake.scenario.plan import Plan
 
@@ -37,6 +37,7 @@ _FREE_TEXT = (
     "others",
     "report",
     "values",
+    "files",
 )
 _HAS_FREE_TEXT = {
     "exited",
@@ -51,10 +52,12 @@ _HAS_FREE_TEXT = {
     "file-operation",
     "stacks",
     "metrics",
+    "files-left",
 }
 _TAIL_LINES = 20
 _NOT_LOGGED = {
-    BY_TAG[tag] for tag in (*get_args(StepEventType), "layout", "sent", "healed", "saved", "began", "resumed")
+    BY_TAG[tag]
+    for tag in (*get_args(StepEventType), "layout", "sent", "healed", "saved", "began", "resumed", "holding")
 }
 _log = logging.getLogger(__name__)
 
@@ -67,6 +70,8 @@ class Journal:
         self.redactor = Redactor.of(plan)
         #: All that the agents have reported.
         self.outside = WroteOutside([], {})
+        #: The ranks' copies of their state, by name. They are never stored.
+        self.dumps: dict[str, Dump] = {}
         self._held_back: dict[str, str] = {}
         self._origin = time.monotonic()
         self._history = store.HistoryWriter(folder)

@@ -36,7 +36,7 @@ from trainquake.history import events as ev
 from trainquake.history import store
 from trainquake.host import __version__
 from trainquake.host.protocol import LAUNCHER_LOG, LOG_FORMAT
-from trainquake.host.protocol.messages import DiscardNewFiles
+from trainquake.host.protocol.messages import DiscardNewFiles, Dump
 from trainquake.scenario.plan import Plan
 
 #: With this many messages unread, what looks like a stall may be the controller's own.
@@ -62,6 +62,10 @@ class Setup:
     is_a_try: bool = False
     #: What an earlier run has left outside its folder, and this one is not to find.
     hidden: list[str] = field(default_factory=list)
+    #: Whether a job that saves a checkpoint outside `{run_dir}` is refused.
+    is_confined: bool = False
+    #: Copies of the ranks' state, for the plan's repairs.
+    dumps: Sequence[Dump] = ()
     #: The `time.monotonic()` at which the run is stopped, however far it has come.
     deadline: float = math.inf
 
@@ -85,7 +89,7 @@ class Controller:
         self._orchestrator = orchestrator = orchestrator_for(
             journal,
             cluster,
-            Spawner(plan, folder, self._run_dir, cluster, self._setup.env),
+            Spawner(plan, folder, self._run_dir, cluster, self._setup.env, self._setup.is_confined),
             losses,
             self._setup.counts_replicas,
         )
@@ -102,6 +106,11 @@ class Controller:
         journal.listeners.append(functools.partial(refuse_another_job, journal.records))
         if progress is not None:
             journal.listeners.append(lambda event: progress.observe(event, state))
+
+    @property
+    def dumps(self) -> list[Dump]:
+        """Those that the plan's experiment has asked for."""
+        return list(self._journal.dumps.values())
 
     def run(self) -> None:
         """However this ends, the job has been stopped and the history closed."""
@@ -123,6 +132,8 @@ class Controller:
                 cleanup.callback(self._stop_everything)
                 if watch := storage.watch_request(self._plan, self._run_dir, self._setup.recording):
                     self._cluster.send_to_replicas(watch)
+                for dump in self._setup.dumps:
+                    self._cluster.send_to_replicas(dump)
                 self._cluster.open(backend, guard)
                 self._await_agents()
                 self._mechanisms.choose()

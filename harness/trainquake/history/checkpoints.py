@@ -70,7 +70,8 @@ def saves_of(records: Records) -> list[_Save]:
         if each.file or (each.attempt, each.step) in written
     ]
     found = [(rank, each) for rank, each in seen if each.has_step or _holds(records, each, "optimizer")]
-    if not records.plan.job.terms.is_one_group:
+    if not any(rank.start for rank in records.ranks):
+        # Under torchft a checkpoint has its count of steps, or at least an optimizer.
         return [_Save(rank, each.step, each.t, each.file, each.in_background) for rank, each in found]
     found = found or [(rank, each) for rank, each in seen if _holds(records, each, "parameters")]
     saves = [_Save(rank, each.step, each.t, each.file, each.in_background) for rank, each in found]

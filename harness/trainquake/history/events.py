@@ -12,7 +12,7 @@ from trainquake.host.protocol import Component, Mechanism, MissCode
 #: Of a run folder's files, but for the history.
 FORMAT = 1
 #: `migration.py` says how the earlier ones differ.
-HISTORY_FORMAT = 3
+HISTORY_FORMAT = 4
 
 
 def _tag(name: str) -> str:
@@ -64,6 +64,13 @@ class Held(msgspec.Struct, omit_defaults=True):
     found: str = ""
     #: The keys of that dict under which there is more than the probe can see of the trainer.
     unmatched: list[str] = []
+    #: Those with a tensor whose bits the rank holds nowhere.
+    absent: list[str] = []
+    #: The value of each variable that is in no part, as `host/protocol` describes it.
+    variables: dict[str, str] = {}
+    #: The names of those that the state dict has, and of what was too large or too deep to read.
+    found_variables: list[str] = []
+    left_out: list[str] = []
 
 
 class Frame(msgspec.Struct, frozen=True):
@@ -254,6 +261,12 @@ class Exited(ProcessEvent):
     known: bool = True
 
 
+class FilesLeft(ProcessEvent):
+    """A command has exited with status 0. `host/storage/results.py` describes the digests."""
+
+    files: dict[str, str]
+
+
 class FaultLanded(Event):
     injection: int
     proof: str
@@ -292,6 +305,8 @@ class Joined(RankEvent):
     global_rank: int | None = None
     world: int = 0
     ddp: bool = False
+    #: What an experiment calls this start.
+    start_name: str = ""
     #: Of torchft's Manager.
     quorum_timeout: float | None = None
     manager_timeout: float | None = None
@@ -365,8 +380,6 @@ class Healed(RankEvent):
     #: The keys of the state dicts that it was given.
     parts: list[str] = []
     held: Held | None = None
-    #: The random generators that loading left as they were.
-    kept: list[str] = []
     #: How long the job's `load_state_dict` took.
     seconds: float | None = None
 
@@ -384,8 +397,8 @@ class Saved(RankEvent):
     #: The writing goes on after this event.
     in_background: bool = False
     path: str = ""
-    #: By the top-level key: a digest of the tensors under it that are shaped like weights, or its number.
-    weights: dict[str, str] = {}
+    #: By the first two keys of each leaf: a digest of its tensors, and one of the rest, or its one number.
+    tensors: dict[str, str] = {}
     numbers: dict[str, str] = {}
 
 
@@ -420,7 +433,6 @@ class Began(RankEvent):
 
     step: int
     held: Held
-    restored: list[str] = []
 
 
 class Resumed(RankEvent):
@@ -428,8 +440,25 @@ class Resumed(RankEvent):
 
     step: int
     held: Held
-    #: Digests of the states that the global generators were set to since the load.
-    restored: list[str] = []
+
+
+class Holding(RankEvent):
+    """What the rank holds at some other moment than a commit, a save, a load or a heal."""
+
+    #: The first three come at an aborted step's vote, and as the next round begins and votes. In an
+    #: experiment, the next two come as the trainer's loop comes round, and as it is about to train. "exit"
+    #: stands in for a last digest that was sampled out.
+    moment: Literal["abort", "next round", "next vote", "loop top", "step", "exit"]
+    #: For the last three, the steps that it has committed.
+    step: int = 0
+    held: Held | None = None
+    state: State | None = None
+
+
+class NoiseLines(RankEvent):
+    """Lines that have begun to draw random numbers in training, and whether each drew at the start too."""
+
+    lines: dict[str, bool]
 
 
 class DiskRead(RankEvent):
@@ -471,10 +500,18 @@ class StepEnded(LossEvent):
     learning_rates: LearningRates = ()
     #: Where no sample ids are recorded, a digest of each batch that a model was called with.
     batches: tuple[int, ...] = ()
-    #: Whether a random generator was drawn from on the way to one of those calls.
-    drawn: bool = False
-    #: If the controller has asked, a digest of each sample of those batches.
-    rows: tuple[int, ...] = ()
+    #: With those, the id of each sample in each form in which it was seen.
+    views: dict[str, tuple[int, ...]] | None = None
+
+
+class Gradients(RankEvent):
+    """A committed round's gradient at each of its stages: the norm of a sample of it, and projections."""
+
+    sketches: dict[str, tuple[float, ...]]
+    #: The coarsest relative rounding of their types, if that is coarser than float32's.
+    rounding: float = 0.0
+    #: As in `Digest`.
+    step: int | None = None
 
 
 class Digest(RankEvent):
@@ -491,6 +528,8 @@ class Digest(RankEvent):
     #: Eight hex digits for each part; and if the controller has asked, for each of their items.
     parts: str = ""
     items: str = ""
+    #: At some commits, as in `Held`.
+    variables: dict[str, str] | None = None
     #: The first weight that is NaN or infinite.
     not_finite: str = ""
     #: The probe was still free to leave digests out.
@@ -585,6 +624,10 @@ AnyEvent = (
     | ServiceFound
     | Stacks
     | StacksWanted
+    | FilesLeft
+    | Holding
+    | NoiseLines
+    | Gradients
 )
 #: Converting to the union would work out its tags anew for each event.
 BY_TAG: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(AnyEvent)}

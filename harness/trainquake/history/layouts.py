@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from trainquake.history.events import Part
+from trainquake.host.protocol import part_name
 
 #: The length of a digest.
 WIDTH = 8
@@ -39,15 +40,6 @@ class PartIndex:
             self._pairs[other] = found
         return self._pairs[other]
 
-    def first_difference(self, part: int, mine: str, theirs: str) -> str:
-        """What to call the first item whose digests differ, or the whole part if that cannot be told."""
-        described = self.parts[part]
-        if len(mine) == len(theirs) and described.kind != "random state":
-            for place, item in enumerate(described.items):
-                if digest_at(mine, place) != digest_at(theirs, place):
-                    return item_label(described, item)
-        return label(described)
-
 
 def digest_at(digests: str, place: int) -> str:
     return digests[WIDTH * place : WIDTH * (place + 1)]
@@ -55,6 +47,10 @@ def digest_at(digests: str, place: int) -> str:
 
 def key_of(part: Part) -> tuple[str, str, str]:
     return part.owner, part.kind, part.group
+
+
+def name_of(part: Part) -> str:
+    return part_name(*key_of(part))
 
 
 def _is_renamed(one: Part, other: Part) -> bool:

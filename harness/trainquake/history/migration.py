@@ -1,5 +1,6 @@
-"""Reads the events of earlier formats as those of the present one.
+"""Reads the runs of earlier formats as those of the present one.
 
+Format 3 lacks variables, gradients, the views of samples and reference runs. Its events are read as they are.
 Format 2 named steps by torchft's quorum and vote, and the lighthouse as replica -1. Format 1 is the same,
 and has no layouts, saves, resumes or batches.
 """
@@ -20,6 +21,8 @@ _FIELDS = {
     "donor": "peer",
     "rates": "learning_rates",
 }
+#: These need evidence that came with format 4. An earlier run keeps the verdicts that it has stored.
+KEPT_CHECKS = ("replica-agreement", "peer-heal", "resume-parity", "data-accounting")
 
 
 def from_format_2(line: bytes) -> Event:

@@ -30,6 +30,7 @@ class Round(msgspec.Struct, eq=False):
     ended: ev.StepEnded | None = None
     #: It may be that of another replica, if they are equal.
     digest: ev.Digest | None = None
+    gradients: ev.Gradients | None = None
     held_out: ev.HeldOut | None = None
     metrics: dict[str, float] | None = None
     committed: bool = False
@@ -97,6 +98,8 @@ class Rank:
     finished_saves: list[ev.SaveFinished] = field(default_factory=list)
     began: ev.Began | None = None
     resumed: ev.Resumed | None = None
+    #: Each with the round that it came in, if any.
+    holdings: list[tuple[Round | None, ev.Holding]] = field(default_factory=list)
     awaiting: ev.WaitingForPeers | None = None
     #: By its round. Few rounds have one, and there are millions of rounds.
     received: dict[Round, ev.Received] = field(default_factory=dict)

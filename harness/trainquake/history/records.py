@@ -51,6 +51,8 @@ class Records:
         self.escalations: list[ev.Escalated] = []
         self.disk_reads: list[ev.DiskRead] = []
         self.file_operations: list[ev.FileOperation] = []
+        self.files_left: ev.FilesLeft | None = None
+        self.noise_lines: dict[str, bool] = {}
         self.checkpoints: list[ev.CheckpointWritten] = []
         self.attempts: dict[Component, dict[int, Attempt]] = defaultdict(dict)
         self.ranks: list[Rank] = []
@@ -104,7 +106,7 @@ class Records:
         self.add_all((event,))
 
     def add_all(self, events: Iterable[Any]) -> None:
-        """The four events of an ordinary round are handled in line: a large run has millions."""
+        """The events of an ordinary round are handled in line: a large run has millions."""
         live, digests, shared, learning_rates = self._live, self._digests, self._numbers.setdefault, None
         started, contribution, ended, digest = ev.StepStarted, ev.Contribution, ev.StepEnded, ev.Digest
         for event in events:
@@ -131,6 +133,9 @@ class Records:
                         event = known
                     digests[event.rank] = event
                     (rounds[-1] if event.step is None else _committed(rounds, event.step)).digest = event
+                elif kind is ev.Gradients:
+                    rounds = live[event.replica][event.attempt][event.rank].rounds
+                    (rounds[-1] if event.step is None else _committed(rounds, event.step)).gradients = event
                 else:
                     self._add_other(event)
             except (LookupError, ValueError):
@@ -191,10 +196,17 @@ class Records:
                 rank.saves.append(event)
             case ev.SaveFinished():
                 rank.finished_saves.append(event)
-            case ev.Began():
-                rank.began = event
-            case ev.Resumed():
-                rank.resumed = event
+            case ev.Began() | ev.Resumed():
+                if rank.start:
+                    # Whatever it did before its load was a warm-up.
+                    rank.rounds.clear()
+                rank.began, rank.resumed = (event, None) if isinstance(event, ev.Began) else (None, event)
+            case ev.Holding():
+                rank.holdings.append((rank.rounds[-1] if rank.rounds else None, event))
+            case ev.NoiseLines():
+                self.noise_lines |= {
+                    line: self.noise_lines.get(line, False) or early for line, early in event.lines.items()
+                }
             case ev.WaitingForPeers():
                 rank.awaiting = event
             case ev.Sent():
@@ -234,6 +246,8 @@ class Records:
                 attempt.listening = event.t
             case ev.Exited():
                 attempt.exits.append(event)
+            case ev.FilesLeft():
+                self.files_left = event
 
     def _add_to_run(self, event: ev.Event) -> None:
         match event:

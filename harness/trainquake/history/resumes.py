@@ -75,7 +75,7 @@ def restarts(run: Timeline) -> list[JobRestart]:
     for rank in run.records.ranks:
         if rank.start and (event := rank.resumed or rank.began) and commits[0].t < rank.joined.t <= run.end:
             found.setdefault(rank.start, JobRestart(event.step, [])).ranks.append(rank)
-    for commit in () if run.plan.job.terms.is_one_group else commits[1:]:
+    for commit in () if commits and commits[0].rounds[0].rank.start else commits[1:]:
         ranks = [each.rank for each in commit.rounds if each.committed]
         if all(each in commit.fresh and each.joined.t > commits[0].t for each in ranks):
             found[commit.key] = JobRestart(commit.step - 1, ranks)

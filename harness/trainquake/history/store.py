@@ -24,10 +24,10 @@ from trainquake.history.events import (
     AnyEvent,
     Event,
     Gap,
-    LearningRates,
     RunEnded,
     RunStarted,
 )
+from trainquake.history.references import References
 from trainquake.scenario.migration import migrated
 from trainquake.scenario.plan import Plan
 
@@ -36,7 +36,8 @@ HISTORY = "history.jsonl"
 BASELINE = "baseline.json"
 RESULT = "result.json"
 REPLAY = "replay.json"
-TWIN = "twin.json"
+REFERENCES = "references.json"
+BUDGETS = "budgets.json"
 PLUGIN_CHECKS = "plugin-checks.json"
 TEST_FAILURE = "test-failure.json"
 LOGS = "logs"
@@ -66,7 +67,7 @@ class Baseline(msgspec.Struct, kw_only=True):
     source: str = ""
     #: Why there are no curves.
     problem: str = ""
-    #: None was made, since another check had failed.
+    #: Only in runs of format 3 or earlier: none was made, since another check had failed.
     left_out: bool = False
 
 
@@ -80,41 +81,6 @@ class Replay(msgspec.Struct, kw_only=True):
     problem: str = ""
     #: Why there could be no replay.
     unfit: str = ""
-
-
-class StepMarks(msgspec.Struct, omit_defaults=True):
-    """What went into one rank's step, and what came of it."""
-
-    batch: str
-    #: Whether a random generator was drawn from on the way to that batch.
-    drawn: bool
-    loss: float | None
-    learning_rates: LearningRates
-    #: The digest of each part of its state, by its label.
-    parts: dict[str, str]
-
-
-class SaveMarks(msgspec.Struct):
-    """As in the event `Saved`."""
-
-    weights: dict[str, str]
-    numbers: dict[str, str]
-
-
-class Twin(msgspec.Struct, kw_only=True):
-    """The job's first steps, run again with the same seed, which show whether it is deterministic."""
-
-    format: int = FORMAT
-    #: At each step, the digest of the weights of rank 0.
-    weights: dict[int, str] = {}
-    #: Of a job that is one group, by step and by rank.
-    steps: dict[int, dict[int, StepMarks]] = {}
-    #: By step, and then by the rank and the file's name.
-    saves: dict[int, dict[str, SaveMarks]] = {}
-    #: Whether the job ended by itself after those.
-    is_whole: bool = False
-    #: Why there are none.
-    problem: str = ""
 
 
 Verdict = Literal["pass", "fail", "inconclusive", "skipped"]
@@ -143,7 +109,7 @@ class TestFailure(msgspec.Struct, kw_only=True):
     problem: str = ""
 
 
-_Stored = TypeVar("_Stored", Baseline, Replay, Twin, PluginVerdicts, TestFailure)
+_Stored = TypeVar("_Stored", Baseline, Replay, References, PluginVerdicts, TestFailure)
 
 
 def weights_path(folder: Path, replica: int, group_id: int, step: int) -> Path:
@@ -201,7 +167,7 @@ def _batches(path: Path) -> Iterator[Iterable[Event]]:
     )
     decode_ordinary = msgspec.json.Decoder(ordinary).decode_lines
     with path.open("rb", buffering=1 << 16) as file:
-        if _is_of_an_earlier_format(file.readline()):
+        if _needs_a_migration(file.readline()):
             file.seek(0)
             yield _line_by_line(migration.from_format_2, file, 0, path)
             return
@@ -220,9 +186,9 @@ def _batches(path: Path) -> Iterator[Iterable[Event]]:
                 count += len(lines)
 
 
-def _is_of_an_earlier_format(first_line: bytes) -> bool:
+def _needs_a_migration(first_line: bytes) -> bool:
     try:
-        return msgspec.json.decode(first_line, type=RunStarted).format < HISTORY_FORMAT
+        return msgspec.json.decode(first_line, type=RunStarted).format < 3
     except ValueError:
         return False
 
@@ -259,8 +225,8 @@ def write_file(path: Path, text: str) -> None:
     partial.replace(path)
 
 
-def write_json(path: Path, value: object) -> None:
-    write_file(path, json.dumps(msgspec.to_builtins(value), indent=1) + "\n")
+def write_json(path: Path, value: object, indent: int | None = 1) -> None:
+    write_file(path, json.dumps(msgspec.to_builtins(value), indent=indent) + "\n")
 
 
 def read_plan(folder: Path) -> Plan:
@@ -276,6 +242,19 @@ def read_plan(folder: Path) -> Plan:
         return Plan(**migrated(data))
     except BadInput as error:
         raise error.inside(folder / PLAN) from None
+
+
+def read_budgets(folder: Path) -> dict[str, Any]:
+    """The keys of `expect` that a test's assertions have replaced."""
+    return dict(_read_json(folder / BUDGETS).get("expect", {})) if (folder / BUDGETS).is_file() else {}
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    """Empty if there is none to be read."""
+    try:
+        return _read_json(folder / RESULT)
+    except BadInput:
+        return {}
 
 
 def read_baseline(folder: Path) -> Baseline | None:

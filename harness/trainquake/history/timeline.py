@@ -9,17 +9,19 @@ import gc
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from trainquake.history import store
+from trainquake.history.alignment import align
 from trainquake.history.crashes import crashes
-from trainquake.history.events import Event
+from trainquake.history.events import HISTORY_FORMAT, Event
 from trainquake.history.lineage import Lineage
 from trainquake.history.model import InjectionRecord
 from trainquake.history.records import Records
 from trainquake.history.recoveries import recoveries
-from trainquake.history.sharing import Sharing
+from trainquake.history.references import References
 from trainquake.history.stalls import stalls, usual_interval
-from trainquake.history.store import Baseline, Curve, PluginVerdicts, Replay, Twin
+from trainquake.history.store import Baseline, Curve, PluginVerdicts, Replay
 from trainquake.scenario.plan import Plan
 from trainquake.words import listed, seconds
 
@@ -46,13 +48,16 @@ class Timeline:
         self.plan = plan
         self.baseline = baseline
         self.replay: Replay | None = None
-        self.twin: Twin | None = None
+        self.references = References()
+        #: Of a run of an earlier format, its `result.json`.
+        self.stored_result: dict[str, Any] = {}
         self.plugin_verdicts: PluginVerdicts | None = None
         self.test_failure: store.TestFailure | None = None
         self._curve: Curve | None = None
         self.records = records = Records(plan)
         records.add_all(events)
         records.ranks.sort(key=lambda rank: rank.joined.t)
+        align(records)
         self.end = records.ending.t if records.ending else records.latest
         self.lineage = Lineage(records, self.end)
         self.surviving = self.lineage.surviving
@@ -65,16 +70,25 @@ class Timeline:
         self.gaps = list(self._gaps())
 
     @classmethod
-    def read(cls, folder: Path, plan: Plan | None = None) -> Timeline:
+    def read(cls, folder: Path, plan: Plan | None = None, budgets: dict[str, Any] | None = None) -> Timeline:
+        plan = (plan or store.read_plan(folder)).expecting(store.read_budgets(folder) | (budgets or {}))
         with without_collections():
-            run = cls(
-                plan or store.read_plan(folder), store.read_history(folder), store.read_baseline(folder)
-            )
+            run = cls(plan, store.read_history(folder), store.read_baseline(folder))
         run.replay = store.read_optional(folder / store.REPLAY, Replay)
-        run.twin = store.read_optional(folder / store.TWIN, Twin)
+        run.references = store.read_optional(folder / store.REFERENCES, References) or References()
+        if run.is_of_an_earlier_format:
+            run.stored_result = store.read_result(folder)
         run.plugin_verdicts = store.read_optional(folder / store.PLUGIN_CHECKS, PluginVerdicts)
         run.test_failure = store.read_optional(folder / store.TEST_FAILURE, store.TestFailure)
         return run
+
+    @property
+    def is_of_an_earlier_format(self) -> bool:
+        return self.records.started is not None and self.records.started.format < HISTORY_FORMAT
+
+    @property
+    def ended_by_itself(self) -> bool:
+        return self.records.ending is not None and self.records.ending.reason == "job-ended"
 
     @property
     def sync(self) -> str:
@@ -88,10 +102,6 @@ class Timeline:
     @functools.cached_property
     def first_fault(self) -> float:
         return min((injection.fired.t for injection in self.records.injections.values()), default=math.inf)
-
-    @functools.cached_property
-    def sharing(self) -> Sharing:
-        return Sharing(self.records, [each for each in self.lineage.commits if each.t < self.first_fault])
 
     def curve(self) -> Curve:
         """The loss along the surviving lineage."""
@@ -147,7 +157,7 @@ class Timeline:
             short[f"at step {self.last_step:,} of {job.steps:,}"] = attempts < _NEARLY_ALL * job.steps
         if job.duration:
             short[f"after {seconds(lasted)} of {seconds(job.duration)}"] = lasted < _NEARLY_ALL * job.duration
-        if short and all(short.values()):
+        if short and all(short.values()) and not self.plan.length_is_a_limit:
             yield (
                 f"the job exited with status 0 {listed(short)}; if that is all its work,"
                 " shorten job.steps or job.duration"

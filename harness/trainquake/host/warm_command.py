@@ -7,6 +7,8 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from trainquake.host import probe
+from trainquake.host.protocol import WARM_PARENT
 from trainquake.host.protocol.messages import Execute
 from trainquake.host.startup.handover import script_arguments
 from trainquake.host.warm_parent import serve
@@ -29,12 +31,10 @@ def main() -> None:
 
 
 def _run_as_python_would(argv: list[str]) -> None:
-    # A job that sets no seed gets a new one at each start.
-    sys.modules["torch"].default_generator.seed()
-    if numpy := sys.modules.get("numpy.random"):
-        numpy.seed()
     first, *rest = script_arguments(argv)
     sys.orig_argv, status = argv, 0
+    del os.environ[WARM_PARENT]
+    probe.begin()
     try:
         if first == "-m":
             sys.argv, sys.path[0] = rest, os.getcwd()

@@ -11,7 +11,7 @@ from trainquake.history.heals import heal_times
 from trainquake.history.timeline import Timeline
 from trainquake.history.view import metric_series
 from trainquake.host.protocol import Component
-from trainquake.judge.states import few
+from trainquake.words import few
 
 _MOST_NAMED = 10
 

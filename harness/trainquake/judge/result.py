@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 import msgspec
 
 from trainquake.history.events import FORMAT
@@ -12,8 +10,8 @@ from trainquake.host.plugins.registry import IMPORTED, Check
 from trainquake.host.protocol import Mechanism
 from trainquake.judge import facts
 from trainquake.judge.finding import Finding
-
-RunVerdict = Literal["pass", "fail", "inconclusive"]
+from trainquake.judge.proof import Proof
+from trainquake.judge.verdict import RunVerdict
 
 
 class RecoveryResult(msgspec.Struct):
@@ -80,6 +78,8 @@ class Result(msgspec.Struct, kw_only=True):
     command: list[str] = []
     workload: str = ""
     profile: str = ""
+    #: How much its checks have proved.
+    proof: Proof = msgspec.field(default_factory=Proof)
 
     @property
     def diagnosis(self) -> list[str]:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import traceback
 
+import msgspec
+
+from trainquake.history.migration import KEPT_CHECKS
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins.registry import IMPORTED, Check
 from trainquake.judge.finding import Finding, finding
@@ -29,12 +32,28 @@ def _stored(name: str, file: str) -> Check:
     return Check(name=name, function=read, file=file)
 
 
+def _as_stored(name: str, run: Timeline) -> Finding | None:
+    """A run of an earlier format lacks the evidence that some checks now need."""
+    is_counted = name == "data-accounting" and (
+        run.plan.expect.max_repeated,
+        run.plan.expect.max_dropped,
+    ) != (None, None)
+    for stored in run.stored_result.get("checks", ()) if name in KEPT_CHECKS and not is_counted else ():
+        if stored.get("name") == name:
+            return msgspec.convert(stored, Finding)
+    return None
+
+
 def _guarded(check: Check, run: Timeline) -> Finding:
     skipped = check.name in run.plan.expect.skip
     if not skipped and not run.lineage.commits and run.gaps:
         return finding("inconclusive", run.gaps[0], run.gaps[1:])
     try:
-        found: Finding = finding("skipped", "left out by expect.skip") if skipped else check.function(run)
+        found: Finding = (
+            finding("skipped", "left out by expect.skip")
+            if skipped
+            else _as_stored(check.name, run) or check.function(run)
+        )
         if found.verdict != "fail" and check.never_skipped and run.lineage.commits:
             found = check.never_skipped(run) or found
     except Exception as error:

@@ -23,31 +23,15 @@ class Symptom(NamedTuple):
 def first_symptom(run: Timeline, result: Result) -> Symptom | None:
     """The other failures of a run are mostly this one's effects."""
     for found in causes_first([check for check in result.checks if check.verdict == "fail"]):
-        if found.name == "blast-radius":
-            crash = next(crash for crash in run.crashes if crash.aimed is None)
-            # The line alone: the message has addresses and ids in it, and one line can fail in several ways.
-            where = re.match(r"\w+ (in \S+?:\d+)", crash.cause)
-            return Symptom(
-                found.name,
-                f"crash {where[1]}" if where else re.sub(r"\d{3,}", "N", crash.cause)[:80],
-                crash.t,
+        if not found.anomalies:
+            return Symptom(found.name, found.cause, run.end)
+        first = found.anomalies[0]
+        # A crash goes by its line: its message has addresses and ids in it, and one line can fail in several
+        # ways.
+        cause = found.cause
+        if first.kind == "crash":
+            cause = (
+                f"crash in {first.line}" if first.line else re.sub(r"\d{3,}", "N", first.facts["error"])[:80]
             )
-        return Symptom(found.name, found.cause, _when(run, found.figures.get("first_bad_step"), found.cause))
+        return Symptom(found.name, cause, min(first.t, run.end))
     return None
-
-
-def _when(run: Timeline, step: int | None, cause: str) -> float:
-    times = [commit.t for commit in run.surviving if commit.step == step]
-    if cause in ("stall", "livelock"):
-        times += [stall.until for stall in run.stalls if stall.seconds > run.plan.expect.max_stall]
-    times += [
-        commit.t
-        for commit in run.lineage.commits
-        if not commit.survived and len(commit.committers) == len(commit.members)
-    ][-1:]
-    times += [
-        each.injection.end + run.plan.expect.max_recovery
-        for each in run.recoveries
-        if each.status in ("late", "never")
-    ]
-    return min([*times, run.end])

@@ -88,7 +88,7 @@ class Chaos:
         checks = [each for each in plan.plugins.checks if self._applies(Path(each.file), scenario)]
         plan = plan.model_copy(update={"plugins": plan.plugins.model_copy(update={"checks": checks})})
         run = carry_out(plan, self._new_folder(), Lines(print))
-        ending = run._timeline.records.ending
+        ending = run.timeline.records.ending
         if ending and ending.code.startswith("refused:") and run.verdict != "fail":
             self.skip(ending.detail)
         self._runs.append(run)
@@ -191,12 +191,9 @@ class Chaos:
                 names = expected.get(verdict, [])
                 for name in [names] if isinstance(names, str) else names:
                     declare(name)
-            if all(check.name in run._declared for check in run._not_passed()):
-                # The failure was expected, so the loss can still decide the test.
-                run._complete()
-            if undeclared := [check for check in run._not_passed() if check.name not in run._declared]:
-                headline = undeclared[0].summary if run._declared else ""
-                raise AssertionError(run._diagnosis(undeclared, headline))
+            if undeclared := [check for check in run.not_passed() if check.name not in run.declared]:
+                headline = undeclared[0].summary if run.declared else ""
+                raise AssertionError(run.diagnosis(undeclared, headline))
 
     def _excuse(self) -> None:
         """The test has failed already, so its runs so far need no second failure."""
@@ -204,14 +201,14 @@ class Chaos:
 
     def _note_failure(self, message: str) -> None:
         """A run's own reports must not say PASS if its test has failed, and no other run says why."""
-        if not any(check.name not in run._declared for run in self._runs for check in run._not_passed()):
+        if not any(check.name not in run.declared for run in self._runs for check in run.not_passed()):
             for run in self._runs:
                 if run.verdict == "pass":
-                    run._note_test_failure(message)
+                    run.note_test_failure(message)
 
     def _judged(self) -> dict[str, Any]:
         """Its fields of the test's `TestRecord`, as plain data."""
-        runs = [JudgedRun(run.folder.name, run._result, sorted(run._declared)) for run in self._runs]
+        runs = [JudgedRun(run.folder.name, run.result, sorted(run.declared)) for run in self._runs]
         resumes = [resume._judged() for resume in self._resumes]
         return {
             "runs": msgspec.to_builtins(runs),

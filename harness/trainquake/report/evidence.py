@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from trainquake.history.heals import HealTimes, heal_times
 from trainquake.history.timeline import Timeline
 from trainquake.judge.result import Result
-from trainquake.judge.state.shared_parts import compare_parts
-from trainquake.judge.state.transfers import NOT_LOADED, transfer_of
-from trainquake.judge.states import few
+from trainquake.words import few
 
 _MOST_DIFFERENCES, _MOST_HEALS = 30, 10
+_COMPARED = {
+    "peer-heal": "a healer with its donor",
+    "replica-agreement": "replica with replica",
+    "resume-parity": "a resume with its save, and with the twin",
+}
 
 
 class DifferenceRow(NamedTuple):
@@ -33,33 +35,15 @@ class SaveRow(NamedTuple):
     resumed: float | None
 
 
-def differences(run: Timeline, result: Result) -> list[DifferenceRow]:
-    rows = dict.fromkeys(_differences(run, result))
-    return sorted(rows, key=lambda row: row.step)[:_MOST_DIFFERENCES]
-
-
-def _differences(run: Timeline, result: Result) -> Iterator[DifferenceRow]:
-    failed = {each.name: each for each in result.checks if each.verdict == "fail"}
-    for round_ in run.lineage.heals[:_MOST_DIFFERENCES] if "peer-heal" in failed else ():
-        transfer = transfer_of(run, round_)
-        for each in transfer.differences if transfer else ():
-            # A replica may keep its own random state and statistics.
-            if each.cause == NOT_LOADED or each.kind in (
-                "parameters",
-                "optimizer",
-                "learning rate",
-                "scheduler",
-            ):
-                compared = f"{round_.rank.label} with its donor"
-                yield DifferenceRow(round_.started.max_step, compared, f"{each.what}: {each.cause}")
-    agreement, resume = failed.get("replica-agreement"), failed.get("resume-parity")
-    splits = compare_parts(run).splits if agreement and not run.plan.job.terms.is_one_group else []
-    yield from (DifferenceRow(each.step, "replica with replica", each.text) for each in splits)
-    if agreement and not splits:
-        yield DifferenceRow(agreement.figures.get("first_bad_step", 0), "rank with rank", agreement.summary)
-    if resume:
-        for text in [each for each in resume.evidence if " resumed from " in each] or [resume.summary]:
-            yield DifferenceRow(resume.figures.get("first_bad_step", 0), "a resume with its save", text)
+def differences(result: Result) -> list[DifferenceRow]:
+    rows = (
+        DifferenceRow(anomaly.step, _COMPARED[check.name], sentence)
+        for check in result.checks
+        if check.name in _COMPARED
+        # A failure's evidence begins with a sentence for each anomaly.
+        for anomaly, sentence in zip(check.anomalies, check.evidence, strict=False)
+    )
+    return sorted(dict.fromkeys(rows), key=lambda row: row.step)[:_MOST_DIFFERENCES]
 
 
 def heals(run: Timeline) -> list[HealTimes]:

@@ -70,7 +70,7 @@ def run_page(run: Timeline, result: Result) -> str:
         charts=charts.Charts(run, result),
         frame=charts,
         checks=by_cause(result.checks),
-        differences=evidence.differences(run, result),
+        differences=evidence.differences(result),
         heals=evidence.heals(run),
         saves=evidence.saves(run),
         percentiles=tables.percentiles(result.faults),

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import msgspec
 
 from trainquake.history.events import FORMAT
-from trainquake.judge.result import Result, RunVerdict
+from trainquake.judge.result import Result
+from trainquake.judge.verdict import RunVerdict
 from trainquake.report.text import describe_trainer
 from trainquake.words import counted
 

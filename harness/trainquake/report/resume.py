@@ -12,7 +12,8 @@ from junit_xml import TestCase, TestSuite
 from trainquake.history import store
 from trainquake.history.events import FORMAT
 from trainquake.judge.facts import DefectResult, OutsideResult
-from trainquake.judge.result import RunVerdict
+from trainquake.judge.proof import Proof
+from trainquake.judge.verdict import RunVerdict
 from trainquake.report import html, junit
 from trainquake.report.text import printable
 from trainquake.words import counted, listed
@@ -55,6 +56,8 @@ class TryResult(msgspec.Struct, kw_only=True):
     is_built: bool = False
     #: The try that had the same state, or a kill that failed at the same point, and so stands for this one.
     same_as: str = ""
+    #: How much its resume proved. None if the job had no checkpoint to resume from, or did not pass.
+    proof: Proof | None = None
 
 
 class ResumeResult(msgspec.Struct, kw_only=True):
@@ -125,9 +128,10 @@ def _cases(result: ResumeResult) -> Iterator[TestCase]:
         else:
             case.stdout = details or summary
         yield case
+    whole = TestCase("the whole", result.name, stdout=printable(result.summary))
     if result.verdict == "inconclusive":
-        case = TestCase("the whole", result.name)
-        case.add_error_info(
+        whole.add_error_info(
             printable(result.summary), printable("\n".join(conclusion(result))), "inconclusive"
         )
-        yield case
+    if result.verdict != "fail":
+        yield whole

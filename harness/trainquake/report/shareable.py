@@ -10,7 +10,7 @@ from trainquake.report import html, invocation, junit, markdown, trace
 
 _FILES = (
     *(html.FILE, junit.FILE, markdown.FILE, trace.FILE, invocation.FILE, "search.json"),
-    *(store.RESULT, store.PLAN, store.HISTORY, store.BASELINE, store.REPLAY, store.TWIN),
+    *(store.RESULT, store.PLAN, store.HISTORY, store.BASELINE, store.REPLAY, store.REFERENCES, store.BUDGETS),
     *(store.PLUGIN_CHECKS, store.TEST_FAILURE),
 )
 #: The folders of a run that have files of ours, and how those files' names end.

@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from trainquake.judge.result import Result, RunVerdict
+from trainquake.judge.result import Result
+from trainquake.judge.verdict import RunVerdict
 from trainquake.report.text import what_was_tested
 from trainquake.words import seconds
 

@@ -18,21 +18,15 @@ import msgspec
 import platformdirs
 
 from trainquake.backends.boot import host_side_files
-from trainquake.controller.loop import Controller, Setup
-from trainquake.controller.progress import Progress
 from trainquake.errors import BadInput
 from trainquake.history import store
-from trainquake.history.store import Baseline, Curve, Twin
+from trainquake.history.store import Baseline, Curve
 from trainquake.history.timeline import Timeline
-from trainquake.judge import facts
-from trainquake.judge.loss.loss_parity import too_little_loss
+from trainquake.judge.loss.loss_parity import is_settled_by_the_outcome, too_little_loss
 from trainquake.judge.running import run_check
-from trainquake.judge.state import resume_parity
-from trainquake.judge.state.fault_free import twin_from
 from trainquake.runs import titan_log
-from trainquake.scenario.models import Expect
+from trainquake.runs.making import Launch, without_faults
 from trainquake.scenario.plan import Plan
-from trainquake.scenario.plugins import Plugins
 from trainquake.words import counted, listed
 
 #: A user's command may read any variable. These change from run to run, and shape no training.
@@ -79,13 +73,16 @@ def stored_baseline(plan: Plan) -> Baseline | None:
     return Baseline(curves=[curve, *others], source=f"the stored run {plan.expect.baseline}")
 
 
-def automatic_baseline(plan: Plan, run: Timeline, folder: Path, progress: Progress | None) -> Baseline | None:
-    """Comes after the run itself, which shows how many steps are needed and what the job reads."""
+def automatic_baseline(plan: Plan, run: Timeline, launch: Launch, twin: Timeline | None) -> Baseline | None:
+    """Comes after the run itself, which shows how many steps are needed and what the job reads.
+
+    A twin that has been made already serves for the run's own seed.
+    """
     if not needs_a_baseline(plan, run):
         return None
     most = plan.profile.baseline_runs if plan.expect.loss_tolerance == "auto" else 1
     seeds = [plan.seed + offset for offset in range(most)]
-    gathered = _Gathered(plan, run, folder, progress)
+    gathered = _Gathered(plan, run, launch, twin)
     try:
         # A run with no faults may serve as a later one's baseline, and then gives the spread too.
         gathered.add(seeds[:1] if plan.faults else seeds)
@@ -101,14 +98,16 @@ def automatic_baseline(plan: Plan, run: Timeline, folder: Path, progress: Progre
 
 
 def needs_a_baseline(plan: Plan, run: Timeline) -> bool:
-    return "loss-parity" not in plan.expect.skip and not too_little_loss(run, run.curve())
+    return "loss-parity" not in plan.expect.skip and not (
+        too_little_loss(run, run.curve()) or is_settled_by_the_outcome(run)
+    )
 
 
 class _Gathered:
     """Keeps `run.baseline` at the curves so far."""
 
-    def __init__(self, plan: Plan, run: Timeline, folder: Path, progress: Progress | None) -> None:
-        self._plan, self._run, self._folder, self._progress = plan, run, folder, progress
+    def __init__(self, plan: Plan, run: Timeline, launch: Launch, twin: Timeline | None) -> None:
+        self._plan, self._run, self._launch, self._twin = plan, run, launch, twin
         self.curves: dict[int, Curve] = {}
         #: The seeds whose curves came from the cache.
         self.cached: set[int] = set()
@@ -132,62 +131,31 @@ class _Gathered:
         self._run.baseline = Baseline(curves=[self.curves[seed] for seed in seeds], source=source)
 
     def _curve(self, seed: int, path: Path | None, anew: bool) -> Curve:
-        if not anew and (entry := _cached(path, self._steps)):
+        twin = self._twin if seed == self._plan.seed else None
+        twin = twin if twin and (twin.ended_by_itself or twin.last_step >= self._steps) else None
+        if not (anew or twin) and (entry := _cached(path, self._steps)):
             self.cached.add(seed)
             return entry.curve
         self.cached.discard(seed)
-        entry = _measure(self._plan, self._run, seed, self._steps, self._folder, self._progress)
+        entry = _entry_of(twin, "twin") if twin else self._measure(seed)
         if path is not None:
             with contextlib.suppress(OSError):
                 store.write_json(path, entry)
         return entry.curve
 
-
-def twin_of(plan: Plan, run: Timeline, folder: Path, progress: Progress | None) -> Twin | None:
-    """A second run with the same seed, if `resume-parity` needs one."""
-    if not (steps := resume_parity.steps_to_repeat(run)):
-        return None
-    twin = _without_faults(plan, run, plan.seed, steps, folder / "baselines" / "twin", progress)
-    if plan.job.terms.is_one_group:
-        return twin_from(twin)
-    return Twin(
-        weights=resume_parity.weights_by_step(twin.lineage.commits), problem=next(iter(twin.gaps), "")
-    )
-
-
-def _without_faults(
-    plan: Plan, run: Timeline, seed: int, steps: int, folder: Path, progress: Progress | None
-) -> Timeline:
-    length = {"steps": steps, "duration": None, "orchestrator": "own" if plan.job.is_launcher else "none"}
-    quiet = {"faults": [], "occurrences": [], "warnings": [], "notes": [], "repeat": "", "plugins": Plugins()}
-    expect = Expect(max_stall=max(60.0, plan.expect.max_stall), skip=["loss-parity", "exact-replay"])
-    job = plan.job.model_copy(update=length)
-    changes = {**quiet, "name": f"{plan.name} (baseline)", "seed": seed, "job": job, "expect": expect}
-    folder.mkdir(parents=True)
-    if progress is not None:
-        progress.begin(f"baseline with seed {seed}")
-    # It must not resume from checkpoints that the run has left outside its folder.
-    setup = Setup(is_a_try=True, hidden=facts.outside(run).created)
-    Controller(fault_free := plan.model_copy(update=changes), folder, progress, setup).run()
-    # The job may end by itself before those steps.
-    return Timeline.read(
-        folder, fault_free.model_copy(update={"job": job.model_copy(update={"steps": None})})
-    )
-
-
-def _measure(
-    plan: Plan, original: Timeline, seed: int, steps: int, parent: Path, progress: Progress | None
-) -> _CachedCurve:
-    folder = parent / "baselines" / f"seed-{seed}"
-    run = _without_faults(
-        plan, original, seed, min(math.ceil(steps * _MARGIN), steps + 100), folder, progress
-    )
-    try:
-        return _CachedCurve(
-            _curve_of(run), whole=run.records.ending is not None and run.records.ending.reason == "job-ended"
+    def _measure(self, seed: int) -> _CachedCurve:
+        steps = min(math.ceil(self._steps * _MARGIN), self._steps + 100)
+        plan = without_faults(
+            self._plan.model_copy(update={"seed": seed}), f"baseline with seed {seed}", steps
         )
+        return _entry_of(self._launch(plan, f"seed-{seed}").timeline, f"seed-{seed}")
+
+
+def _entry_of(run: Timeline, name: str) -> _CachedCurve:
+    try:
+        return _CachedCurve(_curve_of(run), whole=run.ended_by_itself)
     except _NoBaseline as error:
-        raise _NoBaseline(f"the run in baselines/{folder.name} went wrong: {error}") from None
+        raise _NoBaseline(f"the run in baselines/{name} went wrong: {error}") from None
 
 
 def _curve_of(run: Timeline) -> Curve:

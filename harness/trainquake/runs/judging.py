@@ -12,8 +12,11 @@ from trainquake.judge import COMMON, facts
 from trainquake.judge.faults.cuts import went_around
 from trainquake.judge.faults.faults_landed import unproven
 from trainquake.judge.finding import Finding
-from trainquake.judge.result import FaultResult, RecoveryResult, Result, RunVerdict, causes_first
+from trainquake.judge.proof import Proof, proof_of
+from trainquake.judge.result import FaultResult, RecoveryResult, Result, causes_first
 from trainquake.judge.running import run_check
+from trainquake.judge.verdict import RunVerdict, overall
+from trainquake.judge.wording import joined
 from trainquake.scenario.plan import Plan
 from trainquake.stacks import known_defects, stack_of
 from trainquake.stacks.hangs import hangs
@@ -25,24 +28,19 @@ def check_names(plan: Plan) -> list[str]:
     return [*(each.name for each in built_in), *(each.name for each in plan.plugins.checks)]
 
 
-def has_failed(run: Timeline) -> bool:
-    return any(run_check(name, run).verdict == "fail" for name in check_names(run.plan))
-
-
 def judge(run: Timeline) -> Result:
     checks = [run_check(name, run) for name in check_names(run.plan)]
-    if run.baseline and run.baseline.left_out and all(check.verdict != "fail" for check in checks):
-        # As when it is judged again under other budgets.
-        parity = next(check for check in checks if check.name == "loss-parity")
-        parity.verdict, parity.summary = "inconclusive", "no baseline was run, since the run had failed then"
+    proof = proof_of(checks)
+    if _has_proved_nothing(run, checks, proof):
+        summary = (
+            "neither the job's updates nor its data could be compared; call trainquake.record(samples=...)"
+        )
+        checks.append(Finding(name="proof", verdict="inconclusive", summary=summary))
     if run.test_failure is not None:
         message = run.test_failure.message or run.test_failure.problem
         summary = f"its test failed: {message.partition(chr(10))[0]}"
         checks.append(Finding(name="test", verdict="fail", summary=summary, evidence=message.splitlines()))
-    verdicts = {check.verdict for check in checks}
-    verdict: RunVerdict = (
-        "fail" if "fail" in verdicts else "inconclusive" if "inconclusive" in verdicts else "pass"
-    )
+    verdict = overall(check.verdict for check in checks)
     missed = [
         FaultResult(
             kind=fault.kind, target=fault.target, landed=False, phase=fault.firing_phase, proof=reason
@@ -55,12 +53,13 @@ def judge(run: Timeline) -> Result:
         for drop in run.records.reattached[:5]
     ]
     warned += [text for check in checks for text in check.figures.get("warnings", ())]
-    if not any(check.verdict == "fail" and " times" in check.summary for check in checks):
+    if not any(anomaly.facts.get("heals_again") for check in checks for anomaly in check.anomalies):
         warned += [describe_repeats(run, each) for each in itertools.islice(repeated_heals(run), 3)]
     result = Result(
         name=run.plan.name,
         verdict=verdict,
-        summary=_summary(run, verdict, checks),
+        summary=_summary(run, verdict, checks, proof),
+        proof=proof,
         checks=checks,
         faults=[*(_fault(each) for each in run.recoveries if not went_around(run, each.injection)), *missed],
         steps=run.last_step,
@@ -102,20 +101,32 @@ def judge(run: Timeline) -> Result:
     return result
 
 
-def _summary(run: Timeline, verdict: RunVerdict, checks: list[Finding]) -> str:
+def _has_proved_nothing(run: Timeline, checks: list[Finding], proof: Proof) -> bool:
+    """Of a run that would pass. A scenario may leave those checks out on purpose."""
+    would_pass = overall(check.verdict for check in checks) == "pass"
+    is_left_out = "data-accounting" in run.plan.expect.skip
+    return (
+        would_pass
+        and bool(run.recoveries)
+        and not (proof.level or is_left_out or run.is_of_an_earlier_format)
+    )
+
+
+def _summary(run: Timeline, verdict: RunVerdict, checks: list[Finding], proof: Proof) -> str:
     if verdict == "pass":
         passed = counted(sum(check.verdict == "pass" for check in checks), "check")
         faults = counted(len(run.recoveries), "fault")
-        return f"{counted(run.last_step, 'step')} through {faults}; {passed} passed"
+        summary = f"{counted(run.last_step, 'step')} through {faults}; {passed} passed"
+        return f"{summary}; {proof}" if run.recoveries and not run.is_of_an_earlier_format else summary
     decisive = [check for check in checks if check.verdict == verdict]
     if verdict == "fail":
-        decisive = causes_first(decisive)
+        # Two checks may have found one thing.
+        causes = {check.cause or check.name: check for check in reversed(causes_first(decisive))}
+        decisive = [check for check in causes_first(decisive) if check in causes.values()]
     elif run.gaps:
         return run.gaps[0]
     shown = decisive[: 2 if verdict == "fail" else 1]
-    return "; ".join(f"{check.name}: " * bool(check.plugin) + check.summary for check in shown).replace(
-        "?; ", "? "
-    )
+    return joined(f"{check.name}: {check.summary}" if check.plugin else check.summary for check in shown)
 
 
 def _fault(recovery: Recovery) -> FaultResult:

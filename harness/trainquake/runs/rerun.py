@@ -9,11 +9,9 @@ from typing import Any
 
 from trainquake.controller.secrets import HIDDEN
 from trainquake.errors import BadInput
-from trainquake.history.model import InjectionRecord
 from trainquake.history.timeline import Timeline
-from trainquake.host.protocol import is_service
+from trainquake.runs.making import keys_as_landed, landed_injections
 from trainquake.runs.running import prepare
-from trainquake.scenario.faults.trigger import DURING_RECOVERY, Trigger
 from trainquake.scenario.models import Profile, Scenario
 from trainquake.scenario.plan import Plan
 from trainquake.scenario.secret_references import reference
@@ -22,11 +20,7 @@ from trainquake.scenario.secret_references import reference
 def plan_to_repeat(folder: Path, profile: Profile | None) -> Plan:
     run = Timeline.read(folder)
     old = run.plan
-    # An occurrence that hit a group of replicas together is one fault.
-    injections = list(
-        {each.injection.fired.occurrence: each.injection for each in reversed(run.recoveries)}.values()
-    )[::-1]
-    injections.sort(key=lambda injection: injection.start)
+    injections = landed_injections(run)
     # A run that was copied from another machine may not need the folder that it had there.
     needs_folder = old.job.command or old.expect.replay or old.expect.baseline or os.path.isdir(old.folder)
     job = old.job.model_dump() | {"folder": old.folder if needs_folder else None}
@@ -48,10 +42,7 @@ def plan_to_repeat(folder: Path, profile: Profile | None) -> Plan:
         raise BadInput(
             "its command held a secret, which was not stored; run its scenario instead", str(folder)
         )
-    faults = [
-        _pinned(run, injection, injections[index - 1] if index else None)
-        for index, injection in enumerate(injections)
-    ]
+    faults = keys_as_landed(run, injections)
     if run.records.ending and run.records.ending.reason in ("completed", "job-ended"):
         # Without the faults that missed, a rerun could pass where the run had proved nothing.
         landed = {old.occurrences[injection.fired.occurrence].entry for injection in injections}
@@ -73,33 +64,3 @@ def plan_to_repeat(folder: Path, profile: Profile | None) -> Plan:
 def _with_secrets(env: dict[str, str]) -> dict[str, str]:
     """Earlier releases stored no reference in a secret's place."""
     return {name: reference(name) if HIDDEN in value else value for name, value in env.items()}
-
-
-def _pinned(run: Timeline, injection: InjectionRecord, before: InjectionRecord | None) -> dict[str, Any]:
-    fault = injection.fault
-    keys = fault.model_dump(exclude=set(Trigger.model_fields))
-    phase, step = (
-        (fault.firing_phase, injection.fired.step) if fault.firing_phase else _moment(run, injection)
-    )
-    if not fault.aim.group(run.plan.job.replicas):
-        keys["target"] = injection.victim
-    # A rerun reaches these when its own recovery does, which may be a step or two sooner.
-    if phase in [each.name for each in run.plan.job.terms.recovery_phases] and before is not None:
-        return keys | {"phase": phase, "at_step": before.fired.step, "when": DURING_RECOVERY}
-    return keys | {"phase": phase, "at_step": step}
-
-
-def _moment(run: Timeline, injection: InjectionRecord) -> tuple[str, int]:
-    """The phase that the victim was heading for."""
-    terms = run.plan.job.terms
-    first_ranks = run.records.first_ranks.get(
-        0 if is_service(injection.component) else injection.component, []
-    )
-    begun = [round_ for rank in first_ranks for round_ in rank.rounds if round_.started.t <= injection.start]
-    if not begun:
-        return terms.before_step, injection.fired.step
-    round_ = begun[-1]
-    if round_.ended and round_.ended.t <= injection.start:
-        return terms.before_step, round_.step + round_.committed
-    sent = round_.contribution and round_.contribution.t <= injection.start
-    return terms.before_commit if sent else terms.before_reduce, round_.step

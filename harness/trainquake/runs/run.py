@@ -10,15 +10,15 @@ from pathlib import Path
 from trainquake.controller.secrets import Redactor
 from trainquake.errors import BadInput
 from trainquake.history import store
+from trainquake.history.events import FORMAT
 from trainquake.history.store import PluginVerdicts, TestFailure, Verdict
 from trainquake.history.timeline import Timeline
 from trainquake.judge.finding import Finding
 from trainquake.judge.result import by_cause
 from trainquake.judge.running import run_check
+from trainquake.runs.finished import FinishedRun
 from trainquake.runs.judging import judge
-from trainquake.runs.outcome import Outcome
 from trainquake.runs.plugin_checks import run_plugin_checks
-from trainquake.scenario.models import Expect
 from trainquake.scenario.plugins import PluginCheck, declared
 from trainquake.scenario.values import choose
 
@@ -46,7 +46,7 @@ def open_run(folder: str | os.PathLike[str], *, plugins: Iterable[str | os.PathL
     return Run(Path(folder).absolute(), timeline)
 
 
-class Run(Outcome):
+class Run(FinishedRun):
     """A run that is over, as `chaos.run`, `trainquake.run` and `trainquake.open_run` return it.
 
     Each `assert_*` raises AssertionError unless its check passed, which a skipped one has not, and every
@@ -59,13 +59,13 @@ class Run(Outcome):
     def __init__(self, folder: Path, timeline: Timeline) -> None:
         super().__init__(folder, timeline)
         #: The checks that a test has said it expects not to pass.
-        self._declared: set[str] = set()
+        self.declared: set[str] = set()
 
     def assert_passed(self) -> None:
         """Every check that applies passed."""
         __tracebackhide__ = True
         if self.verdict != "pass":
-            raise AssertionError(self._diagnosis(self._not_passed()))
+            raise AssertionError(self.diagnosis(self.not_passed()))
 
     def assert_faults_landed(self) -> None:
         """Every fault landed, with proof."""
@@ -173,52 +173,52 @@ class Run(Outcome):
     def _assert(self, name: str, wanted: Verdict, match: str = "", **budgets: object) -> None:
         __tracebackhide__ = True
         try:
-            name = choose(name, self._findings, "check")
+            name = choose(name, self.checks, "check")
         except ValueError as error:
             raise BadInput(str(error)) from None
-        if name == "loss-parity":
-            self._complete()
         self._apply_budgets(name, {key: value for key, value in budgets.items() if value is not None})
         found, landed = self.checks[name], self.checks["faults-landed"]
         if wanted != "inconclusive" and landed.verdict != "pass":
-            raise AssertionError(self._diagnosis([landed]))
+            raise AssertionError(self.diagnosis([landed]))
         if found.verdict == wanted and re.search(match, found.summary):
-            self._declared |= {name} if wanted != "pass" else set()
+            self.declared |= {name} if wanted != "pass" else set()
         elif wanted == "pass":
-            raise AssertionError(self._diagnosis([found]))
+            raise AssertionError(self.diagnosis([found]))
         else:
             expected = f"expected the verdict {wanted!r} from {name}" + (
                 f", matching {match!r}" if match else ""
             )
-            raise AssertionError(self._diagnosis([found], expected))
+            raise AssertionError(self.diagnosis([found], expected))
 
     def _apply_budgets(self, name: str, budgets: dict[str, object]) -> None:
         """Judge one check again under a test's own budget, so that the reports agree with the test."""
         if not budgets:
             return
-        plan = self._timeline.plan
-        plan = plan.model_copy(update={"expect": Expect(**{**plan.expect.model_dump(), **budgets})})
-        timeline = Timeline.read(self.folder, plan)
-        timeline.plugin_verdicts = self._timeline.plugin_verdicts
+        expect = self.timeline.plan.expecting(budgets).expect.model_dump(mode="json", include=set(budgets))
+        timeline = Timeline.read(self.folder, self.timeline.plan, expect)
+        timeline.plugin_verdicts = self.timeline.plugin_verdicts
         if run_check(name, timeline) != self.checks[name]:
-            self._timeline, self._result = timeline, judge(timeline)
-            store.write_json(self.folder / store.PLAN, plan.model_dump(mode="json"))
-            if timeline.plugin_verdicts is not None:
-                store.write_json(self.folder / store.PLUGIN_CHECKS, timeline.plugin_verdicts)
-            self._write_reports()
-            if self.verdict != "fail":
-                self._complete()
+            self.timeline, self.result = timeline, judge(timeline)
+            store.write_json(
+                self.folder / store.BUDGETS,
+                {"format": FORMAT, "expect": store.read_budgets(self.folder) | expect},
+            )
+            self.write_reports()
 
-    def _note_test_failure(self, message: str) -> None:
-        self._timeline.test_failure = TestFailure(message=Redactor.of(self._timeline.plan).text(message))
-        store.write_json(self.folder / store.TEST_FAILURE, self._timeline.test_failure)
-        self._judge_again()
+    def note_test_failure(self, message: str) -> None:
+        """For the pytest plugin: its test has failed with that `message`, though no check has."""
+        self.timeline.test_failure = TestFailure(message=Redactor.of(self.timeline.plan).text(message))
+        store.write_json(self.folder / store.TEST_FAILURE, self.timeline.test_failure)
+        self.result = judge(self.timeline)
+        self.write_reports()
 
-    def _not_passed(self) -> list[Finding]:
-        return [check for check in self._result.checks if check.verdict in ("fail", "inconclusive")]
+    def not_passed(self) -> list[Finding]:
+        """The findings of the checks that failed or were inconclusive."""
+        return [check for check in self.result.checks if check.verdict in ("fail", "inconclusive")]
 
-    def _diagnosis(self, findings: Iterable[Finding], headline: str = "") -> str:
-        findings, result = list(findings), self._result
+    def diagnosis(self, findings: Iterable[Finding], headline: str = "") -> str:
+        """What an assertion says of those `findings`, under that `headline`."""
+        findings, result = list(findings), self.result
         skipped = findings[0].verdict == "skipped"
         lines = [
             headline

@@ -10,16 +10,17 @@ from pathlib import Path
 from trainquake.backends import backend_named
 from trainquake.backends.ports import guarding_libraries
 from trainquake.controller.hosts import guard, storage
-from trainquake.controller.loop import Controller, Setup
+from trainquake.controller.loop import Setup
 from trainquake.controller.orchestrators import monarch
 from trainquake.controller.progress import Progress
 from trainquake.errors import BadInput
 from trainquake.history import folders, store
-from trainquake.history.store import Baseline
+from trainquake.history.references import References
 from trainquake.history.timeline import Timeline
-from trainquake.runs.baselines import automatic_baseline, needs_a_baseline, stored_baseline, twin_of
-from trainquake.runs.judging import has_failed
+from trainquake.runs.baselines import automatic_baseline, stored_baseline
+from trainquake.runs.making import BesideTheRun, make_run
 from trainquake.runs.plugin_checks import run_plugin_checks
+from trainquake.runs.references import ReferenceRuns
 from trainquake.runs.replay import replayer
 from trainquake.runs.run import Run
 from trainquake.scenario.loading import load_scenario
@@ -100,37 +101,30 @@ def carry_out(plan: Plan, folder: Path, progress: Progress | None = None, is_a_t
         if progress is not None:
             progress.begin(plan.name)
         with contextlib.closing(replayer.Replayer(plan, folder)) as replay:
-            Controller(plan, folder, progress, Setup(is_a_try=is_a_try)).run()
-            timeline = Timeline.read(folder)
+            timeline = make_run(plan, folder, progress, Setup(is_a_try=is_a_try)).timeline
             if plan.plugins.checks:
                 timeline.plugin_verdicts = run_plugin_checks(timeline, plan.plugins.checks)
                 store.write_json(folder / store.PLUGIN_CHECKS, timeline.plugin_verdicts)
             timeline.replay = replay.finish(timeline)
-        timeline.twin = twin_of(plan, timeline, folder, progress)
-        if timeline.twin is not None:
-            store.write_json(folder / store.TWIN, timeline.twin)
-        if baseline is None and needs_a_baseline(plan, timeline) and has_failed(timeline):
-            baseline = Baseline(left_out=True)
-        _set_baseline(timeline, folder, baseline or automatic_baseline(plan, timeline, folder, progress))
+        references, launch = ReferenceRuns(), BesideTheRun(timeline, folder, progress)
+        references.complete(plan, timeline, launch)
+        store_references(folder, timeline)
+        timeline.baseline = baseline or automatic_baseline(plan, timeline, launch, references.twin)
+        if timeline.baseline is not None:
+            store.write_json(folder / store.BASELINE, timeline.baseline)
     except KeyboardInterrupt:
         with contextlib.suppress(BadInput):
             raise Interrupted(_reported(folder, timeline or Timeline.read(folder))) from None
         raise
-    outcome = _reported(folder, timeline)
-    if baseline is not None and baseline.left_out:
-        outcome._get_baseline = lambda run: _set_baseline(
-            run, folder, automatic_baseline(plan, run, folder, progress)
-        )
-    return outcome
+    return _reported(folder, timeline)
 
 
-def _set_baseline(run: Timeline, folder: Path, baseline: Baseline | None) -> None:
-    run.baseline = baseline
-    if baseline is not None:
-        store.write_json(folder / store.BASELINE, baseline)
+def store_references(folder: Path, run: Timeline) -> None:
+    if run.references != References():
+        store.write_json(folder / store.REFERENCES, run.references, indent=None)
 
 
 def _reported(folder: Path, timeline: Timeline) -> Run:
     outcome = Run(folder, timeline)
-    outcome._write_reports()
+    outcome.write_reports()
     return outcome

@@ -14,6 +14,7 @@ from pydantic import Field, PrivateAttr
 from trainquake import words
 from trainquake.errors import BadInput, Unsupported
 from trainquake.host.protocol import Component, is_service
+from trainquake.host.protocol.settings import Experiment
 from trainquake.scenario import validation
 from trainquake.scenario.backend_configs import BACKENDS
 from trainquake.scenario.base import Model, merged
@@ -25,7 +26,7 @@ from trainquake.scenario.schedules import Entry
 from trainquake.scenario.secret_references import SecretsRead
 from trainquake.scenario.timeouts import monarch_patience, resolve_timeouts
 from trainquake.scenario.values import LONGEST
-from trainquake.scenario.workloads import DEFAULT_WORKLOAD, workload_named
+from trainquake.scenario.workloads import DEFAULT_WORKLOAD, WORKLOADS, workload_named
 
 MAX_OCCURRENCES = 100_000
 DEFAULT_STEPS = 50
@@ -77,6 +78,10 @@ class Plan(Model):
     #: The command that repeats the run.
     repeat: str = ""
     plugins: Plugins = Field(default_factory=Plugins)
+    #: Whether the job's `steps` or `duration` only stop a job that goes on, and it may end long before them.
+    length_is_a_limit: bool = False
+    #: Of a reference run.
+    experiment: Experiment = Field(default_factory=Experiment)
     #: A stored plan has the references in place of these.
     _secrets: SecretsRead = PrivateAttr(default_factory=SecretsRead)
 
@@ -99,6 +104,18 @@ class Plan(Model):
     @property
     def min_replicas(self) -> int:
         return self.job.min_replicas or 1
+
+    def expecting(self, budgets: dict[str, Any]) -> Plan:
+        """The same plan, with those keys of `expect` replaced."""
+        if not budgets:
+            return self
+        return self.model_copy(update={"expect": Expect(**self.expect.model_dump() | budgets)})
+
+    @property
+    def reads_variables(self) -> bool:
+        """Whether the trainer may keep state that only a search of its variables finds."""
+        workload = WORKLOADS.get(self.job.workload or "")
+        return not (workload and workload.has_known_state)
 
     def fault_of(self, occurrence: int) -> Fault:
         """What an occurrence injects, with what its mix or its trace has decided filled in."""

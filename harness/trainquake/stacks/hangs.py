@@ -13,8 +13,7 @@ from trainquake.history.events import Frame, RecordedCollective, Stacks, StacksW
 from trainquake.history.model import Rank
 from trainquake.history.timeline import Timeline
 from trainquake.judge.facts import HangResult, StackGroup
-from trainquake.judge.states import few
-from trainquake.words import seconds
+from trainquake.words import few, seconds
 
 _PYTHONS = re.compile(r"^<|/lib/python3[\d.]*/(?!(site|dist)-packages/)")
 _OURS = re.compile(r"(^|/)trainquake/host/(?!workloads/tiny_llama)")

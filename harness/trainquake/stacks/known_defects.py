@@ -6,15 +6,22 @@ import functools
 import re
 import tomllib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 
 from trainquake.history.timeline import Timeline
+from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.facts import DefectResult
-from trainquake.judge.finding import Finding
 from trainquake.judge.result import Result
+
+#: Each with what shows it in the line of a file operation.
+_LIBRARIES = {
+    "transformers": r"transformers/",
+    "lightning": r"cloud_io\.py|lightning",
+    "accelerate": r"accelerate/",
+}
 
 
 class Defect(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -26,7 +33,10 @@ class Defect(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     check: str = ""
     seen: str = ""
     reproducer: str = ""
-    pattern: str = ""
+    anomalies: list[str] = []
+    state: str = ""
+    error: str = ""
+    library: str = ""
     when: list[str] = []
 
 
@@ -36,32 +46,55 @@ def known_defects() -> dict[str, Defect]:
 
 
 def in_run(run: Timeline, result: Result) -> list[DefectResult]:
-    failed = {each.name: each for each in result.checks if each.verdict == "fail"}
+    if "known_defects" in run.stored_result:
+        return msgspec.convert(run.stored_result["known_defects"], list[DefectResult])
     stacks = (line for hang in result.hangs for group in hang.groups for line in group.stack)
-    crashes = (line for crash in result.deaths if not crash.aimed for line in (crash.cause, *crash.details))
-    ending = "\n".join([*result.log_tail, *stacks, *crashes])
+    last_words = [*result.log_tail, *stacks]
+    anomalies = {check.name: check.anomalies for check in result.checks}
+    # With no commit, no check can fail.
+    return _those(
+        lambda defect: _shows(
+            run,
+            defect,
+            anomalies.get(defect.check, ()) if defect.check and run.lineage.commits else None,
+            last_words,
+        )
+    )
 
-    def matches(defect: Defect) -> bool:
-        found = failed.get(defect.check)
-        text = "\n".join([found.summary, *found.evidence]) if found else ""
-        # With no commit, no check can fail.
-        text = text if defect.check and run.lineage.commits else ending
-        return bool(re.search(defect.pattern, text)) and all(_FACTS[name](run, found) for name in defect.when)
 
-    return _those(lambda defect: not defect.reproducer and matches(defect))
+def in_finding(run: Timeline, anomaly: Anomaly) -> list[DefectResult]:
+    """For `trainquake resume`, which reports each cause by itself."""
+    return _those(lambda defect: bool(defect.reproducer) and _shows(run, defect, [anomaly], []))
 
 
-def in_finding(text: str) -> list[DefectResult]:
-    """For `trainquake resume`. The text begins with the finding's cause."""
-    return _those(lambda defect: bool(defect.reproducer and re.search(defect.pattern, text)))
+def _shows(run: Timeline, defect: Defect, anomalies: Sequence[Anomaly] | None, last_words: list[str]) -> bool:
+    crashes = [line for crash in run.crashes if crash.aimed is None for line in (crash.cause, *crash.details)]
+    if defect.error and not re.search(defect.error, "\n".join([*last_words, *crashes])):
+        return False
+    if defect.library and _library_that_saves(run) != defect.library:
+        return False
+    if anomalies is None:
+        return bool(defect.error) and all(_FACTS[name](run, Anomaly("")) for name in defect.when)
+    return any(
+        anomaly.kind in defect.anomalies
+        and defect.state in ("", anomaly.part_kind)
+        and all(_FACTS[name](run, anomaly) for name in defect.when)
+        for anomaly in anomalies
+    )
 
 
 def _those(matches: Callable[[Defect], bool]) -> list[DefectResult]:
     return [
-        DefectResult(name, each.symptom, each.workaround, each.code)
-        for name, each in known_defects().items()
-        if each.pattern and matches(each)
+        DefectResult(name, defect.symptom, defect.workaround, defect.code)
+        for name, defect in known_defects().items()
+        if (defect.anomalies or defect.error) and matches(defect)
     ]
+
+
+def _library_that_saves(run: Timeline) -> str:
+    """By the lines that make its file operations. Trainer is built on Accelerate, so it comes first."""
+    lines = " ".join({operation.line for operation in run.records.file_operations})
+    return next((name for name in _LIBRARIES if re.search(_LIBRARIES[name], lines)), "")
 
 
 def _is_titan(run: Timeline) -> bool:
@@ -102,16 +135,35 @@ def _steps_healed_to(run: Timeline) -> set[int]:
     return {each.started.max_step for each in rounds if each.started.peer}
 
 
-def _healed_just_before(run: Timeline, found: Finding | None) -> bool:
-    step = found.figures.get("first_bad_step", 0) if found else 0
-    return any(0 <= step - each <= 2 for each in _steps_healed_to(run))
+def _healed_just_before(run: Timeline, anomaly: Anomaly) -> bool:
+    return any(0 <= anomaly.step - step <= 2 for step in _steps_healed_to(run))
+
+
+def _resumed_an_unfinished_save(run: Timeline) -> bool:
+    return any(
+        injection.landed and injection.fault.phase == "saving"
+        for injection in run.records.injections.values()
+    )
+
+
+def _loses_no_variable(run: Timeline) -> bool:
+    """Or else the job's own code is at fault."""
+    repair = run.references.repair
+    return repair is None or all(name.endswith("(random state)") for name in repair.restored)
 
 
 def _streams(run: Timeline) -> bool:
     return any(rank.ready and rank.ready.fragments > 1 for rank in run.records.ranks)
 
 
-_FACTS: dict[str, Callable[[Timeline, Finding | None], bool]] = {
+_FACTS: dict[str, Callable[[Timeline, Anomaly], bool]] = {
+    "first-step": lambda _, anomaly: anomaly.step == 1,
+    "not-sent": lambda _, anomaly: anomaly.cause == "absent",
+    "lacks-it-here": lambda _, anomaly: anomaly.cause == "absent here",
+    "lacks-it-or-cannot-start": lambda _, anomaly: anomaly.kind != "noise" or anomaly.cause == "absent here",
+    "starts-its-data-over": lambda _, anomaly: 0 < anomaly.facts.get("went_back_to", 0) <= 3,
+    "unfinished-save": lambda run, _: _resumed_an_unfinished_save(run),
+    "loses-no-variable": lambda run, _: _loses_no_variable(run),
     "titan": lambda run, _: _is_titan(run),
     "not-titan": lambda run, _: not _is_titan(run),
     "never-committed": lambda run, _: not run.lineage.commits,

@@ -184,6 +184,6 @@ def test_a_trace_is_replayed_on_the_replicas(quake, tmp_path):
     )
     run.assert_passed()
     assert len({fault.victim for fault in run.faults}) == 2
-    assert [
-        injection.fault.lasts for injection in run._timeline.records.injections.values()
-    ] == pytest.approx([0.2, 0.2])
+    assert [injection.fault.lasts for injection in run.timeline.records.injections.values()] == pytest.approx(
+        [0.2, 0.2]
+    )

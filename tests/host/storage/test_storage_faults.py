@@ -24,12 +24,12 @@ def job(tmp_path_factory):
 
 
 def last_start(run):
-    rank = run._timeline.records.ranks[-1]
+    rank = run.timeline.records.ranks[-1]
     return (rank.resumed or rank.began).step
 
 
 def test_the_first_run_shows_how_the_job_saves(job):
-    survey = Survey(job.first._timeline)
+    survey = Survey(job.first.timeline)
     assert (survey.saves, survey.epoch, survey.world) == ([4, 8, 12, 16, 20], 8, 1)
     assert survey.kinds_of_save() == ([4, 8, 12], [])
     writes = [each for each in survey.all_of(8) if each.path == "ck/next/state.pt"]
@@ -39,7 +39,7 @@ def test_the_first_run_shows_how_the_job_saves(job):
 
 def test_only_one_kill_runs_the_length_of_a_job_that_had_to_be_stopped(job):
     def unlimited(run):
-        return [attempt.name for attempt in kills(Survey(run._timeline)) if attempt.until is None]
+        return [attempt.name for attempt in kills(Survey(run.timeline)) if attempt.until is None]
 
     assert len(unlimited(job.first)) == 4
     (name,) = unlimited(job(job={"steps": 18}))
@@ -66,7 +66,7 @@ def test_carrying_on_after_a_failed_save_is_a_warning_until_work_is_lost_by_it(j
     fault = DiskError(at_step=8, phase="saving", file_operation=3)
     run = job(fault, bug="swallows-errors")
     run.assert_passed()
-    assert any("carried on after its save of step 8 had failed" in each for each in run._result.warnings)
+    assert any("carried on after its save of step 8 had failed" in each for each in run.result.warnings)
     job(fault, KILL, bug="swallows-errors").assert_fails("lost-work", match="step 4.*had carried on")
     job(fault, KILL).assert_passed()
 
@@ -99,7 +99,7 @@ def test_a_power_loss_takes_what_was_not_synced(job, loses):
 def test_a_fault_lands_in_a_load(job, fault):
     run = job(KILL, fault(target="rank:0", at_step=10, phase="loading", file_operation=2))
     run.assert_passed()
-    assert len(run._timeline.records.attempts[0]) == 3 and last_start(run) == 8
+    assert len(run.timeline.records.attempts[0]) == 3 and last_start(run) == 8
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_a_name_may_outlast_its_data(job, bug, verdict, tmp_path):
 
 
 def test_a_long_save_is_recorded_in_batches_that_begin_with_every_kind_of_operation(job, tmp_path):
-    survey = Survey(job(shards="50")._timeline)
+    survey = Survey(job(shards="50").timeline)
     operations, batches = survey.operations[8][0], survey.batches([8], 0)
     assert sorted(op.number for batch in batches for op in batch) == [op.number for op in operations]
     assert len(batches[0]) < len(operations) / 4

@@ -40,7 +40,7 @@ def test_monarch_torchft_and_titan_survive_a_kill(tmp_path):
     # TorchTitan's own log of the baseline tells the same story as the probe.
     (log,) = run.folder.glob("baselines/*/logs/replica-0.0.rank-0.log")
     assert "\x1b[" in log.read_text()
-    (imported,) = baseline_from(log, run._timeline.plan).curves
+    (imported,) = baseline_from(log, run.timeline.plan).curves
     probed = Timeline.read(log.parents[1]).curve().loss
     assert len(shared := imported.loss.keys() & probed.keys()) > 15
     assert [imported.loss[step] for step in shared] == pytest.approx(

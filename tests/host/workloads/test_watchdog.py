@@ -31,7 +31,7 @@ def test_a_job_under_torchrun_is_warned_unless_it_goes_round(tmp_path, way, buil
     job = Job(command=["torchrun", "--nproc-per-node=1", str(JOBS / "nccl_stand_in.py"), way], replicas=1)
     run = trainquake.run(Scenario(job=job, expect={"skip": ["loss-parity"]}), out=tmp_path / "run")
     run.assert_passed()
-    assert sum("TORCH_NCCL" in text for text in run._result.warnings) == warnings
+    assert sum("TORCH_NCCL" in text for text in run.result.warnings) == warnings
     log = (run.folder / "logs/replica-0.0.log").read_text()
     # Groups that are built at any other time keep their watchdog.
     assert f"built with {built_with}" in log and "left at 1" in log

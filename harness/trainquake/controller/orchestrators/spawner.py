@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,9 +16,10 @@ from trainquake.controller.hosts.cluster import Cluster
 from trainquake.controller.hosts.guard import batch_variables
 from trainquake.controller.hosts.storage import checkpoint_folder
 from trainquake.controller.orchestrators import trackers
-from trainquake.controller.probes.digests import sample_until
+from trainquake.controller.probes.digests import digest_interval
 from trainquake.host.protocol import LAUNCHER_LOG, Component, Fields, is_service
 from trainquake.host.protocol.messages import Spawn, StopAttempt
+from trainquake.host.protocol.settings import ProbeSettings
 from trainquake.judge.loss.exact_replay import why_not_replayed
 from trainquake.scenario.plan import Plan
 from trainquake.scenario.workloads import workload_named
@@ -28,11 +31,17 @@ _PYTHONS = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
 
 class Spawner:
     def __init__(
-        self, plan: Plan, folder: Path, run_dir: Path, cluster: Cluster, env: dict[str, str]
+        self,
+        plan: Plan,
+        folder: Path,
+        run_dir: Path,
+        cluster: Cluster,
+        env: dict[str, str],
+        is_confined: bool,
     ) -> None:
         """`folder` is the run's, and `run_dir` the job's."""
         self._plan = plan
-        self._env = env
+        self._env, self._is_confined = env, is_confined
         self._folder, self._run_dir = folder, run_dir
         self._cluster = cluster
 
@@ -129,6 +138,7 @@ class Spawner:
             cwd=plan.command_folder,
             log=f"replica-{replica}.{attempt}{f'.node-{node}' * (len(hosts) > 1)}.log",
             is_guarded=True,
+            results=str(self._run_dir) if plan.job.restart_policy.restarts_whole_job else "",
         )
 
     def launcher(self, env: dict[str, str]) -> Spawn:
@@ -199,17 +209,38 @@ class Spawner:
         """With the user's variables and the stack's."""
         return {
             **(trackers.switched_off(self._run_dir) if self._plan.job.command else {}),
+            **self._hash_seed(attempt),
             **self._plan.variables,
             **self._env,
             **stack_of(self._plan).environment(self._plan, services),
-            "TRAINQUAKE_ADAPTER": stack_of(self._plan).terms.adapter,
+            **self._settings().as_variable(),
             "TRAINQUAKE_ATTEMPT": attempt,
-            **({} if why_not_replayed(self._plan) else {"TRAINQUAKE_REPLAY": "1"}),
-            **({"TRAINQUAKE_LOSES_HOSTS": "1"} if self._plan.loses_hosts else {}),
-            "TRAINQUAKE_DIGEST_EVERY": str(self._plan.job.digest_every),
             # The agent fills it in.
             **({"TRAINQUAKE_GIVEN": ""} if self._plan.job.command else {}),
-            "TRAINQUAKE_SAMPLE_UNTIL": str(sample_until(self._plan.job)),
-            "TRAINQUAKE_RUN": str(self._run_dir),
             "TRAINQUAKE_SEED": str(self._plan.seed),
         }
+
+    def _settings(self) -> ProbeSettings:
+        plan = self._plan
+        return ProbeSettings(
+            adapter=plan.job.terms.adapter,
+            run_dir=str(self._run_dir),
+            seed=plan.seed,
+            restarts_itself=plan.job.restart_policy.is_the_jobs_own,
+            digest_every=digest_interval(plan.job),
+            last_step=plan.job.steps,
+            reads_variables=plan.reads_variables,
+            is_replayed=not why_not_replayed(plan),
+            loses_hosts=plan.loses_hosts,
+            is_confined=self._is_confined,
+            experiment=plan.experiment,
+        )
+
+    def _hash_seed(self, attempt: str) -> dict[str, str]:
+        """The order of a set is the same in two runs, and differs between two starts, as it really does."""
+        policy = self._plan.job.restart_policy
+        # These would give every restart the first start's variables.
+        if not self._plan.job.command or policy.uses_monarch or policy.is_the_jobs_own:
+            return {}
+        own = str(zlib.crc32(f"{self._plan.seed} {attempt}".encode()))
+        return {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", own)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from trainquake.history.events import Digest, Event
@@ -15,11 +14,11 @@ from trainquake.scenario.models import Job
 _STEPS_TO_REPORT = 3
 
 
-def sample_until(job: Job) -> float:
-    """The step up to which a probe may sample slow digests. Never if nobody knows which step is the last."""
-    if "digest_every" in job.model_fields_set or not (job.steps or job.duration):
-        return 0
-    return job.steps or math.inf
+def digest_interval(job: Job) -> int:
+    """0 lets a probe sample slow digests. It may not if nobody knows which step is the last."""
+    return (
+        job.digest_every if "digest_every" in job.model_fields_set or not (job.steps or job.duration) else 0
+    )
 
 
 class DigestRequests:

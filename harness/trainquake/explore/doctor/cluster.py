@@ -54,7 +54,7 @@ def examine_cluster(profile: Profile, carry_out: Callable[[Plan], Run]) -> Itera
         if all(line.status == "ok" for line in alone.values()):
             yield _went_wrong("all of them in one run", run, findings.what_to_change(run))
     yield from (results[family] for family in FAMILIES)
-    if not any(host.rdma for host in run._timeline.records.hosts):
+    if not any(host.rdma for host in run.timeline.records.hosts):
         yield Line("Faults", "missing", RDMA.title, "no host was seen to have an RDMA device")
     elif not run.steps:
         yield Line("Faults", "missing", f"{RDMA.title}: not tried")
@@ -114,7 +114,7 @@ def _outcome(run: Run, family: Family) -> Line:
     )
     how = f" by the {fault.mechanism}" if fault.mechanism else ""
     said = f"{family.title} landed{how}{took}"
-    if fault.mechanism == "interposer" and family.is_claimed(run._timeline.plan.profile):
+    if fault.mechanism == "interposer" and family.is_claimed(run.timeline.plan.profile):
         return Line("Faults", "warning", said, f"the profile expects the kernel to apply it: {family.advice}")
     return Line("Faults", "ok", said)
 

@@ -27,7 +27,7 @@ _AFTER_A_FAULT = {
 
 
 def of_the_start(run: Run) -> Iterator[Line]:
-    records, plan = run._timeline.records, run._timeline.plan
+    records, plan = run.timeline.records, run.timeline.plan
     wanted = len(plan.services) + plan.job.replicas * plan.hosts_per_replica
     if len(records.hosts) < wanted:
         yield Line("Hosts", "broken", run.summary, _HOSTS[plan.profile.backend])
@@ -42,18 +42,18 @@ def of_the_start(run: Run) -> Iterator[Line]:
 
 
 def ending_code(run: Run) -> str:
-    return ending.code if (ending := run._timeline.records.ending) else ""
+    return ending.code if (ending := run.timeline.records.ending) else ""
 
 
 def what_to_change(run: Run) -> str:
-    if run._timeline.records.ending and run._timeline.records.ending.reason == "error":
-        return _HOSTS[run._timeline.plan.profile.backend]
-    failed = causes_first([check for check in run._result.checks if check.verdict == "fail"])
+    if run.timeline.records.ending and run.timeline.records.ending.reason == "error":
+        return _HOSTS[run.timeline.plan.profile.backend]
+    failed = causes_first([check for check in run.result.checks if check.verdict == "fail"])
     return _AFTER_A_FAULT.get(failed[0].name if failed else "", "fix what that names")
 
 
 def _versions(run: Run) -> Iterator[Line]:
-    job = run._timeline.plan.job
+    job = run.timeline.plan.job
     needed = ["torch", "torchft"]
     needed += ["torchmonarch"] * (job.restart_policy.uses_monarch) + ["torchtitan"] * (
         job.workload == "titan"
@@ -76,7 +76,7 @@ def _versions(run: Run) -> Iterator[Line]:
 
 
 def _devices(run: Run) -> Iterator[Line]:
-    plan, ready = run._timeline.plan, [rank.ready for rank in run._timeline.records.ranks if rank.ready]
+    plan, ready = run.timeline.plan, [rank.ready for rank in run.timeline.records.ranks if rank.ready]
     wanted = plan.profile.device
     bare = [host.name for host in run.hosts if not host.service and not host.gpus]
     advice = f"give the hosts their GPUs and a {wanted} build of torch, or change the profile's device"
@@ -84,7 +84,7 @@ def _devices(run: Run) -> Iterator[Line]:
         yield Line(
             "Devices",
             "broken",
-            f"the profile asks for {wanted}, and ranks ran on {run._result.device}",
+            f"the profile asks for {wanted}, and ranks ran on {run.result.device}",
             advice,
         )
     elif wanted != "cpu" and not ready and bare:
@@ -94,14 +94,14 @@ def _devices(run: Run) -> Iterator[Line]:
         loaded = [(name, ready[0].versions.get(name)) for name in ("rocm", "rccl", "cuda", "nccl")]
         facts = [f"{count} × {name}" for name, count in gpus.items()]
         facts += [f"{name} {version}" for name, version in loaded if version]
-        yield Line("Devices", "ok", "; ".join([f"ranks ran {run._result.ran_on}", *facts]))
+        yield Line("Devices", "ok", "; ".join([f"ranks ran {run.result.ran_on}", *facts]))
     if wanted == "rocm" and "HSA_NO_SCRATCH_RECLAIM" not in plan.variables:
         advice = f'unless the hosts set it, put HSA_NO_SCRATCH_RECLAIM = "1" in {plan.profile.backend}.env'
         yield Line("Devices", "warning", "the profile leaves out a variable that RCCL asks for", advice)
 
 
 def _workload(run: Run) -> Iterator[Line]:
-    timeline = run._timeline
+    timeline = run.timeline
     job, first = timeline.plan.job, [rank for rank in timeline.records.ranks if rank.ready]
     name = job.workload or "the command"
     see = f"The logs are in {run.folder / 'logs'}"
@@ -126,4 +126,4 @@ def _workload(run: Run) -> Iterator[Line]:
             " and put job.timeouts.collective above the time of a first step"
         )
         yield Line("Workload", "broken", run.summary, f"{advice}. {see}")
-    yield from (Line("Workload", "warning", text) for text in run._result.warnings)
+    yield from (Line("Workload", "warning", text) for text in run.result.warnings)

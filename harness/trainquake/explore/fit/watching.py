@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainquake.controller.loop import Controller, Setup
+from trainquake.controller.loop import Setup
 from trainquake.history import folders
 from trainquake.history.timeline import Timeline
+from trainquake.runs.making import make_run
 from trainquake.runs.running import prepare
 from trainquake.scenario.models import Expect, Job, Profile, Scenario, Timeouts
 
@@ -42,10 +43,10 @@ def watch(command: list[str], profile: Profile, out: Path, say: Callable[[str], 
         )
         plan = prepare(scenario, profile, seed=None, time_scale=1, repeat="")
         folder = folders.new_folder(out, name)
-        Controller(plan, folder, setup=Setup(counts_replicas=counts_replicas, is_a_try=True)).run()
-        # The job may end by itself before that length.
-        unlimited = plan.job.model_copy(update={"steps": None, "duration": None})
-        return Timeline.read(folder, plan.model_copy(update={"job": unlimited})), folder
+        setup = Setup(counts_replicas=counts_replicas, is_a_try=True)
+        return make_run(
+            plan.model_copy(update={"length_is_a_limit": True}), folder, setup=setup
+        ).timeline, folder
 
     job: dict[str, Any] = {"replicas": _REPLICAS}
     code = "own-launcher" if os.path.basename(command[0]) == "sbatch" else ""

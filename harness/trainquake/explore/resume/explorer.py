@@ -17,18 +17,19 @@ from trainquake.controller.secrets import Redactor
 from trainquake.errors import BadInput, Unsupported
 from trainquake.explore.resume import tries
 from trainquake.explore.resume.crash_states import CrashState, Recording
-from trainquake.explore.resume.findings import Findings, signs_of
-from trainquake.explore.resume.runner import Runner
+from trainquake.explore.resume.findings import Findings, anomalies_of
+from trainquake.explore.resume.runner import Runner, keep
 from trainquake.explore.resume.survey import Survey
 from trainquake.explore.resume.tries import Try
 from trainquake.explore.resume.verdict import conclude
 from trainquake.history import events as ev
+from trainquake.history.outcomes import outcome_of
 from trainquake.host.guard import OLDER_FILE
 from trainquake.host.protocol import SAVED_OUTSIDE
 from trainquake.host.storage.snapshots import DATA_LOSS, KILL, POWER_LOSS
 from trainquake.host.system.permissions import remove_tree
+from trainquake.judge.outcome.departures import repeatability
 from trainquake.judge.progress.lost_work import NOTHING_SAVED
-from trainquake.judge.state.fault_free import determinism, twin_from
 from trainquake.report import resume as report
 from trainquake.report.resume import ResumeResult, TryResult, TryVerdict
 from trainquake.runs.run import Run
@@ -110,21 +111,23 @@ class Explorer:
     def _learn(self, warm: WarmCommands) -> Survey:
         self._say(MANY_STARTS)
         self._tell("running the job without a fault")
-        runner, setup = self._runner, Setup(env=warm.learning | {"TRAINQUAKE_ROWS": "1"})
+        runner, setup = self._runner, Setup(env=warm.learning, is_confined=True)
         run = self._run(self._first_plan, setup)
-        runner.keep(run)
+        # Names that differ in each try, as temporary ones do, would fill the list.
+        self._result.outside = run.result.outside
+        keep(run)
         if _ran_out_of_time(run):
-            self._result.log_tail = run._result.log_tail
+            self._result.log_tail = run.result.log_tail
             self._result.not_reached.append("every try, since the run without a fault took the whole budget")
             made = f"had made {counted(run.steps, 'step')}" if run.steps else "had made no step"
             fix = "give a longer --budget" if run.steps else "give a longer --budget, if it does train"
             raise _CannotBeTried(
                 f"the job {made} when the budget of {seconds(self._budget)} was spent; {fix}"
             )
-        if (ending := run._timeline.records.ending) and ending.code in (SAVED_OUTSIDE, OLDER_FILE):
+        if (ending := run.timeline.records.ending) and ending.code in (SAVED_OUTSIDE, OLDER_FILE):
             raise BadInput(ending.detail)
         self._require_a_clean_run(run)
-        survey = Survey(run._timeline)
+        survey = Survey(run.timeline)
         if not survey.saves and survey.ends_by_itself:
             raise BadInput(
                 f"the job made {counted(run.steps, 'step')}, and saved no checkpoint under {{run_dir}};"
@@ -139,20 +142,20 @@ class Explorer:
         patience = round(30 + 5 * survey.longest_pause)
         # What a crash has left may harm it only then.
         self._runs_to_the_end = survey.loads_later
-        runner.twin = twin_from(run._timeline)
+        runner.references.take_twin(run.timeline)
         runner.length = None if survey.ends_by_itself else survey.last_step, survey.last_step
-        runner.job["timeouts"] = {"start": patience, "run": round(10 * (patience + run._timeline.end))}
+        runner.job["timeouts"] = {"start": patience, "run": round(10 * (patience + run.timeline.end))}
         runner.expect["max_recovery"] = patience
         return survey
 
     def _require_a_clean_run(self, run: Run) -> None:
-        timeline = run._timeline
+        timeline = run.timeline
         if (
             timeline.gaps
             or timeline.crashes
             or (timeline.records.ending and timeline.records.ending.reason == "stalled")
         ):
-            self._result.log_tail = run._result.log_tail
+            self._result.log_tail = run.result.log_tail
             raise _CannotBeTried(f"without any fault, {run.summary}")
         if run.verdict == "fail":
             self._note(_NO_FAULT, run, 0.0)
@@ -215,8 +218,8 @@ class Explorer:
         def record(is_cold: bool) -> tuple[Run, tuple[bool, bool]]:
             remove_tree(snapshots)
             run = self._run(plan, Setup(recording=recording), is_cold=is_cold)
-            assert runner.twin is not None
-            return run, determinism(run._timeline, runner.twin)
+            assert runner.references.twin is not None
+            return run, repeatability(outcome_of(run.timeline), outcome_of(runner.references.twin))
 
         run, same = record(is_cold=False)
         is_first = result.deterministic is None
@@ -228,12 +231,11 @@ class Explorer:
             return batch
         if is_first:
             result.deterministic = same[0]
-            # The fault-free run's batches say all that this check could, and with no guess about epochs.
-            runner.expect["skip"] += ["data-accounting"] * same[1]
             self._learnt(
                 "It is deterministic, so each step after a resume has to give the same bits."
                 if same[0]
-                else "It is not deterministic, so what it loads is compared with what it saved"
+                else "It does not repeat its bits, as on a GPU or when it is seeded from the clock. So what"
+                " it loads is compared with what it saved"
                 + (", and its batches with the first run's." if same[1] else ".")
             )
         self._require_a_clean_run(run)
@@ -268,7 +270,9 @@ class Explorer:
 
     def _repeat(self, same: TryResult, name: str) -> TryResult:
         """A try that is not made, since that one stands for it."""
-        result = TryResult(name=name, verdict=same.verdict, summary=same.summary, is_built=True)
+        result = TryResult(
+            name=name, verdict=same.verdict, summary=same.summary, is_built=True, proof=same.proof
+        )
         result.same_as = same.same_as or same.name
         self._result.tries.append(result)
         for finding in self._findings:
@@ -291,12 +295,13 @@ class Explorer:
         elif attempt.until:
             attempt = dataclasses.replace(attempt, until=max(attempt.until, max(steps, default=0) + 1))
         run = self._run(self._runner.plan(attempt), Setup(), state, attempt.is_cold)
-        if _ran_out_of_time(run):
+        # The budget may also have ended one of its reference runs.
+        if _ran_out_of_time(run) or (self._is_late and run.verdict == "inconclusive"):
             remove_tree(run.folder)
             return result
         judged = self._note(attempt, run, time.monotonic() - began)
         result.verdict, result.summary, result.seconds = judged.verdict, judged.summary, judged.seconds
-        result.is_built = state is not None
+        result.is_built, result.proof = state is not None, judged.proof
         self._tell(
             f"{result.verdict:<7}  {attempt.name}"
             + f": {result.summary}" * (result.verdict == "inconclusive")
@@ -305,21 +310,16 @@ class Explorer:
 
     def _run(self, plan: Plan, setup: Setup, state: CrashState | None = None, is_cold: bool = False) -> Run:
         setup.deadline = self._began + self._budget
-        run = self._runner.run(plan, self._folder, setup, state, is_cold)
-        # Names that differ in each try, as temporary ones do, would fill the list.
-        if self._runner.twin is None:
-            self._result.outside = run._result.outside
-        return run
+        return self._runner.run(plan, self._folder, setup, state, is_cold)
 
     def _note(self, attempt: Try, run: Run, took: float) -> TryResult:
-        result, keep = TryResult(name=attempt.name, verdict="pass", seconds=took), False
-        # What a broken first save lacks would look as if the job never saved it.
+        result, is_kept = TryResult(name=attempt.name, verdict="pass", seconds=took), False
         is_broken = attempt.weak_kind or (len(attempt.faults) == 1 and attempt.faults[0].phase == "saving")
-        for sign in signs_of(run, warnings_too=not is_broken):
-            finding, is_new = self._findings.add(attempt, run, sign)
-            keep |= is_new
-            if sign.is_failure and result.verdict == "pass":
-                result.verdict, result.summary = finding.severity, sign.summary
+        for shown in anomalies_of(run, is_broken=bool(is_broken)):
+            finding, is_new = self._findings.add(attempt, run, shown)
+            is_kept |= is_new
+            if shown.is_failure and result.verdict == "pass":
+                result.verdict, result.summary = finding.severity, shown.summary
         if result.verdict == "pass":
             doubt = next(self._doubts(attempt, run), "")
             resumed = (
@@ -329,20 +329,24 @@ class Explorer:
             )
             result.verdict, result.summary = "inconclusive" if doubt else "pass", doubt or resumed.summary
             if doubt:
-                result.summary, keep = f"{doubt} (see {run.folder.relative_to(self._folder)})", True
-        self._result.is_exact &= run.checks["resume-parity"].figures.get("bits_compared", True)
-        if keep:
-            self._runner.keep(run)
+                result.summary, is_kept = f"{doubt} (see {run.folder.relative_to(self._folder)})", True
+        if run.checks["resume-parity"].verdict == "pass":
+            result.proof = run.proof
+        if is_kept:
+            keep(run)
         else:
             remove_tree(run.folder)
         return result
 
     def _doubts(self, attempt: Try, run: Run) -> Iterator[str]:
-        timeline, last_step = run._timeline, self._runner.length[1]
+        timeline, last_step = run.timeline, self._runner.length[1]
         yield from timeline.gaps
         for name, check in run.checks.items():
-            # A try may be too short to show where an epoch ends, and may crash the very first save.
-            if check.verdict == "inconclusive" and name != "data-accounting" and check.cause != NOTHING_SAVED:
+            # A try may crash the very first save, and so leave nothing to resume from or to compare.
+            is_a_fresh_start = check.cause == NOTHING_SAVED or (
+                name == "proof" and run.checks["resume-parity"].verdict == "skipped"
+            )
+            if check.verdict == "inconclusive" and not is_a_fresh_start:
                 yield check.summary
         landed = max((each.start for each in timeline.records.injections.values()), default=0.0)
         if timeline.last_step < last_step and not any(each.t > landed for each in timeline.lineage.commits):
@@ -361,5 +365,5 @@ class Explorer:
 
 
 def _ran_out_of_time(run: Run) -> bool:
-    ending = run._timeline.records.ending
+    ending = run.timeline.records.ending
     return ending is not None and ending.code == OUT_OF_TIME

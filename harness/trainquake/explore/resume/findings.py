@@ -18,8 +18,10 @@ from trainquake.history.checkpoints import name_pattern, saves_of
 from trainquake.history.events import FileOperation
 from trainquake.history.folders import file_name
 from trainquake.history.store import write_file
+from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.progress.lost_work import CANNOT_START
 from trainquake.judge.result import causes_first
+from trainquake.judge.wording import cause_of
 from trainquake.report import html
 from trainquake.report.resume import ResumeFinding
 from trainquake.runs.run import Run
@@ -39,7 +41,7 @@ _ADVICE = {
 }
 
 
-class Sign(NamedTuple):
+class TryAnomaly(NamedTuple):
     """Something that one try has shown."""
 
     is_failure: bool
@@ -47,24 +49,31 @@ class Sign(NamedTuple):
     cause: str
     summary: str
     evidence: list[str]
+    anomaly: Anomaly
 
 
-def signs_of(run: Run, warnings_too: bool) -> Iterator[Sign]:
-    failed = causes_first([each for each in run.checks.values() if each.verdict == "fail"])
+def anomalies_of(run: Run, is_broken: bool) -> Iterator[TryAnomaly]:
+    """`is_broken` says that the try has spoilt a checkpoint."""
+    failed = causes_first([check for check in run.checks.values() if check.verdict == "fail"])
     # The other checks' failures are the effects of the first, but for a wrong place in the data.
-    for each in failed[:1] + [
-        each for each in failed[1:] if each.name == "data-accounting" and failed[0].name == "resume-parity"
-    ]:
-        cause = each.cause or re.sub(r"\d+", "N", each.summary.partition(": ")[2] or each.name)[:80]
-        others = [line for line in each.evidence if line not in each.summary] * (
-            each.name != "data-accounting"
-        )
-        yield Sign(True, each.name, cause, re.sub(r" \(and \d+ more\)$", "", each.summary), others[:40])
-    for each in run.checks.values() if warnings_too and not failed else ():
-        for text in each.figures.get("warnings", ()):
-            yield Sign(
-                False, each.name, re.sub(r"\d+", "N", re.split(r", so | \(\w+ of ", text)[0]), text, []
-            )
+    data = [
+        check
+        for check in failed[1:]
+        if check.name == "data-accounting"
+        and failed[0].name == "resume-parity"
+        and check.cause != failed[0].cause
+    ]
+    for check in failed[:1] + data:
+        anomaly = check.anomalies[0]
+        cause = f"crash in {anomaly.line}" if anomaly.kind == "crash" and anomaly.line else check.cause
+        summary = check.summary if "restored" in check.figures else check.evidence[0]
+        evidence = [] if check.name == "data-accounting" else check.evidence[1:41]
+        yield TryAnomaly(True, check.name, cause, summary, evidence, anomaly)
+    for check in () if failed else run.checks.values():
+        for anomaly, sentence in zip(check.warnings, check.figures.get("warnings", ()), strict=True):
+            # What a spoilt first checkpoint lacks would look as if the job never saved it.
+            if not is_broken or anomaly.cause == "absent here":
+                yield TryAnomaly(False, check.name, cause_of(anomaly), sentence, [], anomaly)
 
 
 class Findings:
@@ -78,52 +87,49 @@ class Findings:
     def __iter__(self) -> Iterator[ResumeFinding]:
         return iter(sorted(self._found.values(), key=lambda each: each.severity != "fail"))
 
-    def add(self, attempt: Try, run: Run, sign: Sign) -> tuple[ResumeFinding, bool]:
+    def add(self, attempt: Try, run: Run, shown: TryAnomaly) -> tuple[ResumeFinding, bool]:
         """Also returns whether it is new. A cause that any kill shows is not put down to the storage."""
-        if sign.is_failure and not any(each.needs_file_operations for each in attempt.faults):
-            self._of_any_crash.add(sign.cause)
-        weak = "" if sign.cause in self._of_any_crash or not sign.is_failure else attempt.weak_kind
+        if shown.is_failure and not any(each.needs_file_operations for each in attempt.faults):
+            self._of_any_crash.add(shown.cause)
+        weak = "" if shown.cause in self._of_any_crash or not shown.is_failure else attempt.weak_kind
         # Whatever comes of a damaged checkpoint, or of a missing fsync, has that one cause.
-        key = ("", weak) if weak else (sign.cause, "")
+        key = ("", weak) if weak else (shown.cause, "")
         operation = _operation_of(attempt, run) if attempt.faults else None
-        in_a_save = any(each.phase == "saving" for each in attempt.faults) and sign.is_failure
+        in_a_save = any(each.phase == "saving" for each in attempt.faults) and shown.is_failure
         if found := self._found.get(key):
             found.tries.append(attempt.name)
-            if sign.check == "lost-work" and (key, gist := _gist(sign.summary)) not in self._seen:
+            if shown.check == "lost-work" and (key, gist := _gist(shown.anomaly)) not in self._seen:
                 self._seen.add((key, gist))
                 where = f"{describe(operation)}, at {operation.line}: " if operation and in_a_save else ""
-                found.evidence.append((f"{attempt.name}: " if weak else where) + sign.summary)
+                found.evidence.append((f"{attempt.name}: " if weak else where) + shown.summary)
             return found, False
-        self._seen.add((key, _gist(sign.summary)))
+        self._seen.add((key, _gist(shown.anomaly)))
         cause = {
             "power-loss": "does not survive a power loss",
             "corrupt-checkpoint": "does not survive a damaged checkpoint",
-        }.get(weak, sign.cause)
+        }.get(weak, shown.cause)
         found = self._found[key] = ResumeFinding(
-            severity="fail" if sign.is_failure and (self._strict or not weak) else "warning",
-            check=sign.check,
+            severity="fail" if shown.is_failure and (self._strict or not weak) else "warning",
+            check=shown.check,
             cause=cause,
-            summary=sign.summary,
+            summary=shown.summary,
             fault=attempt.name,
             operation=describe(operation) if operation else "",
             line=operation.line if operation else "",
-            evidence=[each.proof for each in run.faults if each.kind == weak] + sign.evidence,
-            advice=_ADVICE.get(weak or sign.cause, _ATOMIC * in_a_save),
+            evidence=[each.proof for each in run.faults if each.kind == weak] + shown.evidence,
+            advice=_ADVICE.get(weak or shown.cause, _ATOMIC * in_a_save),
             tries=[attempt.name],
             repeat=shlex.join(["trainquake", "run", str(self._write_scenario(attempt, run, cause))]),
-            secrets=names_in(run._timeline.plan.job.given()),
+            secrets=names_in(run.timeline.plan.job.given()),
             report=str(run.folder.relative_to(self._folder) / html.FILE),
         )
-        crashes = (line for crash in run.crashes if not crash.aimed for line in crash.details)
-        files = (each.path for each in run._timeline.records.file_operations)
-        seen = [cause, found.summary, found.line, *crashes, *dict.fromkeys(files)]
-        found.known_defects = known_defects.in_finding("\n".join(seen))
+        found.known_defects = known_defects.in_finding(run.timeline, shown.anomaly)
         return found, True
 
     def _write_scenario(self, attempt: Try, run: Run, cause: str) -> Path:
         path = self._folder / "findings" / f"{len(self._found) + 1}-{file_name(cause)[:60]}.toml"
         path.parent.mkdir(exist_ok=True)
-        data, stored = self._runner.scenario(attempt).given(), run._timeline.plan
+        data, stored = self._runner.scenario(attempt).given(), run.timeline.plan
         # The stored plan has references in place of secrets, and the limits of a run without a fault.
         data["job"] |= stored.job.model_dump(include={"command", "steps", "duration"}, exclude_none=True)
         data["job"].setdefault("timeouts", stored.job.timeouts.model_dump(include={"start", "run"}))
@@ -132,14 +138,14 @@ class Findings:
         return path
 
 
-def _gist(summary: str) -> str:
-    """Without its numbers, and the fault that it followed."""
-    return re.sub(r"[\d.]+|[a-z-]+\([^)]*\)", "", summary)
+def _gist(anomaly: Anomaly) -> str:
+    """The job's own error, if it had one, without its numbers."""
+    return anomaly.kind + re.sub(r"\d+", "", anomaly.facts.get("error", ""))
 
 
 def _operation_of(attempt: Try, run: Run) -> FileOperation | None:
     """The one that the first fault met; or else the last write before that of what the job resumed from."""
-    records, fault = run._timeline.records, attempt.faults[0]
+    records, fault = run.timeline.records, attempt.faults[0]
     fired = min((each.fired.t for each in records.injections.values()), default=0.0)
     earlier = [each for each in records.file_operations if each.t <= fired and is_of_a_save(each)]
     if fault.phase == "saving":

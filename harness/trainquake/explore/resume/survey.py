@@ -7,9 +7,10 @@ from collections import defaultdict
 
 from trainquake.history.checkpoints import saves_of
 from trainquake.history.events import FileOperation
+from trainquake.history.outcomes import views_of
 from trainquake.history.timeline import Timeline
-from trainquake.judge.states import few
-from trainquake.words import counted, listed
+from trainquake.judge.data.repeats import lenses_of
+from trainquake.words import counted, few, listed
 
 #: Saves whose every file operation is tried, and checkpoints that are resumed from.
 _MOST_SAVES, _MOST_CHECKPOINTS = 6, 8
@@ -137,10 +138,13 @@ def describe(operation: FileOperation) -> str:
 
 def _epoch(run: Timeline) -> int:
     """The steps before many samples of a batch have been seen already. 0 if that is never, or at once."""
-    seen: set[int] = set()
-    for commit in run.surviving:
-        rows = {row for each in commit.rounds if each.ended for row in each.ended.rows}
-        if rows and 4 * len(rows & seen) > len(rows):
-            return commit.step - 1 if commit.step > 3 else 0
-        seen |= rows
+    for lens in (lens for lens in lenses_of(run) if lens.unit == "samples"):
+        seen: set[object] = set()
+        for commit in run.surviving:
+            rows = {row for each in commit.rounds for row in lens.ids(views_of(each), each.rank.label)}
+            if rows and 4 * len(rows & seen) > len(rows):
+                if commit.step > 3:
+                    return commit.step - 1
+                break
+            seen |= rows
     return 0

@@ -79,7 +79,7 @@ class Searcher:
                 self._write(self._note(symptom, run, ()))
             return f"without any fault, {run.summary}"
         if stack_of(self._plain).needs_checkpoints:
-            saves = [each.step for each in saves_of(run._timeline.records) if 0 < each.step < run.steps]
+            saves = [each.step for each in saves_of(run.timeline.records) if 0 < each.step < run.steps]
             if not saves:
                 return "the job saved no checkpoint before its last step"
             self._first_step = min(saves) + 1
@@ -125,7 +125,7 @@ class Searcher:
         faults = tuple(fault for episode in episodes for fault in episode.faults)
         self._check_time()
         run, symptom = self._run(faults)
-        timeline = run._timeline
+        timeline = run.timeline
         landed = {
             timeline.plan.occurrences[each.injection.fired.occurrence].entry: each.injection.start
             for each in timeline.recoveries
@@ -173,7 +173,7 @@ class Searcher:
             same = symptom is not None and symptom.name == finding.symptom.name
             if same and faults != finding.faults:
                 finding.faults, finding.repeats = faults, []
-                finding.result, finding.plan = run._result, run._timeline.plan
+                finding.result, finding.plan = run.result, run.timeline.plan
             if faults == finding.faults:
                 finding.repeats.append(same)
             return same
@@ -202,7 +202,7 @@ class Searcher:
     def _note(self, symptom: Symptom, run: Run, faults: Faults) -> SearchFinding:
         elapsed = time.monotonic() - self._began
         finding = self.findings[symptom.name] = SearchFinding(
-            symptom, faults, run._result, run._timeline.plan, elapsed
+            symptom, faults, run.result, run.timeline.plan, elapsed
         )
         return finding
 
@@ -213,10 +213,10 @@ class Searcher:
         folder = self._folder / "runs" / f"{next(self._numbers):04}"
         folder.mkdir(parents=True)
         run = carry_out(self._plan(faults), folder, is_a_try=True)
-        symptom = first_symptom(run._timeline, run._result)
+        symptom = first_symptom(run.timeline, run.result)
         # A second fault that had no chance to land makes a run inconclusive, and is no matter here.
-        unjudged = {each.name for each in run._result.checks if each.verdict == "inconclusive"}
-        unclear = symptom is None and bool(run._timeline.gaps or unjudged - {"faults-landed"})
+        unjudged = {each.name for each in run.result.checks if each.verdict == "inconclusive"}
+        unclear = symptom is None and bool(run.timeline.gaps or unjudged - {"faults-landed"})
         self._last_verdict = "failed" if symptom else "inconclusive" if unclear else "survived"
         self.verdicts[self._last_verdict] += 1
         if not (symptom or unclear) and faults:
@@ -238,7 +238,7 @@ class Searcher:
 
     @staticmethod
     def _is_cold(run: Run) -> bool:
-        return not any(each.warm for each in run._timeline.records.current(0).spawned)
+        return not any(each.warm for each in run.timeline.records.current(0).spawned)
 
     def _check_time(self) -> None:
         if time.monotonic() > self._deadline:

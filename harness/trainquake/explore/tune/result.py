@@ -9,7 +9,7 @@ import msgspec
 
 from trainquake.explore.tune.trials import Settings, Trial
 from trainquake.history.events import FORMAT
-from trainquake.judge.result import RunVerdict
+from trainquake.judge.verdict import RunVerdict
 from trainquake.words import counted, listed, seconds
 
 #: The purposes of the runs that are compared.

@@ -10,7 +10,7 @@ import msgspec
 from trainquake import words
 from trainquake.history import folders
 from trainquake.history.timeline import Timeline
-from trainquake.judge.result import RunVerdict
+from trainquake.judge.verdict import RunVerdict
 from trainquake.runs.run import Run
 from trainquake.runs.running import carry_out, prepare
 from trainquake.scenario.models import Expect, Job, Profile, Scenario, Schedule
@@ -45,7 +45,7 @@ class Trials:
     ) -> tuple[Trial, Run]:
         folder = folders.new_folder(out, purpose + "-stragglers" * has_stragglers)
         run = carry_out(self._plan(timeouts, has_stragglers, seed), folder, is_a_try=True)
-        timeline = run._timeline
+        timeline = run.timeline
         problem = run.summary if run.verdict != "pass" else _evicted(timeline, has_stragglers)
         trial = Trial(
             purpose=purpose,

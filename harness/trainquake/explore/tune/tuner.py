@@ -147,7 +147,7 @@ class Tuner:
         trial, run = self._trials.run(purpose, settings, has_stragglers, seed, self._out)
         self.result.trials.append(trial)
         if "collective" not in settings:
-            timeouts = (rank.joined.collective_timeout or 0.0 for rank in run._timeline.records.ranks)
+            timeouts = (rank.joined.collective_timeout or 0.0 for rank in run.timeline.records.ranks)
             self._collective = self.result.own_collective = max([self._collective, *timeouts])
         what = "stragglers" if has_stragglers else "scenario"
         outcome = trial.problem or f"held; stall {seconds(trial.stall)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import ctypes
 import logging
@@ -33,6 +34,7 @@ from trainquake.host.protocol.messages import (
     AgentSettings,
     AwaitLauncher,
     DiscardNewFiles,
+    Dump,
     Expel,
     GuardFiles,
     GuardPorts,
@@ -112,6 +114,9 @@ class Agent:
             case DiscardNewFiles():
                 assert self.guard is not None
                 self.guard.discard = message
+            case Dump(name, data):
+                with open(os.path.join(PACKAGE_ROOT, os.path.basename(name)), "wb") as file:
+                    file.write(base64.b64decode(data))
             case TakeStacks(number):
                 for probe in self.probes.everyone():
                     in_background(report_stacks, probe, number, self.uplink)

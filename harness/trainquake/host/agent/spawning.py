@@ -21,6 +21,7 @@ from trainquake.host.protocol.messages import (
     Spawn,
     StopAttempt,
 )
+from trainquake.host.storage.results import files_left
 from trainquake.host.system import PACKAGE_ROOT, linux, scratch
 from trainquake.host.system.tail import LINES_NEEDED, last_words
 
@@ -148,4 +149,8 @@ class Child(JobProcess):
             self._uplink.event("gap", reason=f"the subreaper of {self.request.log} was lost")
         if self._cold is not None:
             self._cold.wait()
+        if self.request.results and status is not None and status.code == 0:
+            self._uplink.event(
+                "files-left", t=ended, **self._identity, files=files_left(self.request.results)
+            )
         self._ended(ended, code=-9 if status is None else status.code, requested=requested)

@@ -12,6 +12,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from trainquake.host.protocol import WARM_PARENT
+
 if TYPE_CHECKING:
     from trainquake.host.probe.observer import Observer
 
@@ -62,8 +64,24 @@ def install() -> None:
         socket.gethostname = lambda: address
     from trainquake.host.probe import imports
     from trainquake.host.probe.observer import Observer
+    from trainquake.host.protocol.settings import SETTINGS
 
-    adapter = importlib.import_module(os.environ["TRAINQUAKE_ADAPTER"])
+    SETTINGS.load()
+    adapter = importlib.import_module(SETTINGS.adapter)
     _observer = Observer(adapter.TERMS)
     imports.after("torch", _observer.torch_imported)
     adapter.install(_observer)
+    if WARM_PARENT not in os.environ:
+        begin()
+
+
+def begin() -> None:
+    """The job's own code is about to run in this process, which may be a warm parent's child."""
+    from trainquake.host.probe import imports
+    from trainquake.host.probe.experiments import entropy
+    from trainquake.host.protocol.settings import SETTINGS
+
+    assert _observer is not None
+    SETTINGS.load()
+    entropy.pin()
+    imports.after("torch", _observer.process_begins)

@@ -19,6 +19,7 @@ from trainquake.host.probe.agent_link.breakpoints import Breakpoints
 from trainquake.host.probe.agent_link.injecting import RankFaults
 from trainquake.host.probe.agent_link.link import Link
 from trainquake.host.probe.agent_link.stacks import StackDumps
+from trainquake.host.probe.experiments import entropy
 from trainquake.host.probe.files import disk
 from trainquake.host.probe.files.inputs import InputFingerprint
 from trainquake.host.probe.files.storage import StorageContext
@@ -43,13 +44,17 @@ from trainquake.host.protocol.messages import (
     StartTraining,
     StopSampling,
 )
+from trainquake.host.protocol.settings import SETTINGS
 from trainquake.host.protocol.terms import Terms
 
 if TYPE_CHECKING:
-    from trainquake.host.probe.state.commits import Synced
+    from trainquake.host.probe.state.commits import Commits, Synced
+    from trainquake.host.probe.state.inventory import Inventory
+    from trainquake.host.probe.state.readings import Readings
     from trainquake.host.probe.state.training import Optimizers
     from trainquake.host.probe.state.transfers import Transfers
     from trainquake.host.probe.steps.batches import Batches
+    from trainquake.host.probe.steps.gradients import GradientSketches
 
 #: The whole weights are sent this often, so that the rounding errors of a replay never grow for long.
 _UPDATES_BETWEEN_ANCHORS = 25
@@ -59,11 +64,14 @@ class Observer:
     optimizers: Optimizers
     transfers: Transfers
     batches_seen: Batches
+    gradients: GradientSketches
+    inventory: Inventory
+    readings: Readings
+    commits: Commits
 
     def __init__(self, terms: Terms) -> None:
         self._terms, self._step_phases = terms, terms.step_phases
         self.link = Link()
-        self.link.may_lag = terms.is_one_group
         self.guard = self.link.guard
         self.faults = RankFaults(
             self.link, lambda: self.optimizers.inner(), lambda: self.optimizers.parameters()
@@ -77,7 +85,6 @@ class Observer:
         self._samples: list[int] = []
         self._released = threading.Event()
         self._inputs = InputFingerprint() if os.environ["TRAINQUAKE_ATTEMPT"].endswith("/0") else None
-        self._replayed = "TRAINQUAKE_REPLAY" in os.environ
         self._step = 1
         self._group_id = self._updates = self._updates_last_round = 0
         #: How many samples there were by each inner update since the last contribution.
@@ -98,15 +105,29 @@ class Observer:
 
     def torch_imported(self) -> None:
         with self.guard:
-            from trainquake.host.probe.state import commits, inventory, readings, training, transfers
-            from trainquake.host.probe.steps import batches
+            from trainquake.host.probe.experiments.hooks import ExperimentHooks
+            from trainquake.host.probe.state import (
+                aborts,
+                commits,
+                inventory,
+                objects,
+                readings,
+                training,
+                transfers,
+            )
+            from trainquake.host.probe.steps import batches, gradients
 
             self.optimizers = training.Optimizers(self._before_update, self._after_update)
-            self._inventory = inventory.Inventory(self.optimizers)
-            reader = readings.Readings(self.link, self._inventory)
-            self._commits = commits.Commits(self.link, reader)
-            self.transfers = transfers.Transfers(self.link, reader)
-            self.batches_seen = batches.Batches(self._inventory, self.guard, self._about_to_train)
+            self.inventory = inventory.Inventory(self.optimizers)
+            self.readings = readings.Readings(self.link, self.inventory)
+            self.commits = commits.Commits(self.link, self.readings)
+            self.transfers = transfers.Transfers(self.link, self.readings)
+            self.batches_seen = batches.Batches(self.inventory, self.guard, self._pass_begins)
+            self.gradients = gradients.GradientSketches(self.guard)
+            self._aborts = aborts.AbortReadings(self.link, self.readings)
+            self._experiment = ExperimentHooks(self.link, self.readings)
+            self.batches_seen.compiled_pass_begins = self._experiment.pass_begins
+            objects.after_each_load(self.transfers.loaded)
             training.watch_backward(lambda loss: graphs.after_launch(self._backward, loss))
             training.watch_scaling(lambda loss: graphs.after_launch(self._scaled, loss))
             # Another thread's question to the device would spoil a capture.
@@ -114,8 +135,23 @@ class Observer:
             disk.watch(self._read_from_disk)
             disk.watch_saves(self._saving)
 
+    def process_begins(self) -> None:
+        with self.guard:
+            self._experiment.process_begins()
+            if SETTINGS.is_confined:
+                self.transfers.confinement.begin(SETTINGS.run_dir)
+
+    def _pass_begins(self) -> None:
+        self._about_to_train()
+        self._experiment.pass_begins()
+
+    def experiment_may_act(self) -> None:
+        """The trainer is about to use its state."""
+        self._experiment.about_to_train(self._breakpoints.rank)
+
     def _about_to_train(self) -> None:
         self._metrics.between_steps = False
+        self.experiment_may_act()
         self.transfers.about_to_train()
 
     def _saving(self, state: object, file: str, in_background: bool) -> Callable[[Any], None] | None:
@@ -130,7 +166,8 @@ class Observer:
 
     def _read_from_disk(self, state: object, file: str) -> None:
         with self.guard:
-            self.transfers.loads += 1
+            self.transfers.loaded()
+            self._experiment.checkpoint_is_read()
             if self.link.is_open and self.transfers.starting:
                 self.batches_seen.watch_models()
             self._disk_reads.append({"parts": disk.parts_of(state), "path": os.path.realpath(file)})
@@ -166,14 +203,18 @@ class Observer:
     def _backward(self, loss: Any) -> None:
         with self.guard:
             self._losses.backward(loss)
+            self.inventory.backward(loss)
+            self.batches_seen.backward(loss)
+            self._experiment.backward(self._step)
             if self.link.is_open:
-                self.batches_seen.backward()
                 # In case no model was seen to be called.
                 self._about_to_train()
         self.faults.run_deferred()
 
     def _before_update(self, optimizer: Any) -> None:
         self._losses.updated()
+        with self.guard:
+            self.gradients.about_to_update()
         self.transfers.about_to_update()
         self._updates += self.sync != "ddp" and optimizer not in self.optimizers.outer
         if self.sync != "ddp" and len(self._samples) > max(self._batch_ends[-1:], default=0):
@@ -202,12 +243,12 @@ class Observer:
 
     def live_objects(self, kind: type) -> list[Any]:
         """The trainer's modules, optimizers or schedulers of that class."""
-        return self._inventory.objects.all_of(kind)
+        return self.inventory.objects.all_of(kind)
 
     def joined(self, rank: int, step: Callable[[], int], **fields: Any) -> None:
         self.connect(rank, rank)
         self._members, self._first_round, self._aborted, self._stepped = [], True, False, None
-        self.link.event("joined", **fields)
+        self.link.event("joined", start_name=entropy.start_name(), **fields)
         with self.guard:
             self.faults.import_plugins()
         with self.guard:
@@ -216,8 +257,17 @@ class Observer:
             self.batches_seen.watch_models()
         self._report_disk_reads()
 
+    def forget_rounds(self) -> None:
+        """The job has resumed only now, so its rounds so far were a warm-up."""
+        self._members = []
+
+    def drop_passes(self) -> None:
+        """They have led to no update, and the job has loaded other state since."""
+        self._losses.clear()
+        self.batches_seen.of_the_round()
+
     def _follow_this_thread(self) -> None:
-        self._inventory.thread = threading.get_ident()
+        self.inventory.thread = threading.get_ident()
         self._stacks.follow_this_thread()
 
     def round_begins(self, step: int, announce: Callable[[], None] | None = None) -> None:
@@ -226,11 +276,14 @@ class Observer:
             # Some optimizer sat this step out.
             self.updated(skipped=True)
         self._step, self._aborted, self._metrics.between_steps = step, False, False
+        with self.guard:
+            self._aborts.round_begins()
+            self.experiment_may_act()
         if self._first_round:
             self._first_round = False
             with self.guard:
                 self._follow_this_thread()
-                self._inventory.parts()
+                self.inventory.parts()
                 self.batches_seen.watch_models()
                 self.transfers.about_to_train()
             with self.guard:
@@ -293,6 +346,9 @@ class Observer:
                 )
 
             self.transfers.starting = False
+            if self.sync == "ddp":
+                self.gradients.voted(committed)
+                self._aborts.voted(committed)
             self._metrics.send()
             self._metrics.between_steps = True
             must_wait = losses.must_wait or batches.must_wait or Number in map(type, rates)
@@ -313,16 +369,25 @@ class Observer:
         self._stepped = None
         with self.guard:
             more, step = {}, self._step
-            if self._replayed and self._breakpoints.rank == 0:
+            if SETTINGS.is_replayed and self._breakpoints.rank == 0:
                 every = max(1, _UPDATES_BETWEEN_ANCHORS // max(1, self._updates_last_round))
-                more = self._commits.for_replay(step, self._group_id, synced, every * self._leads)
-            self._commits.report(step, self._group_id, synced, skipped, **more)
+                more = self.commits.for_replay(step, self._group_id, synced, every * self._leads)
+            if sketches := self.gradients.take():
+                self._report_gradients(step, *sketches)
+            self.commits.report(step, self._group_id, synced, skipped, **more)
+            self._experiment.committed(self._breakpoints.rank, step)
             if self._inputs is not None:
                 inputs, self._inputs = self._inputs, None
                 self.link.event("inputs", fingerprint=inputs.fingerprint())
         self.reach(self._terms.after_commit)
         with self.guard:
             self._breakpoints.begin_step(self._step + 1, self._roles, after_commit=True)
+
+    def _report_gradients(self, step: int, fields: Callable[[], Fields], must_wait: bool) -> None:
+        if must_wait:
+            self.link.backlog.add(lambda: self.link.event("gradients", step=step, **fields()))
+        else:
+            self.link.event("gradients", **fields())
 
     def reach(self, phase: str) -> None:
         stopped = False
@@ -337,6 +402,7 @@ class Observer:
         with self.guard:
             # Such as those of a final evaluation, which no further step will carry.
             self._metrics.send()
+            self.commits.report_last()
             self.faults.undo_all()
             self.link.catch_up()
 
@@ -345,7 +411,7 @@ class Observer:
             case StartTraining():
                 self._released.set()
             case Itemize() | StopSampling():
-                self._commits.handle(message)
+                self.commits.handle(message)
             case ReportWaiting() if (asked := self._asked) is not None:
                 self.link.event("waiting-for-peers", step=self._step, seconds=time.monotonic() - asked)
             case DumpStacks():

@@ -13,7 +13,7 @@ Component = int | str
 Fields = dict[str, Any]
 
 #: The events that a rank sends at every step.
-StepEventType = Literal["step-started", "contribution", "step-ended", "digest", "metrics"]
+StepEventType = Literal["step-started", "contribution", "step-ended", "gradients", "digest", "metrics"]
 EventType = (
     StepEventType
     | Literal["spawned", "listening", "exited", "rank-ended", "gap", "warned"]
@@ -21,6 +21,7 @@ EventType = (
     | Literal["joined", "ready", "layout", "inputs", "waiting-for-peers", "crashed"]
     | Literal["sent", "healed", "saved", "began", "resumed", "disk-read", "checkpoint-written"]
     | Literal["held-out", "stray-update", "file-operation", "save-finished", "received", "stacks"]
+    | Literal["holding", "noise-lines", "files-left"]
 )
 #: Why a fault did not land. After "gone" it is aimed again. "no-traffic" is a network fault that met none.
 MissCode = Literal["gone", "no-traffic", "failed"]
@@ -36,9 +37,20 @@ Mechanism = Literal["kernel", "interposer", "probe"]
 PATH_LIBRARY = "python-path.so"
 #: The log of a job's own launcher, and the variable that names the socket at which its processes report.
 LAUNCHER_LOG, LAUNCHER_VARIABLE = "launcher.log", "TRAINQUAKE_LAUNCHER"
+#: Set in a process that only imports libraries, and whose children run the job.
+WARM_PARENT = "TRAINQUAKE_IS_WARM_PARENT"
 #: The agent sets these to a free port.
 PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT", "TRAINQUAKE_PORT")
-
+#: A variable's value is a number as Python writes it, or else a digest after one of these: for several
+#: numbers, for tensors or arrays, and for tensors that have the size of the model's weights.
+NUMBERS, DATA, WEIGHTS = "numbers:", "data:", "weights:"
+#: The sizes of the states of torch's generators and of NumPy's, which are noise and no result.
+RANDOM_STATE_BYTES = (2496, 5056)
+#: The forms in which a sample can be recognised, the earliest first.
+INDICES, LOADED, TARGETS, INPUTS = VIEWS = "indices", "loaded", "targets", "inputs"
+#: The stages of a round's gradient: as its backward passes made it, as it entered the allreduce and came
+#: back, as the parameters had it at the vote, and as the optimizer took it.
+MADE, SENT, RECEIVED, REDUCED, APPLIED = "made", "sent", "received", "reduced", "applied"
 
 #: The code of a refusal by `trainquake resume`.
 SAVED_OUTSIDE = "saved-outside"
@@ -62,3 +74,8 @@ def combined(digests: str) -> str:
 def variable_marks(env: Mapping[str, str]) -> dict[str, str]:
     """A checksum of each variable, by which a probe tells what was changed on the way from its agent."""
     return {name: f"{zlib.crc32(ascii((name, value)).encode()):x}" for name, value in env.items()}
+
+
+def part_name(owner: str, kind: str, group: str) -> str:
+    """What an experiment calls a part of the state. No variable has such a name."""
+    return f"{owner} ({group} {kind})" if group else f"{owner} ({kind})"

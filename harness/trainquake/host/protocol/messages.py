@@ -259,6 +259,8 @@ class Spawn(Message):
     gets_a_port: bool = True
     #: Whether it is a user's command, or starts one.
     is_guarded: bool = False
+    #: The folder whose files are reported if it exits with status 0.
+    results: str = ""
 
 
 @dataclass
@@ -470,6 +472,9 @@ class Question(Message):
 class WhichStart(Question):
     """A number that all the ranks of this start of the job get, and no others."""
 
+    #: How often the job's own launcher says that it has restarted its ranks.
+    restarts: int = 0
+
 
 @dataclass
 class WhichStep(Question):
@@ -509,6 +514,14 @@ class Weights(Message):
     step: int
     group_id: int
     weights: str = field(repr=False)
+
+
+@dataclass
+class Dump(Message):
+    """A rank's copy of its state, in base 64. In a later run the controller sends it to an agent."""
+
+    name: str
+    data: str = field(repr=False)
 
 
 @dataclass

@@ -8,6 +8,7 @@ from trainquake.host.protocol.messages import (
     Arm,
     AwaitLauncher,
     Disarm,
+    Dump,
     InstallInterposer,
     InstallPlugin,
     KeepPythonPath,
@@ -29,7 +30,13 @@ class StandingMessages:
             self._breakpoints.pop(message.occurrence, None)
         elif isinstance(
             message,
-            AwaitLauncher | InstallInterposer | InstallPlugin | KeepPythonPath | StartTraining | WatchStorage,
+            AwaitLauncher
+            | Dump
+            | InstallInterposer
+            | InstallPlugin
+            | KeepPythonPath
+            | StartTraining
+            | WatchStorage,
         ):
             self._for_good.append(message)
 

@@ -42,8 +42,6 @@ class Terms:
     recovery_phases: tuple[Phase, ...]
     #: The check that fails a job which has died or hung for good.
     continuity_check: str
-    #: Whether the job is one group of ranks, which fail and resume together. Its replicas are then its nodes.
-    is_one_group: bool = False
 
     #: What users call a replica. The key of `[job]` that counts them is its plural.
     replica: str

@@ -12,7 +12,7 @@ from trainquake.host.system.linux import Process
 from trainquake.host.system.source_lines import user_line
 
 #: Files that a job writes beside its checkpoints, and does not resume from.
-_LOGS = re.compile(r"\.(log|csv|jsonl)$|tfevents")
+LOGS = re.compile(r"\.(log|csv|jsonl)$|tfevents")
 
 
 class Request(NamedTuple):
@@ -88,7 +88,7 @@ class Operation:
         """Empty for a log, and for what a job writes before it has trained."""
         if self.kind in ("open", "read"):
             return LOADING
-        return SAVING if self.sequence.step >= 0 and not _LOGS.search(os.path.basename(self.path)) else ""
+        return SAVING if self.sequence.step >= 0 and not LOGS.search(os.path.basename(self.path)) else ""
 
 
 class Numbering:

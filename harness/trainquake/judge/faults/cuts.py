@@ -26,7 +26,9 @@ def went_around(run: Timeline, injection: InjectionRecord) -> str:
     if not steps:
         return ""
     # Ranks that have no commit protocol may go on alone for some steps. If they then waited, it was felt.
-    if job.terms.is_one_group and until - steps[-1][1] > 2 * max(end - start for start, end, _ in steps):
+    if job.restart_policy.spreads_crashes and until - steps[-1][1] > 2 * max(
+        end - start for start, end, _ in steps
+    ):
         return ""
     return (
         f"the job's collectives went around it: from step {steps[0][2]} on, the two sides made"

@@ -5,7 +5,8 @@ from __future__ import annotations
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
 from trainquake.host.replay import TOLERANCE
-from trainquake.judge.finding import Finding, finding
+from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.finding import Finding, failure, finding
 from trainquake.scenario.plan import Plan
 from trainquake.scenario.workloads import WORKLOADS
 from trainquake.words import counted, replicas
@@ -48,10 +49,6 @@ def exact_replay(run: Timeline) -> Finding:
         if gap > TOLERANCE:
             commit, name = commits[step], _PARTS.get(part, f"optimizer's {part}")
             size = "by more than their size" if gap >= 1 else f"by {gap:.1e} of their size"
-            summary = (
-                f"at step {step} the cluster's {name} differ from the replay's"
-                f" {size}{run.since_fault(commit.t)}"
-            )
             senders = {
                 each.rank.replica for each in commit.rounds if each.contribution and each.contribution.counts
             }
@@ -60,11 +57,15 @@ def exact_replay(run: Timeline) -> Finding:
                 f"the replay averaged over {replicas(senders)}; the job divided by {commit.participants}",
                 f"the widest gap before that was {before:.1e}, of {TOLERANCE:.0e} allowed",
             ]
-            return finding("fail", summary, evidence, first_bad_step=step, gap=gap)
+            return failure(
+                run, [Anomaly("replay", commit.t, step, part=name, facts={"size": size})], evidence, gap=gap
+            )
     if replay.problem or not replay.gaps:
         return finding("inconclusive", replay.problem or "no step could be compared")
     widest = max(gap for _, gap in replay.gaps.values())
     summary = f"{counted(len(replay.gaps), 'step')} replayed in one process, to within {widest:.1e}"
-    return finding(
+    passed = finding(
         "pass", summary, [f"all weights were compared at {counted(len(replay.anchors), 'step')}"], gap=widest
     )
+    passed.compared["updates"] = "by a replay"
+    return passed

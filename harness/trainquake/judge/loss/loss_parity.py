@@ -11,8 +11,10 @@ from typing import Any
 from trainquake.history.store import Curve
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
-from trainquake.judge.finding import Finding, finding
+from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.finding import Finding, failure, finding
 from trainquake.judge.loss.held_out import held_out_gaps
+from trainquake.judge.outcome.assessment import assess
 from trainquake.words import counted
 
 #: `auto` is never tighter than this. A healthy job learns a little less while a replica sits out.
@@ -29,9 +31,10 @@ def weights_not_finite(run: Timeline) -> Finding | None:
     for commit in run.lineage.commits:
         for round_ in commit.rounds:
             if round_.digest and round_.digest.not_finite:
-                where = f"on {round_.rank.label} at step {commit.step}{run.since_fault(commit.t)}"
-                summary = f"the weights are NaN or infinite: `{round_.digest.not_finite}` {where}"
-                return finding("fail", summary, cause="weights not finite", first_bad_step=commit.step)
+                name = round_.digest.not_finite
+                return failure(
+                    run, [Anomaly("weights not finite", commit.t, commit.step, round_.rank.label, name)]
+                )
     return None
 
 
@@ -41,8 +44,29 @@ def loss_parity(run: Timeline) -> Finding:
     for name, losses in (("loss", curve.loss), ("held-out loss", curve.held_out)):
         for commit in run.surviving:
             if not math.isfinite(losses.get(commit.step, 0)):
-                where = f"at step {commit.step}{run.since_fault(commit.t)}"
-                return finding("fail", f"the {name} is NaN or infinite {where}")
+                return failure(run, [Anomaly("loss not finite", commit.t, commit.step, part=name)])
+    if is_settled_by_the_outcome(run):
+        return finding("pass", "the updates are the fault-free run's, which says more than the loss could")
+    found = _against_the_baseline(run, curve)
+    if (
+        found.verdict == "inconclusive"
+        and not run.plan.faults
+        and run.plan.job.terms.continuity_check == "lost-work"
+    ):
+        # Under a fault such a job is judged by its outcome, and need not learn.
+        found.verdict = "skipped"
+    return found
+
+
+def is_settled_by_the_outcome(run: Timeline) -> bool:
+    """Unless the scenario asks for more of the loss than that it is the fault-free run's."""
+    expect, twin = run.plan.expect, run.references.twin
+    if expect.loss_tolerance != "auto" or expect.baseline or expect.min_loss_drop is not None:
+        return False
+    return twin is not None and twin.last_step >= run.last_step and assess(run).is_exact
+
+
+def _against_the_baseline(run: Timeline, curve: Curve) -> Finding:
     if run.baseline is not None and run.baseline.left_out:
         return finding("skipped", "no baseline was run, since the run had failed already")
     if doubt := too_little_loss(run, curve) or _unfit_baseline(run, curve):
@@ -79,16 +103,34 @@ def loss_parity(run: Timeline) -> Finding:
     }
     if widest > tolerance:
         first = next(line for line, gap in zip(lines, gaps, strict=True) if abs(gap) > tolerance)
-        summary = f"{label} left the baseline's {tolerance:.1%} band at {first}"
         step = windows[0][0]
-        if run.surviving[0].t < run.first_fault and abs(_gap(curve.loss[step], reference.loss[step])) > 1e-3:
-            summary += "; its very first loss differs too, so is the job seeded?"
-        return finding("fail", summary, evidence, outside=True, **figures)
+        is_unseeded = (
+            run.surviving[0].t < run.first_fault and abs(_gap(curve.loss[step], reference.loss[step])) > 1e-3
+        )
+        hint = (
+            "; its very first loss differs too, so is the job seeded from the clock?" if is_unseeded else ""
+        )
+        outside = next(window[0] for window, gap in zip(windows, gaps, strict=True) if abs(gap) > tolerance)
+        facts = {"loss": label, "tolerance": tolerance, "window": first, "hint": hint}
+        t = next(commit.t for commit in run.surviving if commit.step == outside)
+        return failure(
+            run,
+            [Anomaly("loss outside the band", t, outside, facts=facts)],
+            evidence,
+            outside=True,
+            **figures,
+        )
     for line in (line for line, is_outside in held_out if is_outside):
-        return finding("fail", f"{line}, outside the baseline's band", evidence, outside=True, **figures)
+        return failure(
+            run,
+            [Anomaly("held-out loss", run.end, facts={"window": line})],
+            evidence,
+            outside=True,
+            **figures,
+        )
     if (least := run.plan.expect.min_loss_drop) is not None and _drop(own) < least:
-        summary = f"{label} fell by {_drop(own):.1%}, and min_loss_drop is {least:.1%}"
-        return finding("fail", summary, evidence, **figures)
+        facts = {"loss": label, "drop": _drop(own), "least": least}
+        return failure(run, [Anomaly("loss fell too little", run.end, facts=facts)], evidence, **figures)
     if run.plan.expect.loss_tolerance == "auto" and tolerance >= abs(_gap(expected[0], expected[-1])):
         summary = (
             f"the baseline fell by only {_drop(expected):.1%}, so a job that learned nothing would be within"

@@ -10,8 +10,10 @@ from trainquake.history.model import InjectionRecord
 from trainquake.history.resumes import JobRestart, restarts, resumes
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
-from trainquake.judge.finding import Finding, Problem, finding, first_of
-from trainquake.judge.state.resumed_state import compare_state
+from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.finding import Finding, failure, finding
+from trainquake.judge.state.comparison import DRIVES_UPDATES
+from trainquake.judge.state.pairings import load_with_save
 from trainquake.words import counted
 
 CANNOT_START, NOTHING_SAVED = "cannot start again", "nothing was saved"
@@ -22,24 +24,26 @@ def lost_work(run: Timeline) -> Finding:
     if run.records.started and run.records.started.format < 3:
         return finding("skipped", "this run did not record its checkpoints")
     again, failed = restarts(run), [each for each in failed_saves(run.records) if each.carried_on]
-    warnings = [f"the job carried on after {_describe(each)}" for each in failed]
-    problems = [problem for restart in again for problem in _problems(run, restart, failed)]
-    problems += _broke_down(run)
-    if problems:
-        texts = [each.text for each in problems]
-        return finding("fail", first_of(texts), texts, cause=problems[0].cause, warnings=warnings)
+    warnings = [_failed_save("failed save", save, save.operation.t) for save in failed]
+    return _judge(run, again, failed).warning_of(run, warnings)
+
+
+def _judge(run: Timeline, again: list[JobRestart], failed: list[FailedSave]) -> Finding:
+    anomalies = [anomaly for restart in again for anomaly in _anomalies(run, restart, failed)]
+    if anomalies := [*anomalies, *_broke_down(run)]:
+        return failure(run, anomalies)
     last = max((each.t for each in again), default=0.0)
     for damage in (each for each in _damage(run) if each.t > last):
         why = f"{damage.path} was damaged, and the job never had to resume; add a kill after that fault"
-        return finding("inconclusive", why, warnings=warnings)
+        return finding("inconclusive", why)
     if stopped := _stopped_for_good(run):
         why = f"the job exited with status 0 after {stopped.label} at step {stopped.fired.step}"
-        return finding("inconclusive", f"{why}, and was not started again", warnings=warnings)
+        return finding("inconclusive", f"{why}, and was not started again")
     if not again:
-        return finding("skipped", "the job never restarted as a whole", warnings, warnings=warnings)
+        return finding("skipped", "the job never restarted as a whole")
     if not (run.records.checkpoints or saves_of(run.records)):
         why = "no checkpoint was seen, so there is none to go back to"
-        if run.plan.job.terms.is_one_group:
+        if run.plan.job.terms.continuity_check == "lost-work":
             fix = "aim the fault after a save, and save under {run_dir}"
             return finding("inconclusive", f"{why}; {fix}", cause=NOTHING_SAVED)
         return finding("skipped", why)
@@ -49,28 +53,24 @@ def lost_work(run: Timeline) -> Finding:
         f"{counted(len(again), 'restart')}, from no further back than the last complete checkpoint;"
         f" {counted(sum(redone), 'step')} had to be redone"
     )
-    return finding("pass", summary, evidence + warnings, redone=sum(redone), warnings=warnings)
+    return finding("pass", summary, evidence, redone=sum(redone))
 
 
-def _problems(run: Timeline, restart: JobRestart, failed: list[FailedSave]) -> Iterator[Problem]:
+def _anomalies(run: Timeline, restart: JobRestart, failed: list[FailedSave]) -> Iterator[Anomaly]:
     records, step = run.records, restart.step
     complete = last_complete(records, restart.t, step)
     if _could_not_read(run, restart):
         complete = last_complete(records, restart.t, step, unread=complete)
-    began = f"the job began again at step {step}{run.since_fault(restart.t)}"
     if step < complete:
-        yield Problem("went back too far", f"{began}, though the checkpoint of step {complete} was complete")
+        yield Anomaly("went back too far", restart.t, facts={"resumed": step, "complete": complete})
     for save in failed:
         if save.operation.t < restart.t and max(step, complete) < save.operation.step:
-            yield Problem(
-                "carried on after a failed save", f"{began}, since it had carried on after {_describe(save)}"
-            )
+            yield _failed_save("carried on after a failed save", save, restart.t, resumed=step)
             break
     for damage in _damage(run):
         if damage.step == step and damage.t < restart.t and _is_trained_on(run, restart, damage):
-            yield Problem(
-                "trained on from a damaged checkpoint",
-                f"the job trained on from the checkpoint of step {step}, though {damage.path} was damaged",
+            yield Anomaly(
+                "trained on from a damaged checkpoint", restart.t, part=damage.path, facts={"resumed": step}
             )
 
 
@@ -83,7 +83,8 @@ def _is_trained_on(run: Timeline, restart: JobRestart, damage: FileOperation) ->
         each for each in run.records.disk_reads if each.t > damage.t and each.path.endswith(f"/{damage.path}")
     )
     own = (each for each in resumes(run) if each.rank in restart.ranks)
-    return any(compare_state(run, each).problems for each in own) or any(reads)
+    differences = (difference for resume in own for difference in load_with_save(run, resume).differences())
+    return any(reads) or any(difference.kind in ("parameters", *DRIVES_UPDATES) for difference in differences)
 
 
 def _could_not_read(run: Timeline, restart: JobRestart) -> bool:
@@ -94,14 +95,18 @@ def _could_not_read(run: Timeline, restart: JobRestart) -> bool:
     return any(since < each.t < until and each.attempt in attempts for each in errors)
 
 
-def _broke_down(run: Timeline) -> Iterator[Problem]:
+def _broke_down(run: Timeline) -> Iterator[Anomaly]:
     ending, job = run.records.ending, run.plan.job
     if ending is None or job.terms.continuity_check != "lost-work":
         return
     last = run.injection_before(run.end)
     after = f" after {last.label} at step {last.fired.step}" if last else ""
     if ending.reason == "stalled":
-        yield Problem("hung", f"{ending.detail}, and did not recover{after}" if last else ending.detail)
+        yield Anomaly(
+            "hung",
+            run.end,
+            facts={"detail": ending.detail, "after": after and f", and did not recover{after}"},
+        )
     elif (
         ending.reason == "job-ended" and last and not any(each.t > last.start for each in run.lineage.commits)
     ):
@@ -109,17 +114,15 @@ def _broke_down(run: Timeline) -> Iterator[Problem]:
         saved = [each.step for each in records.file_operations]
         saved += [save.step for rank in records.ranks for save in rank.saves]
         if records.current(0).number > last.fired.attempt and max(saved, default=0) < run.last_step:
-            yield Problem(
-                "took itself for finished", f"the job was started again{after}, and exited without training"
-            )
+            yield Anomaly("took itself for finished", run.end, facts={"after": after})
     elif ending.reason == "job-died":
         crash = next((each for each in reversed(run.crashes) if each.aimed is None), None)
         if crash is None:
             why = "its launcher did not restart it" if job.restart_policy.restarts else "nothing restarts it"
-            yield Problem("not restarted", f"the job stayed down{after}: {why}")
+            yield Anomaly("not restarted", run.end, facts={"after": after, "reason": why})
         else:
             what = "cannot start again" if crash.step is None else f"crashes after step {crash.step - 1}"
-            yield Problem(CANNOT_START, f"the job {what}{after}: {crash.cause}")
+            yield Anomaly(CANNOT_START, crash.t, facts={"what": what, "after": after, "error": crash.cause})
 
 
 def _stopped_for_good(run: Timeline) -> InjectionRecord | None:
@@ -144,8 +147,8 @@ def _reached(run: Timeline, restart: JobRestart) -> int:
     return next((each.step for each in reversed(run.lineage.commits) if each.t < restart.t), 0)
 
 
-def _describe(save: FailedSave) -> str:
+def _failed_save(kind: str, save: FailedSave, t: float, **facts: int) -> Anomaly:
     operation = save.operation
-    where = f", at {operation.line}" * bool(operation.line)
-    what = f"{operation.kind} of {operation.path}{where}: {operation.error}"
-    return f"its save of step {operation.step} had failed ({what})"
+    where = f", at {operation.line}" if operation.line else ""
+    said = f"{operation.kind} of {operation.path}{where}: {operation.error}"
+    return Anomaly(kind, t, line=operation.line, facts={"saved": operation.step, "operation": said, **facts})

@@ -8,7 +8,9 @@ from trainquake.history.heals import repeats_between, slowest_heal
 from trainquake.history.recoveries import Recovery
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
-from trainquake.judge.finding import Finding, Problem, finding, first_of
+from trainquake.judge import wording
+from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.finding import Finding, failure, finding, first_of
 from trainquake.words import counted, seconds
 
 
@@ -24,10 +26,7 @@ def recovery_time(run: Timeline) -> Finding:
     figures: dict[str, Any] = {"slowest": max(times, default=None), "recoveries": len(times)}
     missed = [each for each in run.recoveries if each.status in ("late", "never")]
     if failed := [each for each in missed if not run.was_held_up(each.injection.start, each.until)]:
-        cause = _where_it_stopped(run, failed[0]).cause if failed[0].status == "never" else ""
-        return finding(
-            "fail", first_of([_describe(run, each) for each in failed]), evidence, cause=cause, **figures
-        )
+        return failure(run, [_anomaly(run, recovery) for recovery in failed], evidence, **figures)
     doubts = [
         f"{_describe(run, each)}, but {run.was_held_up(each.injection.start, each.until)}" for each in missed
     ]
@@ -52,25 +51,45 @@ def recovery_time(run: Timeline) -> Finding:
 def _describe(run: Timeline, recovery: Recovery) -> str:
     injection, budget = recovery.injection, seconds(run.plan.expect.max_recovery)
     fault = f"{injection.label} at step {injection.fired.step}"
+    if recovery.status in ("late", "never"):
+        return wording.say(run, _anomaly(run, recovery))
     if recovery.seconds is not None:
-        split = ", ".join(f"{name} {length:.2f}" for name, length in recovery.phases.items())
-        start = f"{recovery.start} restart: " if recovery.start else ""
-        over = f", over the limit of {budget}" if recovery.status == "late" else ""
-        queue = f", besides {seconds(recovery.queued)} waiting for a host" * (recovery.queued > 0.05)
-        if recovery.noticed_after is not None:
-            queue += f"; Monarch noticed after {seconds(recovery.noticed_after)}"
-        return (
-            f"recovery from {fault} took {seconds(recovery.seconds)}{over} ({start}{split}){queue}"
-            + _heals(run, recovery)
-        )
-    if recovery.status == "never":
-        return f"no recovery from {fault} within {budget}: {_where_it_stopped(run, recovery).text}"
+        return f"recovery from {fault} took {seconds(recovery.seconds)}{_details(run, recovery)}"
     if recovery.status == "undecided":
         when = f"{seconds(run.end - injection.end)} after" if injection.ended else "during"
         return f"the job ended {when} {fault}, before the victim was back or its {budget} were up"
     if recovery.status == "superseded":
         return f"{fault}: another fault hit the same victim, and its recovery is timed from that one"
     return f"{fault}: no recovery is expected, since it never ends or nothing restarts its victim"
+
+
+def _details(run: Timeline, recovery: Recovery) -> str:
+    split = ", ".join(f"{name} {length:.2f}" for name, length in recovery.phases.items())
+    text = f" ({recovery.start} restart: {split})" if recovery.start else f" ({split})"
+    if recovery.queued > 0.05:
+        text += f", besides {seconds(recovery.queued)} waiting for a host"
+    if recovery.noticed_after is not None:
+        text += f"; Monarch noticed after {seconds(recovery.noticed_after)}"
+    return text + _heals(run, recovery)
+
+
+def _anomaly(run: Timeline, recovery: Recovery) -> Anomaly:
+    injection, budget = recovery.injection, run.plan.expect.max_recovery
+    facts: dict[str, Any] = {
+        "fault": f"{injection.label} at step {injection.fired.step}",
+        "budget": seconds(budget),
+    }
+    facts["heals_again"] = bool(repeats_between(run, injection.start, recovery.until, injection.component))
+    if recovery.seconds is not None:
+        kind = "late recovery"
+        facts |= {"took": seconds(recovery.seconds), "details": _details(run, recovery)}
+    else:
+        kind, waited = _where_it_stopped(run, recovery), seconds(run.end - injection.end - recovery.queued)
+        facts |= {
+            "waited": f"within {seconds(budget)}, nor in the {waited} until the run ended",
+            "details": _heals(run, recovery),
+        }
+    return Anomaly(kind, injection.end + recovery.queued + budget, who=injection.victim, facts=facts)
 
 
 def _heals(run: Timeline, recovery: Recovery) -> str:
@@ -81,22 +100,18 @@ def _heals(run: Timeline, recovery: Recovery) -> str:
     return f"; the heal took {heal.describe()}" if heal else ""
 
 
-def _where_it_stopped(run: Timeline, recovery: Recovery) -> Problem:
+def _where_it_stopped(run: Timeline, recovery: Recovery) -> str:
+    """The kind of its anomaly."""
     injection = recovery.injection
-    ranks_so_far = run.records.first_ranks.get(injection.component)
-    if not ranks_so_far:
-        return Problem("", "nothing was committed afterwards")
-    rounds = [round_ for round_ in ranks_so_far[-1].rounds if round_.started.t > injection.end]
-    if (
-        not ranks_so_far[-1].running
-        and ranks_so_far[-1].joined.t < injection.start
-        and any(d.aimed is injection for d in run.crashes)
-    ):
-        return Problem("no restart", "it never started up again")
+    if not (ranks_so_far := run.records.first_ranks.get(injection.component)):
+        return "no recovery"
+    last = ranks_so_far[-1]
+    rounds = [round_ for round_ in last.rounds if round_.started.t > injection.end]
+    has_crashed = any(crash.aimed is injection for crash in run.crashes)
+    if has_crashed and not last.running and last.joined.t < injection.start:
+        return "no restart"
     if not rounds:
-        return Problem("never rejoined", "it never rejoined the other replicas")
-    if repeats := repeats_between(run, injection.start, run.end, injection.component):
-        return Problem("heals again and again", repeats)
-    if rounds[-1].started.peer and not rounds[-1].healed:
-        return Problem("never healed", "it rejoined, but never finished healing" + _heals(run, recovery))
-    return Problem("", "it rejoined, but no surviving commit has its gradient" + _heals(run, recovery))
+        return "never rejoined"
+    if repeats_between(run, injection.start, run.end, injection.component):
+        return "heals again and again"
+    return "never healed" if rounds[-1].started.peer and not rounds[-1].healed else "never contributed"

@@ -1,139 +1,174 @@
-"""Rank by rank, replicas that commit a step together hold the same state."""
+"""What was equal on all replicas or ranks stays equal, and an aborted step changes none of it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from trainquake import words
 from trainquake.history.events import State
 from trainquake.history.model import Commit, Round
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
-from trainquake.judge.finding import Finding, finding, first_of
-from trainquake.judge.state.rank_agreement import rank_agreement
-from trainquake.judge.state.shared_parts import compare_parts
-from trainquake.judge.states import differences, owners
-from trainquake.words import counted, listed
+from trainquake.judge import wording
+from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.finding import Finding, failure, finding
+from trainquake.judge.state.suspects import StateFindings, examine, who
+from trainquake.words import counted, few
 
-_STRAY_UPDATE = "update after an aborted step"
 _COMPARED = {
     "ddp": "parameters, optimizer state and learning rate",
     "diloco": "synced fragments and outer optimizer state",
     "local-sgd": "parameters",
 }
-
-
-@dataclass
-class _Split:
-    commit: Commit
-    rank: int
-    #: The replicas that hold each state, the largest group first.
-    groups: list[tuple[State, list[int]]]
+#: What differs first is the cause of what differs with it, and the weights are an effect of all else.
+_EFFECTS = ("learning rate", "optimizer", "parameters")
 
 
 @check("replica-agreement", order=5, diagnosis_order=5)
 def replica_agreement(run: Timeline) -> Finding:
-    if run.plan.job.terms.is_one_group:
-        return rank_agreement(run)
-    splits, compared, missing = [], [], []
-    for commit in run.lineage.commits:
-        if _all_alike(commit):
-            compared.append(commit)
-            continue
-        states: dict[int, dict[State, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for round_ in commit.rounds:
-            rank = round_.rank
-            if round_.digest is not None and round_.digest.state is not None:
-                states[rank.joined.rank][round_.digest.state].append(rank.replica)
-            elif round_.digest is not None and round_.digest.sampled_out:
-                continue
-            elif round_.digest is not None:
-                missing.append(f"replica {rank.replica} has no torch.optim.Optimizer to read its state from")
-            elif round_.committed and not _cut_off(run, round_):
-                missing.append(f"replica {rank.replica} gave no digest for step {commit.step}")
-        if any(sum(map(len, groups.values())) > 1 for groups in states.values()):
-            compared.append(commit)
-        for number, groups in sorted(states.items()):
-            if len(groups) > 1:
-                ordered = sorted(groups.items(), key=lambda group: (-len(group[1]), min(group[1])))
-                splits.append(_Split(commit, number, ordered))
-    strays = sorted((t, step, rank.replica) for rank in run.records.ranks for t, step in rank.stray_updates)
-    strayed = [
-        f"replica {who} stepped its optimizer after step {step} was aborted" for _, step, who in strays
-    ]
-    parts = compare_parts(run)
-    if splits:
-        lasting = _lasts(splits[-1], compared)
-        evidence = strayed[:5] + [_describe(run, split, f"at step {split.commit.step}") for split in splits]
-        step = splits[0].commit.step
-        when = f"from step {step} on" if lasting else f"at step {step}"
-        causes = [parts.first.text] if parts.first and parts.first.step <= step else []
-        summary = "; ".join([*strayed[:1], *causes, _describe(run, splits[0], when)])
-        first = parts.first.step if parts.first and causes else step
-        evidence[:0] = [each.text for each in parts.splits]
-        rates_differ = len({state.learning_rates for state, _ in splits[0].groups}) > 1
-        cause = "learning rate" if rates_differ else _STRAY_UPDATE * bool(strayed)
-        return finding("fail", summary, evidence, cause=cause, first_bad_step=first)
-    if parts.first:
-        evidence = [each.text for each in parts.splits]
-        return finding("fail", parts.first.text, evidence, first_bad_step=parts.first.step)
-    if strayed:
-        return finding("fail", first_of(strayed), strayed, cause=_STRAY_UPDATE, first_bad_step=strays[0][1])
+    found, (compared, splits) = examine(run), _compare_synced(run)
+    warnings, anomalies = [], list(found.anomalies)
+    for name, suspect in found.suspects.items():
+        if (effect := run.references.effects.get(name, "unknown")) == "outcome":
+            anomalies.append(suspect.anomaly)
+        elif effect == "unknown":
+            how = (
+                "changes at an abort"
+                if suspect.anomaly.kind == "changed by an abort"
+                else "differs between replicas"
+            )
+            warnings.append(
+                Anomaly(
+                    "effect unknown", part=name, facts={"what": suspect.anomaly.facts["what"], "how": how}
+                )
+            )
+    # The parts say more than this one digest of all that is synced.
+    anomalies += [split for split in splits[:1] if all(other.step > split.step for other in anomalies)]
+    if anomalies:
+        anomalies.sort(key=_causes_first)
+        return failure(run, anomalies, _proofs(run, found)).warning_of(run, warnings)
+    if len({rank.label for rank in run.records.ranks}) < 2 and run.plan.job.replicas == 1:
+        return finding(
+            "skipped", f"the job has only one {'rank' if run.records.ranks[0].start else 'replica'}"
+        )
+    if missing := list(dict.fromkeys(_missing(run))):
+        return finding("inconclusive", missing[0], missing)
+    if run.records.ranks[0].start:
+        return _of_ranks(run, found)
     if run.plan.job.replicas == 1:
         return finding("skipped", "the job has only one replica")
-    if missing:
-        return finding("inconclusive", missing[0], dict.fromkeys(missing))
     if not compared:
         return finding("inconclusive", "no two replicas committed a step together")
-    sampled = any(
-        each.digest and each.digest.sampled_out for commit in run.surviving for each in commit.rounds
+    is_sampled = any(
+        round_.digest and round_.digest.sampled_out for commit in run.surviving for round_ in commit.rounds
     )
-    summary = f"equal {_COMPARED[run.sync]} at all {counted(len(compared), 'shared commit')}"
-    summary += " that were sampled" * sampled
-    if parts.compared:
-        summary += f"; compared {owners(parts.compared)}"
-    evidence = [f"compared: {', '.join(parts.compared)}"] * bool(parts.compared)
-    evidence += [f"not compared, {why}: {', '.join(labels)}" for why, labels in parts.left_out.items()]
-    if run.records.layouts:
-        evidence.append("not seen: state in the trainer's own objects, such as counters and data positions")
-    return finding("pass", summary, evidence)
+    summary = f"equal {_COMPARED[run.sync]} at all {counted(compared, 'shared commit')}"
+    return _passed(run, summary + (" that were sampled" if is_sampled else ""), found).warning_of(
+        run, warnings
+    )
 
 
-def _cut_off(run: Timeline, round_: Round) -> bool:
-    """A rank may end before its last update, or before its device has the digest of the one before."""
-    return round_ in round_.rank.rounds[-1 if run.plan.profile.device == "cpu" else -2 :]
+def _causes_first(anomaly: Anomaly) -> tuple[int, bool, int]:
+    effect = _EFFECTS.index(anomaly.part_kind) if anomaly.part_kind in _EFFECTS else -1
+    return anomaly.step, not anomaly.cause and anomaly.kind == "disagreement", effect
 
 
-def _all_alike(commit: Commit) -> bool:
-    """The usual case, quickly: several replicas, each with a digest, and no two that differ."""
-    first: dict[int, State] = {}
-    for round_ in commit.rounds:
-        digest = round_.digest
-        if digest is None or (state := digest.state) is None:
-            return False
-        if (other := first.setdefault(digest.rank, state)) is not state and other != state:
-            return False
-    return len(commit.rounds) > len(first)
+def _of_ranks(run: Timeline, found: StateFindings) -> Finding:
+    if found.peers.groups:
+        return _passed(run, f"the ranks agree at all {counted(len(run.lineage.commits), 'step')}", found)
+    if run.lineage.commits[0].t < run.first_fault:
+        return finding("skipped", "no two ranks hold the same state")
+    return finding("inconclusive", "no step before the first fault shows which ranks hold the same state")
 
 
-def _lasts(split: _Split, compared: list[Commit]) -> bool:
-    """The job may be stopped before an odd replica's last digest. That the others agree then says nothing."""
-    odd = {(replica, split.rank) for _, replicas in split.groups[1:] for replica in replicas}
-    return all(
-        any(
-            each.digest is None and (each.rank.replica, each.rank.joined.rank) in odd for each in later.rounds
+def _passed(run: Timeline, summary: str, found: StateFindings) -> Finding:
+    parts = {name: None for name in found.peers.groups if " (" in name}
+    evidence = [f"compared: {', '.join(parts)}"] if parts else []
+    if variables := [
+        name for name in found.peers.groups if name not in parts and not run.records.ranks[0].start
+    ]:
+        evidence.append(f"variables compared: {few(variables, 30)}")
+    evidence += [f"not compared, {why}: {few(names, 30)}" for why, names in found.peers.left_out.items()]
+    return finding(
+        "pass",
+        summary + (f"; compared {wording.owners(parts)}" if parts else ""),
+        [*evidence, *_proofs(run, found)],
+    )
+
+
+def _proofs(run: Timeline, found: StateFindings) -> Iterator[str]:
+    said = {
+        "none": "changed nothing",
+        "data": "changed only the batches, which data-accounting judges",
+        "noise": "changed only the noise",
+        "outcome": "changed the job's outcome",
+    }
+    for name in found.suspects:
+        if (effect := run.references.effects.get(name, "")) in said:
+            yield f"making `{wording.owner_of(name)}` just as wrong in a run with no fault {said[effect]}"
+
+
+def _compare_synced(run: Timeline) -> tuple[int, list[Anomaly]]:
+    """At how many commits two replicas reported what they sync, and where that differed."""
+    compared, splits = 0, list[Anomaly]()
+    for commit in () if run.records.ranks[0].start else run.lineage.commits:
+        first: dict[int, State] = {}
+        count, is_alike = 0, True
+        for round_ in commit.rounds:
+            if (digest := round_.digest) is not None and (state := digest.state) is not None:
+                count += 1
+                if (other := first.setdefault(digest.rank, state)) is not state and other != state:
+                    is_alike = False
+        compared += count > len(first)
+        if not is_alike and not splits:
+            splits += _splits(
+                commit,
+                {each: each.digest.state for each in commit.rounds if each.digest and each.digest.state},
+            )
+    at_exit = {
+        round_: event.state
+        for rank in run.records.ranks
+        for round_, event in rank.holdings
+        if round_ and event.state and event.step == run.last_step and (rank.joined.ddp or not rank.start)
+    }
+    return compared, splits + list(_splits(run.surviving[-1], at_exit))
+
+
+def _splits(commit: Commit, states: dict[Round, State]) -> Iterator[Anomaly]:
+    holders: dict[int, dict[State, list[Round]]] = defaultdict(lambda: defaultdict(list))
+    for round_, state in states.items():
+        holders[0 if round_.rank.start else round_.rank.joined.rank][state].append(round_)
+    for groups in (groups for groups in holders.values() if len(groups) > 1):
+        usual, odd, *rest = sorted(
+            groups, key=lambda state: (-len(groups[state]), groups[state][0].rank.replica)
         )
-        for later in compared[compared.index(split.commit) + 1 :]
-    )
+        kind, rates = "parameters" if odd.parameters != usual.parameters else "optimizer", ""
+        if odd.learning_rates != usual.learning_rates:
+            kind, rates = (
+                "learning rate",
+                f" ({wording.learning_rate_pair(odd.learning_rates, usual.learning_rates)})",
+            )
+        what = {"parameters": "the state of the parameters", "optimizer": "the optimizer state"}.get(
+            kind, "the learning rate"
+        )
+        facts = {"what": what, "others": who(groups[usual]), "when": f"at step {commit.step}", "rates": rates}
+        rounds = [round_ for state in (odd, *rest) for round_ in groups[state]]
+        yield Anomaly("disagreement", commit.t, commit.step, who(rounds), part_kind=kind, facts=facts)
 
 
-def _describe(run: Timeline, split: _Split, when: str) -> str:
-    (usual, majority), *others = split.groups
-    odd = [replica for _, replicas in others for replica in replicas]
-    verb = "differs" if len(odd) == 1 else "differ"
-    rank = f" on rank {split.rank}" if split.commit.rounds[0].rank.joined.ranks > 1 else ""
-    return (
-        f"{words.replicas(odd)} {verb} from {listed(sorted(majority))} {when}{rank},"
-        f" in {differences(others[0][0], usual)}{run.since_fault(split.commit.t)}"
-    )
+def _missing(run: Timeline) -> Iterator[str]:
+    """A rank may end before its last update, or before its device has the digest of the one before."""
+    cut_off = 1 if run.plan.profile.device == "cpu" else 2
+    last_committers = {round_.rank for round_ in run.surviving[-1].rounds}
+    for rank in run.records.ranks:
+        last = None
+        for round_ in rank.rounds:
+            if (digest := round_.digest) is not None:
+                last = digest
+                if digest.state is None and not digest.sampled_out:
+                    yield f"{rank.label} trains no weights that the probe can read"
+            elif round_.commit and round_.committed and round_ not in rank.rounds[-cut_off:]:
+                yield f"{rank.label} gave no digest for step {round_.step}"
+        has_an_exit = any(event.state for _, event in rank.holdings)
+        if last and last.sampled_out and rank in last_committers and not has_an_exit:
+            yield f"the last steps of {rank.label} have no digest; set job.digest_every = 1"

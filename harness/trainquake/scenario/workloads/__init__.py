@@ -29,6 +29,8 @@ class Workload:
     ranks: int = 1
     #: What the default timeouts are multiplied by.
     pace: float = 1.0
+    #: Whether all its state is known to be in its state dict, so that its variables need not be searched.
+    has_known_state: bool = True
 
 
 WORKLOADS = {

@@ -15,7 +15,7 @@ from trainquake.scenario.models import Job
 from trainquake.scenario.plan import Plan
 from trainquake.stacks.base import EndRules, Mismatch, StartProblems, torchrun_variables
 from trainquake.stacks.search import SearchRules
-from trainquake.stacks.torchft import peer_heal, quorum_continuity  # noqa: F401 (they register their checks)
+from trainquake.stacks.torchft import gradient_mean, peer_heal, quorum_continuity  # noqa: F401 (they register their checks)
 from trainquake.stacks.torchft.endings import TorchftEndings
 from trainquake.stacks.torchft.search import TorchftSearch
 from trainquake.stacks.torchft.warnings import set_up_warnings

@@ -12,10 +12,14 @@ from trainquake.history.model import Rank, Round
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
 from trainquake.host.protocol import is_service
-from trainquake.judge.finding import Finding, Problem, finding, first_of
-from trainquake.judge.state.transfers import transfer_of
-from trainquake.judge.states import differences, few, learning_rate_pair, owners
-from trainquake.words import counted
+from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.finding import Finding, failure, finding, first_of
+from trainquake.judge.state.comparison import DRIVES_UPDATES, NUMBER, Difference
+from trainquake.judge.state.habits import habits_of
+from trainquake.judge.state.pairings import healer_with_donor
+from trainquake.judge.wording import learning_rate_pair, owners
+from trainquake.stacks.torchft.wording import SENTENCES
+from trainquake.words import counted, few
 
 #: The steps after a heal over which the healer's learning rate must follow its donor's.
 FOLLOWED_STEPS = 2
@@ -23,14 +27,13 @@ FOLLOWED_STEPS = 2
 
 @dataclass
 class _Notes:
-    problems: list[Problem] = field(default_factory=list)
+    anomalies: list[Anomaly] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     heals: list[str] = field(default_factory=list)
     #: Heals that were right as far as they could be followed.
     cut_short: list[str] = field(default_factory=list)
     #: Labels of parts, in order.
     compared: dict[str, None] = field(default_factory=dict)
-    not_sent: dict[str, None] = field(default_factory=dict)
     unmatched: dict[str, None] = field(default_factory=dict)
 
 
@@ -56,12 +59,9 @@ def peer_heal(run: Timeline) -> Finding:
     # A fault may cut one heal short. Some heal must have been followed to its end.
     notes.doubts += [] if notes.heals else notes.cut_short
     notes.heals += notes.cut_short
-    problems = [each.text for each in notes.problems]
-    evidence = list(dict.fromkeys(problems + notes.doubts + notes.heals))
-    if notes.problems:
-        return finding(
-            "fail", first_of(problems), evidence, cause=notes.problems[0].cause, heals=len(notes.heals)
-        )
+    evidence = list(dict.fromkeys(notes.doubts + notes.heals))
+    if notes.anomalies:
+        return failure(run, notes.anomalies, evidence, sentences=SENTENCES, heals=len(notes.heals))
     if notes.doubts:
         return finding("inconclusive", first_of(notes.doubts), evidence, heals=len(notes.heals))
     if not notes.heals:
@@ -69,7 +69,6 @@ def peer_heal(run: Timeline) -> Finding:
     summary = f"{counted(len(notes.heals), 'heal')} from a live peer, equal to what the donor sent"
     coverage = {
         "compared": notes.compared,
-        "not sent, or sent in a form that was not recognised": notes.not_sent,
         "sent, but not found in the trainer, so not compared": [f"`{key}`" for key in notes.unmatched],
     }
     evidence[:0] = [f"{what}: {', '.join(labels)}" for what, labels in coverage.items() if labels]
@@ -90,44 +89,58 @@ def _unhealed_commits(run: Timeline, rank: Rank, notes: _Notes) -> None:
         earlier = itertools.takewhile(lambda each: each.t < rank.joined.t, run.lineage.commits)
         held = max((each.step for each in earlier if len(each.committers) == len(each.members)), default=0)
         if held >= commit.step:
-            notes.problems.append(
-                Problem(
-                    "no heal",
-                    f"{rank.label} restarted from step {commit.step - 1}, and not from a peer's step {held}",
+            notes.anomalies.append(
+                Anomaly(
+                    "no heal", commit.t, commit.step, rank.label, facts={"own": commit.step - 1, "held": held}
                 )
             )
     if unhealed:
-        behind = f"step {unhealed.started.step} while a peer held step {unhealed.started.max_step}"
-        notes.problems.append(Problem("no heal", f"{rank.label} went on from {behind}, without healing"))
+        facts = {"own": unhealed.started.step, "held": unhealed.started.max_step}
+        notes.anomalies.append(Anomaly("no heal", unhealed.started.t, unhealed.step, rank.label, facts=facts))
 
 
 def _inspect_heal(run: Timeline, round_: Round, notes: _Notes) -> None:
-    assert round_.healed is not None
-    donor = run.lineage.peer_round(round_)
+    healed, donor = round_.healed, run.lineage.peer_round(round_)
+    assert healed is not None
     heal = f"{round_.rank.label} healed to step {round_.started.max_step}"
-    if donor is None or donor.sent is None:
+    if donor is None or (sent := donor.sent) is None:
         notes.doubts.append(f"{heal}, but its donor did not report what it sent")
         return
     heal += f" from replica {donor.rank.replica}"
-    transfer = transfer_of(run, round_)
-    wrong = transfer.describe() if transfer else ""
-    if transfer:
-        notes.compared |= transfer.compared
-        notes.not_sent |= transfer.not_sent
-        notes.unmatched |= dict.fromkeys(transfer.unmatched)
-    if round_.healed.state is None or donor.sent.state is None:
-        notes.doubts.append(f"{heal}, but there is no torch.optim.Optimizer to read the state from")
-    elif differing := differences(round_.healed.state, donor.sent.state):
-        notes.problems.append(
-            Problem(
-                "learning rate" * (round_.healed.state.learning_rates != donor.sent.state.learning_rates),
-                f"{heal}, but differs from what was sent in {differing}" + (wrong and f": {wrong}"),
-            )
-        )
-    elif transfer and transfer.not_loaded:
-        notes.problems.append(Problem("", f"{heal}, but {wrong}"))
-    else:
+    if healed.state is None or sent.state is None:
+        notes.doubts.append(f"{heal}, but it trains no weights that the probe can read")
+        return
+    wrong = []
+    if (pairing := healer_with_donor(run, round_)) and healed.held and sent.held:
+        notes.compared |= dict.fromkeys(pairing.compared())
+        notes.unmatched |= dict.fromkeys(sent.held.absent)
+        has_dropped_some = not set(healed.held.absent) <= set(sent.held.absent)
+        wrong = [each for each in pairing.differences() if _is_wrong(run, each, has_dropped_some)]
+    if not wrong and healed.state != sent.state:
+        wrong = [Difference("", "", "parameters", "the state of its weights and optimizer", "", "")]
+    # What was sent and dropped comes before what was never sent.
+    wrong.sort(key=lambda difference: difference.cause != "not loaded")
+    notes.anomalies += [
+        each.anomaly("not healed", healed.t, round_.step, round_.rank.label, heal=heal, is_a_heal=True)
+        for each in wrong
+    ]
+    if not wrong:
         _follow_learning_rate(run, round_, donor, heal, notes)
+
+
+def _is_wrong(run: Timeline, difference: Difference, has_dropped_some: bool) -> bool:
+    """The rest may be scratch, or each replica's own. `replica-agreement` follows that."""
+    if difference.kind in ("parameters", "optimizer", "learning rate"):
+        return True
+    if difference.cause != "not loaded" or difference.kind in (NUMBER, "random state"):
+        return False
+    is_of_the_model = difference.owner in habits_of(run).models
+    # A scratch copy may have the bits of something that was sent, without having been sent itself.
+    return (
+        difference.kind in DRIVES_UPDATES
+        or is_of_the_model
+        or (has_dropped_some and habits_of(run).moves(difference.name) > 0.5)
+    )
 
 
 def _follow_learning_rate(run: Timeline, round_: Round, donor: Round, heal: str, notes: _Notes) -> None:
@@ -136,13 +149,9 @@ def _follow_learning_rate(run: Timeline, round_: Round, donor: Round, heal: str,
         shared = 0
         for mine, theirs in _in_lockstep(round_, reference):
             if mine.learning_rates != theirs:
-                pair = learning_rate_pair(mine.learning_rates, theirs)
-                notes.problems.append(
-                    Problem(
-                        "learning rate",
-                        f"{heal}, but at step {mine.step} its learning rate left the donor's"
-                        f" ({pair}): is the scheduler in the state dict?",
-                    )
+                facts = {"heal": heal, "rates": learning_rate_pair(mine.learning_rates, theirs)}
+                notes.anomalies.append(
+                    Anomaly("learning rate after a heal", mine.t, mine.step, round_.rank.label, facts=facts)
                 )
                 return
             if (shared := shared + mine.committed) > FOLLOWED_STEPS:

@@ -12,8 +12,10 @@ from trainquake.history.model import Commit, Rank, Round
 from trainquake.history.stalls import Stall, stalls
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
-from trainquake.judge.finding import Finding, Problem, finding
+from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.finding import Finding, failure, finding
 from trainquake.scenario.faults.network import NetworkFault
+from trainquake.stacks.torchft.wording import SENTENCES
 from trainquake.words import counted, seconds
 
 #: A fault may cost a replica a few rounds, but not this many in a row that its peers commit.
@@ -38,19 +40,13 @@ def replicas_left_out(run: Timeline) -> Finding | None:
         tries = sum(each.started.t > (free or 0) for each in rounds)
         had_its_chance = tries > _TRIES if free is not None else len(run.surviving) > _TRIES
         if had_its_chance and not any(each.committed for each in rounds):
-            took_part = f"it was in {counted(len(rounds), 'quorum')}"
-            problems.append(
-                Problem(
-                    "never committed",
-                    f"replica {replica} never committed a step, of {run.last_step:,}: {took_part}",
-                )
-            )
+            facts = {"steps": run.last_step, "quorums": counted(len(rounds), "quorum")}
+            problems.append(Anomaly("never committed", run.end, who=f"replica {replica}", facts=facts))
         elif len(last := rounds[-_TRIES:]) == _TRIES and all(_aborted_alone(each, free) for each in last):
             since = max((each.step for each in rounds if each.committed), default=0)
             problems.append(
-                Problem(
-                    "left behind",
-                    f"replica {replica} committed nothing after step {since}, while the others did",
+                Anomaly(
+                    "stopped committing", last[0].started.t, who=f"replica {replica}", facts={"last": since}
                 )
             )
         elif (
@@ -58,14 +54,9 @@ def replicas_left_out(run: Timeline) -> Finding | None:
             and ranks_so_far[-1].is_left_waiting(run.plan)
             and _others_finished(run, ranks_so_far[-1])
         ):
-            problems.append(
-                Problem(
-                    "left waiting",
-                    f"replica {replica} was left waiting for a quorum for step {ranks_so_far[-1].step},"
-                    " when the others had finished",
-                )
-            )
-    return _failure(problems) if problems else None
+            facts = {"wanted": ranks_so_far[-1].step}
+            problems.append(Anomaly("left waiting", run.end, who=f"replica {replica}", facts=facts))
+    return failure(run, problems, sentences=SENTENCES) if problems else None
 
 
 @check("quorum-continuity", order=2, diagnosis_order=2, stack="torchft", never_skipped=replicas_left_out)
@@ -84,14 +75,14 @@ def quorum_continuity(run: Timeline) -> Finding:
     problems = [*_lost_progress(run), *_below_the_floor(run)]
     for stall in worst:
         if stall.seconds > budget and not (stall.ended and run.was_held_up(stall.after.t, stall.until)):
-            livelock = _livelock(run, stall)
-            text = (
-                f"{_stall(run, stall)}, over the limit of {seconds(budget)}{livelock or _heals(run, stall)}"
-            )
-            problems.append(Problem("livelock" if livelock else "stall", text))
+            facts = {"stall": _stall(run, stall), "budget": seconds(budget), "details": _heals(run, stall)}
+            heals_again = bool(repeats_between(run, stall.after.t, stall.until))
+            anomaly = _livelock(run, stall) or Anomaly("stall", facts={"heals_again": heals_again})
+            anomaly.t, anomaly.facts = stall.until, anomaly.facts | facts
+            problems.append(anomaly)
     problems += _left_behind(run)
     if problems:
-        return _failure(problems, **figures)
+        return failure(run, problems, sentences=SENTENCES, **figures)
     # Replicas that are only slowed excuse a stall, but do not explain a job that stands still.
     blocked = [recovery for recovery in run.recoveries if recovery.injection.fault.blocks]
     for stall in stalls(run.records, run.surviving, blocked, run.end):
@@ -118,12 +109,6 @@ def quorum_continuity(run: Timeline) -> Finding:
     return finding("pass", summary, notable, **figures)
 
 
-def _failure(problems: list[Problem], **figures: Any) -> Finding:
-    return finding(
-        "fail", problems[0].text, [each.text for each in problems], cause=problems[0].cause, **figures
-    )
-
-
 def _others_finished(run: Timeline, rank: Rank) -> bool:
     ending = run.records.ending
     return ending is not None and ending.reason == "job-ended" and (not rank.ended or rank.ended.t > run.end)
@@ -137,21 +122,23 @@ def _from_checkpoints(run: Timeline) -> Finding:
     """Such a job restarts whole by design, so it cannot pass. It can still lose more than it had to."""
     for commit in (each for each in run.lineage.commits if _begins_again(each, run.lineage.commits[0])):
         if commit.step - 1 < (saved := last_complete(run.records, commit.t, commit.step - 1)):
-            summary = f"the job began again at step {commit.step - 1}, though step {saved} had been saved"
-            born = min(rank.joined.t for rank in commit.fresh)
+            lost, born = f"though step {saved} had been saved", min(rank.joined.t for rank in commit.fresh)
             if commit.step == 1 and any(born <= each.t <= commit.t for each in run.records.disk_reads):
-                summary += ": it loaded a file, but is the Manager's state in it?"
-            return finding("fail", summary, cause="began again")
-    if run.records.ending is not None and run.records.ending.reason in ("job-died", "stalled"):
-        return finding(
-            "fail",
-            run.records.ending.detail,
-            cause="no replica left" * (run.records.ending.reason == "job-died"),
+                lost += ": it loaded a file, but is the Manager's state in it?"
+            anomaly = Anomaly(
+                "began again", commit.t, who="the job", facts={"resumed": commit.step - 1, "lost": lost}
+            )
+            return failure(run, [anomaly], sentences=SENTENCES)
+    if (ending := run.records.ending) is not None and ending.reason == "job-died":
+        return failure(
+            run, [Anomaly("no replica left", run.end, facts={"last": run.last_step})], sentences=SENTENCES
         )
+    if ending is not None and ending.reason == "stalled":
+        return failure(run, [Anomaly("hung", run.end, facts={"detail": ending.detail, "after": ""})])
     return finding("skipped", "under checkpoint-restart the whole job restarts by design")
 
 
-def _lost_progress(run: Timeline) -> Iterator[Problem]:
+def _lost_progress(run: Timeline) -> Iterator[Anomaly]:
     first = run.lineage.commits[0]
     restarts = [commit for commit in run.lineage.commits if _begins_again(commit, first)]
     for commit in restarts:
@@ -161,13 +148,10 @@ def _lost_progress(run: Timeline) -> Iterator[Problem]:
             if commit.survived or not _lineage_outlives(run, commit)
             else words.replicas(commit.committers)
         )
-        yield Problem(
-            "began again",
-            f"{who} began again at step {commit.step - 1}, after step {held} had been committed",
-        )
+        facts = {"resumed": commit.step - 1, "lost": f"after step {held} had been committed"}
+        yield Anomaly("began again", commit.t, who=who, facts=facts)
     for round_, held in run.lineage.rollbacks[:1]:
-        back = f"from step {held} to step {round_.started.max_step}"
-        yield Problem("went back", f"the job went back {back}{run.since_fault(round_.started.t)}")
+        yield Anomaly("went back", round_.started.t, facts={"held": held, "resumed": round_.started.max_step})
     lost = [commit for commit in run.lineage.commits if not commit.survived and not _local_only(commit)]
     if lost:
         steps = sorted(commit.step for commit in lost)
@@ -175,15 +159,14 @@ def _lost_progress(run: Timeline) -> Iterator[Problem]:
         forked = next((commit for commit in run.surviving if len(commit.parents) > 1), None)
         committers = words.replicas(replica for commit in lost for replica in commit.committers)
         if forked is not None:
-            rejoined = f"rejoined at step {forked.step} without healing"
-            yield Problem(
-                "forked lineage", f"the lineage forked: {committers} committed {span} apart, and {rejoined}"
+            yield Anomaly(
+                "forked lineage", forked.t, who=committers, facts={"span": span, "rejoined": forked.step}
             )
         else:
-            yield Problem("lost progress", f"committed progress was lost: {span}, committed by {committers}")
+            yield Anomaly("lost progress", lost[-1].t, who=committers, facts={"span": span})
     ending = run.records.ending
     if ending is not None and ending.reason == "job-died":
-        yield Problem("no replica left", f"no replica was left after step {run.last_step}")
+        yield Anomaly("no replica left", run.end, facts={"last": run.last_step})
 
 
 def _begins_again(commit: Commit, first: Commit) -> bool:
@@ -205,7 +188,7 @@ def _local_only(commit: Commit) -> bool:
     return len(commit.committers) < len(commit.members) and all(parent.survived for parent in commit.parents)
 
 
-def _below_the_floor(run: Timeline) -> Iterator[Problem]:
+def _below_the_floor(run: Timeline) -> Iterator[Anomaly]:
     floors = (
         ("min_replicas", run.plan.min_replicas, "replica", lambda commit: len(commit.members)),
         (
@@ -217,25 +200,33 @@ def _below_the_floor(run: Timeline) -> Iterator[Problem]:
     )
     for name, floor, noun, size in floors:
         if low := [commit for commit in run.lineage.commits if size(commit) < floor]:
-            yield Problem(
-                "too few replicas",
-                f"step {low[0].step} was committed with {counted(size(low[0]), noun)}, below {name} = {floor}"
-                f"{run.since_fault(low[0].t)} ({counted(len(low), 'such step')})",
-            )
+            facts = {
+                "size": counted(size(low[0]), noun),
+                "key": name,
+                "floor": floor,
+                "count": counted(len(low), "such step"),
+            }
+            yield Anomaly("too few replicas", low[0].t, low[0].step, facts=facts)
 
 
-def _left_behind(run: Timeline) -> Iterator[Problem]:
+def _left_behind(run: Timeline) -> Iterator[Anomaly]:
     """Replicas that are alive and under no fault, and that the others have long gone on without."""
     for replica in range(run.plan.job.replicas):
         own = [recovery.until for recovery in run.recoveries if recovery.injection.component == replica]
         for rank in run.records.first_ranks[replica][-1:]:
             away = run.surviving[-1].t - max([rank.in_step_at, *own])
-            if away > run.plan.expect.max_recovery and (rank.ended is None or rank.ended.t > run.end):
+            # The run may be stopped between two replicas' commits of one step.
+            is_behind = sum(commit.t > rank.in_step_at for commit in run.surviving[-3:]) == 3
+            if (
+                away > run.plan.expect.max_recovery
+                and is_behind
+                and (rank.ended is None or rank.ended.t > run.end)
+            ):
                 heals = sum(bool(each.healed) for each in rank.rounds if each.started.t > rank.in_step_at)
                 how = f"it healed {counted(heals, 'time')}, and never caught up" if heals else "it is stuck"
-                how = repeats_between(run, rank.in_step_at, run.end, replica) or how
-                alone = f"the others went on without it for {seconds(away)}"
-                yield Problem("left behind", f"replica {replica} is alive, but {alone}: {how}")
+                repeats = repeats_between(run, rank.in_step_at, run.end, replica)
+                facts = {"away": seconds(away), "how": repeats or how, "heals_again": bool(repeats)}
+                yield Anomaly("left behind", rank.in_step_at, who=f"replica {replica}", facts=facts)
 
 
 def _stall(run: Timeline, stall: Stall) -> str:
@@ -252,7 +243,7 @@ def _heals(run: Timeline, stall: Stall) -> str:
     return f": a heal took {heal.describe()}" if heal and heal.total > stall.seconds / 3 else ""
 
 
-def _livelock(run: Timeline, stall: Stall) -> str:
+def _livelock(run: Timeline, stall: Stall) -> Anomaly | None:
     """A replica that the lighthouse still hears is never evicted, however useless it is to its peers."""
     for recovery in run.recoveries:
         injection = recovery.injection
@@ -266,8 +257,9 @@ def _livelock(run: Timeline, stall: Stall) -> str:
             )
             start, end = max(stall.after.t, injection.start), min(stall.until, injection.end)
             if aborted := sum(start < round_.started.t < end and not round_.committed for round_ in rounds):
-                return (
-                    f": livelock: replica {injection.component} is cut from its peers but still reaches the"
-                    f" lighthouse, so nobody was evicted, and {counted(aborted, 'quorum')} committed nothing"
+                return Anomaly(
+                    "livelock",
+                    who=f"replica {injection.component}",
+                    facts={"quorums": counted(aborted, "quorum")},
                 )
-    return ""
+    return None

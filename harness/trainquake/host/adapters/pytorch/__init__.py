@@ -35,7 +35,6 @@ TERMS = Terms(
     after_commit="after-update",
     recovery_phases=(),
     continuity_check="lost-work",
-    is_one_group=True,
     replica="node",
     sole_replica="the job",
     stretches="starts",

@@ -1,7 +1,7 @@
 """Follows a job that has only torch. A step begins with a forward pass, and ends with an optimizer's update.
 
 The job's own count of steps cannot be read. So a rank that starts tells the controller what it holds, and is
-told at which step the job held that.
+told at which step the job seems to have held that. Faults are aimed by this guess; the judge makes its own.
 """
 
 from __future__ import annotations
@@ -22,8 +22,13 @@ from trainquake.host.protocol.messages import WhichStart, WhichStep
 if TYPE_CHECKING:
     from trainquake.host.probe.observer import Observer
 
+#: A job may make this many updates to warm up, before it loads its checkpoint.
+_MOST_WARM_UP_UPDATES = 50
+
 
 def install(observer: Observer) -> None:
+    # No peer acts on a step's end, so its events may wait for the device.
+    observer.link.may_lag = True
     imports.after("torch", lambda: _Steps(observer).install())
 
 
@@ -40,6 +45,11 @@ class _Steps:
         self.at_the_start: tuple[Fields, int] | None = None
         self.start = self.rank = self.world = 0
         self.members: list[str] = []
+        #: Of this process alone.
+        self.updates = 0
+        self.is_asked_again = False
+        #: With only a hand-written optimizer: a digest of some weights, from before the last backward pass.
+        self.weights_before: str | None = None
 
     def install(self) -> None:
         from trainquake.host.probe.state import objects, training
@@ -56,23 +66,44 @@ class _Steps:
 
     def forward(self) -> None:
         self.end_step()
-        if self.step is None:
+        if self.step is None or self.has_loaded_late():
             self.look()
         elif not self.is_open:
             self.begin_step()
 
     def backward(self) -> None:
         self.end_step()
-        if not self.observer.optimizers.inner():
+        if not self.observer.inventory.trained():
             return
-        if self.step is None:
+        if self.step is None or self.has_loaded_late() or self.is_asked_again:
             self.find_step()
         if not self.is_open:
             self.begin_step()
+        if not self.observer.optimizers.inner():
+            self.observer.reach(TERMS.before_commit)
+            self.weights_before = self.digest_of_weights()
         if self.world > 1:
             # DDP and FSDP start their collectives in C++, where no hook can be.
             abort = self.torch.distributed.distributed_c10d._abort_process_group
             self.observer.faults.replicas_hook.enter(Collective("the reduction of the gradients", (), abort))
+
+    def has_loaded_late(self) -> bool:
+        """Whether what the job has done so far may have been a warm-up, and its resume has come only now."""
+        transfers = self.observer.transfers
+        is_early = not transfers.has_saved and self.updates <= _MOST_WARM_UP_UPDATES
+        is_restart = self.start > 0
+        return (
+            is_early
+            and is_restart
+            and self.at_the_start is not None
+            and self.at_the_start[1] != transfers.loads
+        )
+
+    def digest_of_weights(self) -> str:
+        from trainquake.host.probe.tensors.digest import digest
+
+        weights = self.observer.inventory.trained()
+        return digest([weights[0], weights[len(weights) // 2], weights[-1]] if weights else [])
 
     def before_update(self, args: tuple[Any, ...], kwargs: Fields) -> tuple[tuple[Any, ...], Fields]:
         closure = args[1] if args[1:] else kwargs.get("closure")
@@ -109,12 +140,15 @@ class _Steps:
         # With no step open, torch's distributed checkpoints are stepping it in order to load it.
         if not self.is_open or self.step is None:
             return
-        if not self.stepped:
-            self.step += 1
-            self.observer.storage.committed(self.step)
-        self.stepped.add(id(optimizer))
+        self.count_update(id(optimizer))
         if self.stepped.issuperset(map(id, self.observer.optimizers.inner())):
             self.end_step()
+
+    def count_update(self, optimizer: int) -> None:
+        if not self.stepped:
+            self.step, self.updates = (self.step or 0) + 1, self.updates + 1
+            self.observer.storage.committed(self.step)
+        self.stepped.add(optimizer)
 
     def steps_made(self) -> int:
         self.end_step()
@@ -127,7 +161,11 @@ class _Steps:
                 self.join()
             loads = self.observer.transfers.loads
             if self.at_the_start is None or self.at_the_start[1] != loads:
-                self.at_the_start = self.observer.transfers.holdings(), loads
+                self.observer.experiment_may_act()
+                self.at_the_start = self.observer.readings.everything(), loads
+                self.is_asked_again = self.step is not None
+                if self.is_asked_again and self.is_open:
+                    self.observer.drop_passes()
 
     def join(self) -> None:
         distributed, env, observer = self.torch.distributed, os.environ, self.observer
@@ -140,7 +178,9 @@ class _Steps:
         ranks = int(env.get("LOCAL_WORLD_SIZE", 0)) or max(1, self.world // nodes)
         self.rank = int(env["LOCAL_RANK"]) if "TORCHELASTIC_RUN_ID" in env else global_rank % ranks
         observer.connect(self.rank, global_rank)
-        self.start = observer.link.ask(WhichStart, rank=self.rank)
+        self.start = observer.link.ask(
+            WhichStart, rank=self.rank, restarts=int(env.get("TORCHELASTIC_RESTART_COUNT", 0))
+        )
         self.members = [f"node-{each}/{self.start}" for each in range(nodes)]
         wrappers = observer.live_objects(self.torch.nn.parallel.DistributedDataParallel)
         observer.joined(
@@ -157,12 +197,19 @@ class _Steps:
 
     def find_step(self) -> None:
         self.look()
-        self.step = 0
+        before, self.step, self.is_asked_again = self.step, self.step or 0, False
         with self.observer.guard:
             assert self.at_the_start is not None
-            holdings, held = self.at_the_start[0], self.at_the_start[0]["held"]
-            self.step = self.observer.link.ask(WhichStep, rank=self.rank, **held)
-            self.observer.link.event("resumed" if self.step else "began", step=self.step, **holdings)
+            held = self.at_the_start[0]
+            self.step = self.observer.link.ask(
+                WhichStep, rank=self.rank, layout=held["layout"], items=held["items"]
+            )
+            if self.step != before:
+                if before is not None:
+                    self.observer.forget_rounds()
+                    self.is_open = False
+                self.observer.link.catch_up()
+                self.observer.link.event("resumed" if self.step else "began", step=self.step, held=held)
         self.observer.transfers.starting = False
         self.observer.storage.has_loaded()
 
@@ -173,6 +220,11 @@ class _Steps:
 
     def end_step(self) -> None:
         """Where some optimizer sits a step out, this comes only with whatever the job does next."""
+        if self.weights_before is not None and self.is_open and not self.observer.optimizers.inner():
+            with self.observer.guard:
+                if self.digest_of_weights() != self.weights_before:
+                    self.weights_before = None
+                    self.count_update(0)
         if self.stepped and self.step:
             self.is_open, self.stepped = False, set()
             self.observer.contributes(True)

@@ -30,7 +30,7 @@ from trainquake.host.adapters.torchft import (
 from trainquake.host.adapters.torchft.names import NotUnderstood, View, imported, instance, unknown_names
 from trainquake.host.probe import imports
 from trainquake.host.probe.agent_link.link import Guard
-from trainquake.host.protocol import LAUNCHER_VARIABLE
+from trainquake.host.protocol import APPLIED, LAUNCHER_VARIABLE, MADE
 from trainquake.host.system.machine import versions
 
 if TYPE_CHECKING:
@@ -145,6 +145,7 @@ class _Wrappers:
         self.store: Any = None
         self.contributed = False
         self.committed = False
+        self.watches_gradients = False
         self.reducing = threading.local()
         managers, local_sgd = imported("Manager"), imported("LocalSGD")
         fragments, http = imported("_StreamingDiLoCoFragment"), imported("http_transport")
@@ -158,6 +159,11 @@ class _Wrappers:
         _around(local_sgd, "_perform_sync", self.sync_local_sgd)
         _around(fragments, "__init__", self.construct_fragment)
         _around(fragments, "perform_sync", self.sync_fragment)
+        _around(fragments, "_save_grads", self.make_pseudo_gradient)
+        _around(fragments, "_set_grads", self.apply_pseudo_gradient)
+        with observer.guard:
+            observer.gradients.install()
+            observer.commits.compares_variables = True
         # Here the connection is open and the body is still to come.
         _around(http, "_streaming_save", self.at_phase(SENDING.name))
         _around(http, "_streaming_load", self.at_phase(RECEIVING.name))
@@ -253,8 +259,15 @@ class _Wrappers:
 
     def start_quorum(self, proceed: Callable[[], Any]) -> Any:
         self.contributed = self.committed = False
+        self.watch_gradients()
         self.observer.round_begins(self.manager.current_step() + 1, self.announce)
         return proceed()
+
+    def watch_gradients(self) -> None:
+        if self.observer.sync == "ddp" and not self.watches_gradients:
+            with self.observer.guard:
+                self.watches_gradients = bool(trained := self.observer.inventory.trained())
+                self.observer.gradients.watch(trained)
 
     def quorum_formed(self, result: Any) -> None:
         with self.understanding:
@@ -282,8 +295,10 @@ class _Wrappers:
                 **({"peer": members[quorum.recover_src_replica_rank]} if quorum.heal else {}),
             )
 
-    def allreduce(self, proceed: Callable[[], Any]) -> Any:
+    def allreduce(self, proceed: functools.partial[Any]) -> Any:
         self.reducing.first = not self.contributed
+        with self.observer.guard:
+            self.observer.gradients.entering_allreduce((*proceed.args, proceed.keywords.get("tensor"))[1])
         try:
             work = proceed()
             if self.reducing.first:
@@ -331,7 +346,8 @@ class _Wrappers:
                 states = [each for each in received["user"].values() if isinstance(each, dict)]
                 parts = list(dict.fromkeys(str(key)[:60] for state in states for key in state))[:20]
                 healed = self.observer.transfers.before_heal(_users_part(received))
-        began = time.monotonic()
+        # Loading may replace the parameters.
+        began, self.watches_gradients = time.monotonic(), False
         proceed()
         with self.observer.guard:
             if healed is not None:
@@ -356,10 +372,25 @@ class _Wrappers:
             )
 
     def sync_local_sgd(self, original: Callable[..., Any], local: Any, *args: Any, **kwargs: Any) -> Any:
+        weights = list(instance(local, "LocalSGD")._model.parameters())
+        self.sketch(MADE, weights)
         result = original(local, *args, **kwargs)
         if self.committed:
-            self.observer.updated(lambda: (list(instance(local, "LocalSGD")._model.parameters()), []))
+            self.sketch(APPLIED, weights)
+            self.observer.updated(lambda: (weights, []))
         return result
+
+    def make_pseudo_gradient(self, original: Callable[..., None], fragment: Any) -> None:
+        original(fragment)
+        self.sketch(MADE, list(instance(fragment, "_StreamingDiLoCoFragment")._grads.values()))
+
+    def apply_pseudo_gradient(self, original: Callable[..., None], fragment: Any) -> None:
+        self.sketch(APPLIED, list(instance(fragment, "_StreamingDiLoCoFragment")._grads.values()))
+        original(fragment)
+
+    def sketch(self, stage: str, tensors: list[Any]) -> None:
+        with self.observer.guard:
+            self.observer.gradients.note(stage, tensors)
 
     def sync_fragment(self, original: Callable[..., Any], fragment: Any, *args: Any, **kwargs: Any) -> Any:
         committed = original(fragment, *args, **kwargs)

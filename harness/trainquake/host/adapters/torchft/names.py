@@ -21,7 +21,7 @@ _IMPORTED = {
     "torchft.process_group:ProcessGroup": "configure|reconfigure abort allreduce",
     "torchft.process_group:ProcessGroupNCCL": "_create_pg",
     "torchft.local_sgd:LocalSGD": "__init__ _perform_sync",
-    "torchft.local_sgd:_StreamingDiLoCoFragment": "__init__ perform_sync",
+    "torchft.local_sgd:_StreamingDiLoCoFragment": "__init__ perform_sync _save_grads _set_grads",
     "torchft.checkpointing.transport:CheckpointTransport": "send_checkpoint recv_checkpoint",
     "torchft.checkpointing.http_transport:": "HTTPTransport _streaming_save _streaming_load",
 }
@@ -33,7 +33,7 @@ _ON_INSTANCES = {
     ),
     "ProcessGroup": "_timeout?",
     "LocalSGD": "_model",
-    "_StreamingDiLoCoFragment": "_outer_optimizer _model_fragment original_parameters",
+    "_StreamingDiLoCoFragment": "_outer_optimizer _model_fragment original_parameters _grads",
 }
 _PLACES = {place.rstrip(":").replace(":", ".").rpartition(".")[2]: place for place in _IMPORTED}
 

@@ -30,6 +30,7 @@ from trainquake.host.protocol.messages import (
     UnsupportedStack,
     Welcome,
 )
+from trainquake.host.protocol.settings import SETTINGS
 
 _OF_EVERY_STEP = frozenset(get_args(StepEventType))
 #: In seconds. A device that takes longer may never answer.
@@ -102,7 +103,7 @@ class Link:
 
     def _introduce(self, connection: Connection, identity: RegisterRank) -> None:
         """An agent that is given a wakeup socket may leave routine events unread for a moment."""
-        if "TRAINQUAKE_LOSES_HOSTS" in os.environ:
+        if SETTINGS.loses_hosts:
             # What is unread goes with the host.
             connection.send(identity)
             return

@@ -23,9 +23,10 @@ class Confinement:
         self._allowed: list[str] = []
         #: Where checkpoints have been saved, moved or copied.
         self._checkpoints: set[str] = set()
-        if "TRAINQUAKE_CONFINED" in os.environ:
-            self._allowed.append(os.path.realpath(os.environ["TRAINQUAKE_RUN"]))
-            sys.addaudithook(self._audit)
+
+    def begin(self, run_dir: str) -> None:
+        self._allowed.append(os.path.realpath(run_dir))
+        sys.addaudithook(self._audit)
 
     def check(self, path: str) -> None:
         """The job is about to save there."""

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from trainquake.host.protocol import variable_marks
+from trainquake.host.protocol.settings import SETTINGS
 
 _READ_WHOLE = 16 << 20
 _COMPILER_CACHES = {
@@ -56,7 +57,7 @@ class InputFingerprint:
             "/dev/",
             agent + "/",
             stdlib + "/",
-            os.environ["TRAINQUAKE_RUN"] + "/",
+            SETTINGS.run_dir + "/",
             *_compiler_caches(),
         )
         summary = hashlib.sha256(os.fsencode(sys.version + self._invocation))
@@ -83,7 +84,7 @@ def _invocation() -> str:
         [sys.orig_argv, [each for each in changed if not _VOLATILE.fullmatch(each.partition("=")[0])]]
     )
     agent = os.path.dirname(os.environ["TRAINQUAKE_AGENT"])
-    return text.replace(os.environ["TRAINQUAKE_RUN"], "").replace(agent, "")
+    return text.replace(SETTINGS.run_dir, "").replace(agent, "")
 
 
 def _compiler_caches() -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import threading
 import weakref
@@ -10,12 +11,15 @@ from typing import Any
 
 import torch
 
-from trainquake.host.probe.state import parts, variables
+from trainquake.host.probe.state import parts, paths, variables
 from trainquake.host.probe.state.objects import SCHEDULERS, LiveObjects, unwrapped
 from trainquake.host.probe.state.parts import LivePart
-from trainquake.host.probe.state.training import Optimizers
+from trainquake.host.probe.state.training import Optimizers, parameters_behind
+from trainquake.host.probe.tensors.device import local
+from trainquake.host.protocol.settings import SETTINGS
 
 _NAMED = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, *SCHEDULERS)
+_PLAIN = (int, float, bool, type(None), torch.Tensor, torch.nn.Parameter)
 
 
 class Inventory:
@@ -30,7 +34,8 @@ class Inventory:
         self._parts: list[LivePart] | None = None
         #: By the identity of the object. It keeps its name until another object takes that variable.
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
-        self._copies: dict[str, variables.VariablePath] | None = None
+        self._copies: dict[str, paths.VariablePath] | None = None
+        self._of_the_loss: list[weakref.ref[Any]] = []
 
     def parts(self, look_again: bool = False) -> list[LivePart]:
         """With `look_again`, as after a load, variables may have been given other objects."""
@@ -39,12 +44,35 @@ class Inventory:
                 found = self._parts = list(self._find())
             return found
 
+    def variables(self) -> tuple[dict[str, variables.Variable], list[str]]:
+        """The rest of the state, as it is now, and the names of what was left out."""
+        if not SETTINGS.reads_variables:
+            return {}, []
+        in_parts, sizes = set[int](), collections.defaultdict[str, list[int]](list)
+        for part in self.parts():
+            tensors = [value for _, value in part.read() if isinstance(value, torch.Tensor)]
+            in_parts.update(map(id, tensors))
+            if "parameters" in part.kind:
+                sizes[part.owner] += [local(tensor).numel() for tensor in tensors]
+        trained = [local(tensor).numel() for tensor in self.trained()]
+        return variables.find(self.thread, in_parts, list(filter(None, [*sizes.values(), trained])))
+
+    def trained(self) -> list[Any]:
+        """The optimizers' parameters. With only a hand-written optimizer, those that the loss depends on."""
+        return self.optimizers.parameters() or [
+            each for alive in self._of_the_loss if (each := alive()) is not None
+        ]
+
+    def backward(self, loss: Any) -> None:
+        if not self.trained():
+            self._of_the_loss, self._parts = list(map(weakref.ref, parameters_behind(loss))), None
+
     def _forget(self, _: object) -> None:
         # The parts would keep a deleted model's tensors alive.
         self._parts = None
 
     def _find(self) -> Iterator[LivePart]:
-        reachable = list(variables.reachable(self.thread))
+        reachable = [entry for entry in paths.Walk(self.thread) if type(entry[1]) not in _PLAIN]
         names = {id(each): path.name for path, each in reachable if issubclass(type(each), _NAMED)}
         modules = [unwrapped(each) for each in self.objects.outermost_modules()]
         for chain in modules:
@@ -55,13 +83,17 @@ class Inventory:
         schedulers = self.objects.all_of(SCHEDULERS)
         scalers = [each for each in self.objects.all_of(torch.amp.GradScaler) if vars(each).get("_enabled")]
         names = self._settle([*(chain[-1] for chain in modules), *optimizers, *schedulers, *scalers], names)
-        trained, taken = set(map(id, self.optimizers.parameters())), set[int]()
+        trained, taken = set(map(id, self.trained())), set[int]()
         found = [
             part
             for chain in modules
             for part in parts.of_module(names[id(chain[-1])], chain[-1], trained, taken)
         ]
         yield from found
+        if not optimizers and (
+            loose := [(str(n), each) for n, each in enumerate(self.trained()) if id(each) not in taken]
+        ):
+            yield parts.of_tensors("weights", loose)
         for each in optimizers:
             held = enumerate(tensor for group in each.param_groups for tensor in group["params"])
             if loose := [(f"params.{number}", tensor) for number, tensor in held if id(tensor) not in taken]:
@@ -99,14 +131,15 @@ class Inventory:
 
 
 def _copies(
-    reachable: list[tuple[variables.VariablePath, Any]], of_modules: list[LivePart]
-) -> Iterator[tuple[str, variables.VariablePath]]:
+    reachable: list[tuple[paths.VariablePath, Any]], of_modules: list[LivePart]
+) -> Iterator[tuple[str, paths.VariablePath]]:
     live = [
         (part, [each for _, each in part.read() if isinstance(each, torch.Tensor)]) for part in of_modules
     ]
     memory = {_address(each) for _, tensors in live for each in tensors}
     shapes = [{each.shape for each in tensors} for part, tensors in live if part.kind == "parameters"]
-    for path, value in reachable:
+    # A container may be reached by several paths.
+    for path, value in {id(value): (path, value) for path, value in reversed(reachable)}.values():
         if issubclass(type(value), dict) or type(value) is list:
             tensors = list(dict.values(value) if isinstance(value, dict) else value)
             if (

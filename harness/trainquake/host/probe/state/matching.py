@@ -15,12 +15,14 @@ import torch
 from trainquake.host.probe.state.parts import Items, LivePart, leaves, readable
 from trainquake.host.probe.tensors.device import Number, arrived, local, number
 from trainquake.host.probe.tensors.digest import TensorDigest
-from trainquake.host.protocol import Fields, combined
+from trainquake.host.protocol import RANDOM_STATE_BYTES, Fields, combined
 
 #: What is said of an item: the dict has it, has another value under its name, or lacks it.
 EQUAL, OTHER_VALUE, ABSENT = "=", "~", "-"
 _MOST_LEAVES = 100_000
-_MOST_UNMATCHED = _MOST_KEYS = 20
+_MOST_UNMATCHED, _MOST_KEYS = 20, 200
+#: In bytes. What is no longer is one number, or a list of numbers that has been packed.
+_NUMBER = 8
 
 
 class Leaf(NamedTuple):
@@ -36,8 +38,13 @@ class Snapshot:
     """Named values as they are now. Only `leaves` and `contents` wait for a device."""
 
     def __init__(self, items: Items, digest: TensorDigest) -> None:
-        self._names, self._digest = [name for name, _ in items], digest
+        self.names, self._digest = [name for name, _ in items], digest
         self._sizes = [local(value).numel() if isinstance(value, torch.Tensor) else -1 for _, value in items]
+        #: In bytes, of each tensor or array that is more than one number. Otherwise 0.
+        self.lengths = [
+            size * value.element_size() if size > 1 else len(value) if type(value) is bytes else 0
+            for (_, value), size in zip(items, self._sizes, strict=True)
+        ]
         self._scalars = {
             index: number(value, _as_it_is) if size == 1 else value
             for index, ((_, value), size) in enumerate(zip(items, self._sizes, strict=True))
@@ -46,7 +53,7 @@ class Snapshot:
 
     def leaves(self) -> list[Leaf]:
         digests, found = self._digest.each(), []
-        for index, (name, size) in enumerate(zip(self._names, self._sizes, strict=True)):
+        for index, (name, size) in enumerate(zip(self.names, self._sizes, strict=True)):
             if index in self._scalars:
                 plain = arrived(self._scalars[index])
                 found.append(Leaf(f"{name.rpartition('.')[2]}={plain!r}".removesuffix(".0"), 1))
@@ -55,7 +62,7 @@ class Snapshot:
         return found
 
     def contents(self) -> Contents:
-        return dict(zip(self._names, self.leaves(), strict=True))
+        return dict(zip(self.names, self.leaves(), strict=True))
 
 
 def _as_it_is(value: Any) -> Any:
@@ -117,17 +124,40 @@ def _prefixes(live: dict[tuple[str, str], Leaf], contents: Contents) -> dict[str
     return found
 
 
-def summary(contents: Contents, sizes: set[int]) -> Fields:
-    """For each key of a state dict: a digest of its tensors that have one of those sizes, or its number."""
-    weights, numbers = collections.defaultdict(list), {}
-    for path, leaf in contents.items():
-        value = leaf.key.rpartition("=")[2]
-        if leaf.size > 1 and leaf.size in sizes:
-            weights[path.partition(".")[0][:60]].append(leaf.key)
-        elif "." not in path and leaf.size == 1 and re.fullmatch(r"[-+.\de]+|-?inf", value):
-            numbers[path[:60]] = value
-    digests = ((key, combined(" ".join(own))) for key, own in weights.items())
-    return {
-        "weights": dict(itertools.islice(digests, _MOST_KEYS)),
-        "numbers": dict(itertools.islice(numbers.items(), _MOST_KEYS)),
-    }
+def find_variables(
+    variables: dict[str, tuple[str, str]], held: Snapshot, state: Snapshot
+) -> tuple[list[str], list[str]]:
+    """The variables that the state dict has, and its keys with a tensor that the trainer holds nowhere."""
+    contents = state.contents()
+    keys = {leaf.key for leaf in contents.values()}
+    tensors = {leaf.key[-8:] for leaf in contents.values() if leaf.size != 1}
+    everywhere, found = {leaf.key[-8:] for leaf in held.leaves()}, []
+    for name, (value, digests) in variables.items():
+        own = set(re.findall("." * 8, digests))
+        everywhere |= own
+        if own <= tensors if own else f"{name.rpartition('.')[2]}={value}".removesuffix(".0") in keys:
+            found.append(name)
+    absent = (path for path, leaf in contents.items() if leaf.size > 1 and leaf.key[-8:] not in everywhere)
+    return found, list(dict.fromkeys(path.partition(".")[0][:60] for path in absent))[:_MOST_UNMATCHED]
+
+
+def summary(state: Snapshot, noise: set[str]) -> Fields:
+    """A digest of a state dict's tensors, and one of its numbers, under each key and each key below that.
+
+    `noise` has the digests of the generators' states, which are left out.
+    """
+    groups: dict[str, dict[str, list[str]]] = {"tensors": {}, "numbers": {}}
+    for path, leaf, length in zip(state.names, state.leaves(), state.lengths, strict=True):
+        if leaf.key[-8:] not in noise and length not in RANDOM_STATE_BYTES:
+            own = groups["tensors" if length > _NUMBER else "numbers"]
+            words = path.split(".")[:2]
+            key = ".".join(words[:1] if words[-1].isdigit() else words)[:60]
+            own.setdefault(key if key in own or len(own) < _MOST_KEYS else "", []).append(leaf.key)
+    return {kind: {key: _one_of(leaves) for key, leaves in own.items()} for kind, own in groups.items()}
+
+
+def _one_of(keys: list[str]) -> str:
+    """A single number stands as it is."""
+    value = keys[0].rpartition("=")[2]
+    is_plain = len(keys) == 1 and re.fullmatch(r"[-+.\de]+|-?inf", value)
+    return value if is_plain else "#" + combined(" ".join(sorted(keys)))

@@ -23,12 +23,19 @@ def after_each_call(kind: type, method: str, then: Callable[[Any], None]) -> Non
         then(made)
 
     @functools.wraps(original)
-    def wrapped(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
         if not torch.compiler.is_compiling():
             report(self)
+        return result
 
     setattr(kind, method, wrapped)
+
+
+def after_each_load(then: Callable[[], None]) -> None:
+    """However a checkpoint has been read, it mostly goes through one of these."""
+    for kind in (torch.nn.Module, torch.optim.Optimizer):
+        after_each_call(kind, "load_state_dict", lambda _: then())
 
 
 class LiveObjects:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import random
 import sys
 import weakref
@@ -31,13 +33,30 @@ class LivePart:
     #: Each tensor or value, under its name in the owner's state dict.
     read: Callable[[], Items]
     group: str = ""
+    #: For a repair: what gives its state, and what puts that back. By default they copy its tensors.
+    get_state: Callable[[], Any] | None = None
+    set_state: Callable[[Any], object] | None = None
+
+    def dump(self) -> Any:
+        return (
+            self.get_state() if self.get_state else {name: device.arrived(own) for name, own in self.read()}
+        )
+
+    def restore(self, state: Any) -> None:
+        if self.set_state:
+            self.set_state(state)
+            return
+        for name, held in self.read():
+            own = device.local(held)
+            if isinstance(own, torch.Tensor) and own.shape == getattr(state.get(name), "shape", None):
+                own.data.copy_(state[name])
 
 
 def leaves(state: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """The tensors and plain values in a nested state, by their dotted paths."""
     if isinstance(state, dict):
         entries: Iterable[tuple[Any, Any]] = list(state.items())
-    elif isinstance(state, list | tuple):
+    elif isinstance(state, list | tuple | collections.deque):
         if len(state) > 100 and type(state[0]) in (int, float):
             yield path, _packed(state)
             return
@@ -122,17 +141,30 @@ def of_optimizer(owner: str, optimizer: Any, is_outer: bool) -> Iterator[LivePar
             if "lr" in group
         ]
 
-    yield LivePart(owner, "outer optimizer" if is_outer else "optimizer", lambda: optimizer_items(alive()))
-    yield LivePart(owner, "learning rate", learning_rates)
+    def set_learning_rates(rates: dict[str, float]) -> None:
+        for group, rate in zip(getattr(alive(), "param_groups", ()), rates.values(), strict=False):
+            group["lr"] = rate
+
+    def states() -> list[Any]:
+        return [getattr(alive(), "state", {}).get(parameter) for parameter in _parameters_of(alive())]
+
+    def set_states(given: list[Any]) -> None:
+        pairs = zip(_parameters_of(alive()), given, strict=False)
+        getattr(alive(), "state", {}).update(pair for pair in pairs if pair[1] is not None)
+
+    kind = "outer optimizer" if is_outer else "optimizer"
+    yield LivePart(owner, kind, lambda: optimizer_items(alive()), get_state=states, set_state=set_states)
+    yield LivePart(owner, "learning rate", learning_rates, set_state=set_learning_rates)
+
+
+def _parameters_of(optimizer: Any) -> list[Any]:
+    return [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
 
 
 def optimizer_items(optimizer: Any) -> Items:
     if optimizer is None:
         return []
-    parameters, states = (
-        [each for group in optimizer.param_groups for each in group["params"]],
-        optimizer.state,
-    )
+    parameters, states = _parameters_of(optimizer), optimizer.state
     # They usually are in the parameters' order already, and hashing a tensor is slow.
     in_order = list(map(id, states)) == list(map(id, parameters))
     items: Items = []
@@ -156,7 +188,7 @@ def of_scheduler(owner: str, scheduler: Any) -> LivePart:
             item for item in fields if type(item[1]) in (int, float) and item[0] not in _BOOKKEEPING
         )
 
-    return LivePart(owner, "scheduler", read)
+    return LivePart(owner, "scheduler", read, set_state=lambda state: vars(alive()).update(state))
 
 
 def of_scaler(owner: str, scaler: Any) -> LivePart:
@@ -173,7 +205,11 @@ def of_scaler(owner: str, scaler: Any) -> LivePart:
         )
         return [("scale", device.number(scale)), ("_growth_tracker", device.number(tracker, int))]
 
-    return LivePart(owner, "gradient scaler", read)
+    def set_state(state: dict[str, Any]) -> None:
+        own: Any = alive()
+        own.load_state_dict(own.state_dict() | state)
+
+    return LivePart(owner, "gradient scaler", read, set_state=set_state)
 
 
 def of_copy(owner: str, follow: Callable[[], Any]) -> LivePart:
@@ -184,16 +220,19 @@ def of_copy(owner: str, follow: Callable[[], Any]) -> LivePart:
 def of_generator(owner: str, generator: Any) -> LivePart | None:
     """None if it is no generator."""
     kind, numpy = type(generator), sys.modules.get("numpy.random")
-    state: Callable[[], Any]
-    if kind is torch.Generator or (numpy and kind is numpy.RandomState):
-        state = generator.get_state
+    get_state: Callable[[], Any]
+    if kind is torch.Generator or (
+        numpy and kind.__name__ == "RandomState" and isinstance(generator, numpy.RandomState)
+    ):
+        get_state, set_state = generator.get_state, generator.set_state
     elif kind is random.Random:
-        state = generator.getstate
-    elif numpy and kind is numpy.Generator:
-        state = lambda: generator.bit_generator.state  # noqa: E731
+        get_state, set_state = generator.getstate, generator.setstate
+    elif numpy and kind.__name__ == "Generator" and isinstance(generator, numpy.Generator):
+        get_state = functools.partial(getattr, generator.bit_generator, "state")
+        set_state = functools.partial(setattr, generator.bit_generator, "state")
     else:
         return None
-    return LivePart(owner, "random state", lambda: list(leaves(state())))
+    return LivePart(owner, "random state", lambda: list(leaves(get_state())), "", get_state, set_state)
 
 
 def default_generators() -> dict[str, Any]:

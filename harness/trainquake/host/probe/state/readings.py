@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from trainquake.host.probe.agent_link.link import Link
-from trainquake.host.probe.state import matching
+from trainquake.host.probe.state import matching, variables
 from trainquake.host.probe.state.inventory import Inventory
 from trainquake.host.probe.state.parts import UNREADABLE, Items, LivePart
 from trainquake.host.probe.tensors.device import Copies, arrived, busy_device, local
 from trainquake.host.probe.tensors.digest import TensorDigest
 from trainquake.host.protocol import Fields, combined
 
+_MOST_LEFT_OUT = 20
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -32,12 +33,21 @@ class Readings:
         #: Weights that were infinite from the start, as a mask is.
         self._masks: set[str] | None = None
 
-    def take(self, look_again: bool = False) -> Reading:
+    def take(self, look_again: bool = False, with_variables: bool = False) -> Reading:
         parts = self.inventory.parts(look_again)
         items = [part.read() for part in parts]
-        return Reading(
+        reading = Reading(
             parts, items, self._layout_of(parts, items), self.inventory.optimizers.learning_rates()
         )
+        if with_variables:
+            found, reading.left_out = self.inventory.variables()
+            reading.variables = variables.read(found)
+        return reading
+
+    def everything(self) -> Fields:
+        """A `Held`, after a new search of the trainer."""
+        held: Fields = self.take(look_again=True, with_variables=True).fields()["held"]
+        return held
 
     def extremes(self, reading: Reading, skipped: bool) -> Extremes:
         # A copy may be of gradients, which are infinite in a step that a scaler has `skipped`.
@@ -90,6 +100,12 @@ class Reading:
         self._ends = list(itertools.accumulate((8 * len(each) for each in items), initial=0))
         self._digest = TensorDigest([value for own in items for _, value in own])
         self.must_wait = self._digest.must_wait
+        #: Gives each variable's value and its tensors' digests, if they were read.
+        self.variables: Callable[[], dict[str, tuple[str, str]]] = dict
+        self.left_out: list[str] = []
+
+    def values(self) -> dict[str, str]:
+        return {name: value for name, (value, _) in self.variables().items()}
 
     def by_part(self) -> list[str]:
         """For each part, the digests of its items."""
@@ -97,11 +113,11 @@ class Reading:
         return [each[start:end] for start, end in itertools.pairwise(self._ends)]
 
     def state(self, by_part: list[str]) -> Fields | None:
-        """Of the inner optimizers and their parameters, or None if there is no optimizer."""
+        """Of the inner optimizers and their parameters, or None if nothing is trained."""
         kinds: dict[str, list[str]] = {"parameters": [], "optimizer": []}
         for part, digests in zip(self.parts, by_part, strict=True):
             kinds.get(part.kind, []).append(digests)
-        if not kinds["optimizer"]:
+        if not (kinds["optimizer"] or kinds["parameters"]):
             return None
         # Sorted, since a healer may have built its optimizers anew, in another order.
         return {kind: combined("".join(sorted(found))) for kind, found in kinds.items()} | {
@@ -111,7 +127,8 @@ class Reading:
     def fields(self) -> Fields:
         """`state` and `held`."""
         by_part = self.by_part()
-        return {"state": self.state(by_part), "held": {"layout": self.layout, "items": "".join(by_part)}}
+        held = {"layout": self.layout, "items": "".join(by_part), "variables": self.values()}
+        return {"state": self.state(by_part), "held": held | {"left_out": self.left_out[:_MOST_LEFT_OUT]}}
 
     def compared_with(self, contents: matching.Snapshot) -> Callable[[], Fields]:
         """Returns what gives `fields`, in which `held` says of each item if it is among those contents."""
@@ -121,6 +138,9 @@ class Reading:
             found = self.fields()
             held = found["held"]
             held["found"], held["unmatched"] = matching.find(self.parts, self.items, live, contents)
+            held["found_variables"], held["absent"] = matching.find_variables(
+                self.variables(), live, contents
+            )
             return found
 
         return fields

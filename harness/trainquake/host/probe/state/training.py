@@ -74,8 +74,20 @@ def _learning_rates(optimizers: list[Any]) -> list[Any]:
     return [number(group["lr"]) for each in optimizers for group in each.param_groups if "lr" in group]
 
 
+def parameters_behind(loss: Any) -> list[Any]:
+    """The leaves of its graph."""
+    seen, waiting, found = set(), [loss.grad_fn], []
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [inner for inner, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                found.append(node.variable)
+    return found
+
+
 def watch_backward(seen: Callable[[Any], None]) -> None:
-    """Call `seen` with each scalar that `backward()` starts from."""
+    """Call `seen` with each scalar that `backward()` starts from, before it does."""
     backward = torch.autograd.backward
 
     @functools.wraps(backward)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import re
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,17 +12,13 @@ from typing import Any
 
 import torch
 
-from trainquake.host.probe import imports
 from trainquake.host.probe.agent_link.link import Link
 from trainquake.host.probe.files.confinement import Confinement
 from trainquake.host.probe.state import matching
 from trainquake.host.probe.state.parts import leaves
 from trainquake.host.probe.state.readings import Readings
 from trainquake.host.probe.tensors import device
-from trainquake.host.probe.tensors.digest import digest
 from trainquake.host.protocol import Fields
-
-_MOST_RESTORED = 30
 
 
 class Transfers:
@@ -34,36 +29,21 @@ class Transfers:
         #: Whether a load now would still be a resume: nothing has been trained since the start.
         self.starting = True
         self.loads = 0
-        self._confinement = Confinement(link)
+        self.has_saved = False
+        self.confinement = Confinement(link)
         self._resumed: tuple[int, int] | None = None
-        self._restored: set[str] = set()
-        self._watch_setter("torch.random", "set_rng_state", "get_rng_state")
-        torch.set_rng_state = torch.random.set_rng_state
-        self._watch_setter("random", "setstate", "getstate")
-        imports.after("numpy.random", lambda: self._watch_setter("numpy.random", "set_state", "get_state"))
 
-    def _watch_setter(self, module_name: str, setter: str, getter: str) -> None:
-        """A job may draw from a global generator between its load and its first pass, as mixup does."""
-        module = sys.modules[module_name]
-        restore = getattr(module, setter)
-
-        @functools.wraps(restore)
-        def watched(*args: Any, **kwargs: Any) -> None:
-            restore(*args, **kwargs)
-            if self.starting and self.loads and len(self._restored) < _MOST_RESTORED:
-                with self._link.guard:
-                    self._restored.add(digest(value for _, value in leaves(getattr(module, getter)())))
-
-        # pickle finds a function by these names.
-        watched.__module__, watched.__qualname__ = module_name, setter
-        setattr(module, setter, watched)
+    def loaded(self) -> None:
+        self.loads += 1
 
     def joined(self, step: Callable[[], int]) -> None:
         self.step, self.starting, self._resumed = step, True, None
 
     def sent(self, state: Any, **fields: Any) -> None:
         contents = matching.snapshot_of(state)
-        self._link.event("sent", **self._readings.take().compared_with(contents)(), **fields)
+        self._link.event(
+            "sent", **self._readings.take(with_variables=True).compared_with(contents)(), **fields
+        )
 
     def received(self, state: Any, seconds: float) -> None:
         size = sum(
@@ -74,18 +54,13 @@ class Transfers:
     def before_heal(self, state: Any) -> Callable[..., None]:
         """Returns what reports the heal, once that state has been loaded."""
         self.starting = False
-        contents, before = matching.snapshot_of(state), self._random_states()
+        contents = matching.snapshot_of(state)
 
         def healed(**fields: Any) -> None:
-            held = self._readings.take(look_again=True).compared_with(contents)()
-            kept = [owner for owner, now in self._random_states().items() if now == before.get(owner)]
-            self._link.event("healed", kept=kept, **held, **fields)
+            reading = self._readings.take(look_again=True, with_variables=True)
+            self._link.event("healed", **reading.compared_with(contents)(), **fields)
 
         return healed
-
-    def _random_states(self) -> dict[str, str]:
-        parts = (part for part in self._readings.inventory.parts() if part.kind == "random state")
-        return {part.owner: digest(value for _, value in part.read()) for part in parts}
 
     def saving(self, state: Any, file: str, in_background: bool) -> Callable[[Any], None] | None:
         """Returns what takes the call's result and reports the save, if that has the trainer's state."""
@@ -95,8 +70,8 @@ class Transfers:
         if not self._may_hold_state(state):
             return None
         path = "" if file in ("", "?") or "://" in file else os.path.realpath(file)
-        self._confinement.check(path)
-        began = time.monotonic()
+        self.confinement.check(path)
+        began, self.has_saved = time.monotonic(), True
         fields: Fields = {
             "step": self.step(),
             "file": re.sub(r"\d+", "N", file.rpartition("/")[2]),
@@ -127,14 +102,18 @@ class Transfers:
     def _describe_save(self, state: Any) -> Callable[[], Fields]:
         """Reads that state and the trainer's own. Only what it returns waits for a device."""
         snapshot = matching.snapshot_of(state, as_it_is=True)
-        compare = self._readings.take().compared_with(snapshot)
-        sizes = {device.local(weight).numel() for weight in self._readings.inventory.optimizers.parameters()}
+        reading = self._readings.take(with_variables=True)
+        compare = reading.compared_with(snapshot)
 
         def describe() -> Fields:
-            contents = snapshot.contents()
-            return matching.summary(contents, sizes) | {
+            generators = (
+                own
+                for part, own in zip(reading.parts, reading.by_part(), strict=True)
+                if part.kind == "random state"
+            )
+            return matching.summary(snapshot, set(re.findall("." * 8, "".join(generators)))) | {
                 "held": compare()["held"],
-                "has_step": any(path.endswith("batches_committed") for path in contents),
+                "has_step": any(path.endswith("batches_committed") for path in snapshot.contents()),
             }
 
         return describe
@@ -159,9 +138,4 @@ class Transfers:
         """A rank that starts beyond step 0 has resumed, however it read its checkpoint."""
         if self.starting and self.step and (step := self.step()) and self._resumed != (step, self.loads):
             self._resumed = step, self.loads
-            self._link.event("resumed", step=step, **self.holdings())
-
-    def holdings(self) -> Fields:
-        """What a rank that is starting holds."""
-        held = self._readings.take(look_again=True).fields()["held"]
-        return {"held": held, "restored": sorted(self._restored)}
+            self._link.event("resumed", step=step, held=self._readings.everything())

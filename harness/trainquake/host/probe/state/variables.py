@@ -1,130 +1,109 @@
-"""Searches the trainer's variables, so that each part of its state gets the name that its author gave it."""
+"""Reads the state that is in no module, optimizer, scheduler or scaler, such as a counter or a queue."""
 
 from __future__ import annotations
 
-import collections
-import inspect
-import os
-import sys
-from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 
-_DEEPEST = 4
-_MOST_IN_A_FRAME = 5000
-#: A longer list is data.
-_LONGEST = 2000
-_LIBRARIES = ("torch.", "torchft.", "trainquake.host.probe", "logging", "runpy", "threading", "contextlib")
-_PLAIN = (str, bytes, int, float, bool, type(None))
-_STANDARD = os.path.dirname(os.__file__)
+from trainquake.host.probe.state.parts import leaves, readable
+from trainquake.host.probe.state.paths import VariablePath, Walk, is_one_variable
+from trainquake.host.probe.tensors import device
+from trainquake.host.probe.tensors.digest import TensorDigest
+from trainquake.host.protocol import DATA, NUMBERS, WEIGHTS, combined
+
+_MOST_VARIABLES = 2000
+#: A larger tensor is taken for a data set, unless the weights are as large. In elements.
+_LARGEST = 1 << 20
 
 
-class VariablePath(NamedTuple):
-    #: A module's globals, or the code of the function whose local it starts from.
-    scope: dict[str, Any] | CodeType
-    keys: tuple[Any, ...]
-
-    @property
-    def name(self) -> str:
-        return ".".join(map(str, self.keys)).removeprefix("self.")[:100]
-
-    def follow(self, thread: int) -> Any:
-        """What is there now, or None."""
-        found: Any = self.scope
-        if isinstance(found, CodeType):
-            found = next((_locals(each) for each in _frames(thread) if each.f_code is found), None)
-        try:
-            for key in self.keys:
-                found = (
-                    found[key] if issubclass(type(found), dict | list | tuple) else _attributes(found)[key]
-                )
-        except (LookupError, TypeError):
-            return None
-        return found
+class Variable(NamedTuple):
+    path: VariablePath
+    value: Any
+    #: `NUMBERS`, `DATA` or `WEIGHTS`. Empty for one number.
+    kind: str
+    tensors: list[Any]
 
 
-def reachable(thread: int) -> Iterator[tuple[VariablePath, Any]]:
-    """Each object once, by its shortest path from the outermost frame that reaches it."""
-    # By keeping them alive, no two get the same id.
-    seen: dict[int, Any] = {}
-    for frame in _frames(thread):
-        if str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
+def find(
+    thread: int, in_parts: Collection[int], models: list[list[int]]
+) -> tuple[dict[str, Variable], list[str]]:
+    """By their names, and the names of those left out.
+
+    `in_parts` has the ids of what is read already, and `models` the sizes of each model's weights.
+    """
+    largest = max([_LARGEST, *map(sum, models)])
+    walk, room, found = Walk(thread), 8 * largest, dict[str, Variable]()
+    for path, value in walk:
+        is_a_learning_rate = path.keys[-1] == "lr" and "param_groups" in path.keys
+        if is_a_learning_rate or id(value) in in_parts or (tensors := _tensors_of(value)) is None:
             continue
-        scopes: list[tuple[Any, dict[str, Any]]] = [(frame.f_globals, frame.f_globals)]
-        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            scopes.insert(0, (frame.f_code, _locals(frame)))
-        waiting = collections.deque(
-            (VariablePath(scope, (name,)), value) for scope, names in scopes for name, value in _inside(names)
+        if tensors and all(id(tensor) in in_parts for tensor in tensors):
+            continue
+        own = [_size(tensor) for tensor in tensors]
+        if sum(own) > min(2 * largest if own[1:] else largest, room) or len(found) >= _MOST_VARIABLES:
+            walk.left_out.append(path.name)
+            continue
+        room -= sum(own)
+        is_like_weights = sum(own) > 1 and any(
+            sum(own) == sum(sizes) or (own[1:] and set(sizes) <= set(own)) for sizes in models
         )
-        left = _MOST_IN_A_FRAME
-        while waiting:
-            path, value = waiting.popleft()
-            if id(value) not in seen:
-                seen[id(value)] = value
-                yield path, value
-                if len(path.keys) < _DEEPEST and left > 0:
-                    more = [
-                        (VariablePath(path.scope, (*path.keys, key)), each) for key, each in _inside(value)
-                    ]
-                    left -= len(more)
-                    waiting += more
+        kind = (
+            WEIGHTS
+            if is_like_weights
+            else DATA
+            if max(own, default=0) > 1
+            else NUMBERS * is_one_variable(value)
+        )
+        name = path.name
+        if name in found and found[name].value is not value:
+            name = f"{path.function}.{name}"
+        found.setdefault(name, Variable(path, value, kind, tensors))
+    return found, walk.left_out
 
 
-def _frames(thread: int) -> list[FrameType]:
-    frames, frame = [], sys._current_frames().get(thread)
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
+def read(variables: dict[str, Variable]) -> Callable[[], dict[str, tuple[str, str]]]:
+    """What it returns may wait for a device. It gives each one's value as text, and its tensors' digests."""
+    pending = {
+        name: (variable.kind, TensorDigest(readable(leaf) for _, leaf in leaves(variable.value)))
+        if variable.kind
+        else ("", _number(variable))
+        for name, variable in variables.items()
+    }
+
+    def result() -> dict[str, tuple[str, str]]:
+        return {
+            name: (kind + combined(value.each()), value.each()) if kind else (repr(device.arrived(value)), "")
+            for name, (kind, value) in pending.items()
+        }
+
+    return result
 
 
-def _locals(frame: FrameType) -> dict[str, Any]:
-    snapshot = frame.f_locals
-    # What a closure uses, such as the job's `state_dict` function, has the better name.
-    found = {name: snapshot[name] for name in frame.f_code.co_cellvars if name in snapshot} | dict(snapshot)
-    # Before Python 3.13 the frame keeps this copy, which would keep deleted tensors alive.
-    if type(snapshot) is dict and frame.f_trace is None:
-        for name in frame.f_code.co_varnames:
-            snapshot.pop(name, None)
-    return found
+def _number(variable: Variable) -> Any:
+    value = readable(variable.value)
+    if isinstance(value, torch.Tensor):
+        return device.number(value, lambda number: number) if device.local(value).numel() else None
+    return (
+        (value.item() if value.size else None) if variable.tensors and not isinstance(value, str) else value
+    )
 
 
-def _inside(value: Any) -> list[tuple[Any, Any]]:
+def _tensors_of(value: Any) -> list[Any] | None:
+    """Arrays count too. None if it is no variable."""
     kind = type(value)
-    entries: Iterable[tuple[Any, Any]]
-    if issubclass(kind, dict):
-        entries = list(dict.items(value)) if dict.__len__(value) <= _LONGEST else ()
-    elif kind in (list, tuple):
-        entries = enumerate(value[:]) if len(value) <= _LONGEST else ()
-    else:
-        entries = _attributes(value).items()
-    return [
-        (key, each)
-        for key, each in entries
-        if type(key) in (str, int)
-        and not str(key).startswith("__")
-        and type(each) not in _PLAIN
-        and not issubclass(type(each), torch.Tensor | type)
-    ]
+    if kind in (int, float, bool, type(None)):
+        return []
+    if issubclass(kind, torch.Tensor):
+        return None if torch.nn.parameter.is_lazy(value) else [value]
+    if kind.__module__ == "numpy" and kind.__name__ != "memmap" and hasattr(value, "dtype"):
+        return [value] if value.dtype.kind in "biuf" else None
+    if is_one_variable(value):
+        inner = list(value.values() if isinstance(value, dict) else value)
+        return inner if inner and isinstance(inner[0], torch.Tensor) else []
+    return None
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    """Without running any of its code, such as a property or a lazy import."""
-    kind = type(value)
-    if kind is FunctionType:
-        return {}
-    try:
-        found = dict(object.__getattribute__(value, "__dict__"))
-    except (AttributeError, TypeError):
-        return {}
-    if issubclass(kind, ModuleType):
-        file = str(found.get("__file__", _STANDARD))
-        return {} if file.startswith(_STANDARD) or "-packages/" in file or "/trainquake/" in file else found
-    if issubclass(kind, torch.optim.Optimizer):
-        found.pop("param_groups", None)
-        found.pop("state", None)
-    if issubclass(kind, torch.nn.Module) or str(kind.__module__).startswith(_LIBRARIES):
-        return {name: each for name, each in found.items() if not name.startswith("_")}
-    return found
+def _size(tensor: Any) -> int:
+    return int(device.local(tensor).numel() if isinstance(tensor, torch.Tensor) else tensor.size)

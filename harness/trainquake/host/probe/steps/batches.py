@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-import os
+import functools
 import threading
 import weakref
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +14,14 @@ import torch
 from trainquake.host.probe.agent_link.link import Guard
 from trainquake.host.probe.state import objects
 from trainquake.host.probe.state.inventory import Inventory
-from trainquake.host.probe.state.parts import LivePart, leaves
+from trainquake.host.probe.state.parts import LivePart
+from trainquake.host.probe.state.paths import is_users
+from trainquake.host.probe.steps.samples import Rows, Samples, fields_of, tensors_in
 from trainquake.host.probe.tensors import graphs
-from trainquake.host.probe.tensors.device import local
-from trainquake.host.probe.tensors.digest import TensorDigest, digest, is_readable
+from trainquake.host.probe.tensors.digest import TensorDigest
 from trainquake.host.protocol import Fields
 
 _MOST_INPUTS = 16
-_MOST_ROWS = 256
 _MOST_IN_A_ROUND = 10_000
 #: In this many passes buffers are compared by their bits. Later, only by what torch counts as a change.
 _CLOSELY_WATCHED = 2
@@ -47,42 +47,40 @@ class _Watcher:
 
 class RoundBatches(NamedTuple):
     digests: list[TensorDigest]
-    drawn: bool
-    rows: list[int]
+    rows: dict[str, list[Rows]]
+    indices: list[int]
 
     @property
     def must_wait(self) -> bool:
-        return any(digest.must_wait for digest in self.digests)
+        rows = (batch for batches in self.rows.values() for batch in batches)
+        return any(digest.must_wait for digest in self.digests) or any(batch.must_wait for batch in rows)
 
     def fields(self) -> Fields:
-        if not self.digests:
-            return {}
         # Two checksums make collisions rare among millions of batches.
         ids = (hash(tuple(bytes.fromhex(digest.each()))) & (1 << 53) - 1 for digest in self.digests)
-        found: Fields = {"batches": list(dict.fromkeys(ids)), "drawn": self.drawn}
-        if self.rows:
-            found["rows"] = self.rows
-        return found
+        found = {"batches": list(dict.fromkeys(ids)), "views": fields_of(self.rows, self.indices)}
+        return {name: value for name, value in found.items() if value}
 
 
 class Batches:
-    def __init__(self, inventory: Inventory, guard: Guard, about_to_train: Callable[[], None]) -> None:
-        self._inventory, self._guard, self._about_to_train = inventory, guard, about_to_train
+    def __init__(self, inventory: Inventory, guard: Guard, pass_begins: Callable[[], None]) -> None:
+        self._inventory, self._guard, self._pass_begins = inventory, guard, pass_begins
         #: Off once the trainer records sample ids itself.
         self.wanted = True
         #: Called before each forward pass in training mode. With it, no other pass is looked at.
         self.before_forward: Callable[[], None] | None = None
-        #: `trainquake resume` finds the end of an epoch by the samples that come again.
-        self._rows: list[int] | None = [] if "TRAINQUAKE_ROWS" in os.environ else None
+        self.samples = Samples(guard, lambda: self.wanted)
         self._awaits_a_call = False
         self._inside = threading.local()
         self._digests: list[TensorDigest] = []
         self._passes = self._depth = 0
-        self._random_state: object = None
-        self._drawn = False
+        #: Called before a compiled function that is given a batch.
+        self.compiled_pass_begins: Callable[[], None] = lambda: None
+        #: Whether a model has been seen to be called since the last backward pass.
+        self._has_passed = False
+        self._watch_compiled_functions()
 
     def watch_models(self) -> None:
-        trained = set(map(id, self._inventory.optimizers.parameters()))
         roots = self._inventory.objects.outermost_modules()
         # DataParallel would copy a watcher to its replicas.
         roots = [each for each in roots if not isinstance(each, torch.nn.DataParallel)]
@@ -92,12 +90,12 @@ class Batches:
         for _ in range(self._depth):
             modules += [child for each in modules for child in objects.children(each).values()]
         for module in modules:
-            self._watch(module, trained)
+            self._watch(module)
 
-    def _watch(self, module: Any, trained: set[int]) -> bool:
-        """Returns whether it has any of those weights."""
-        weights = (id(each) for inner in objects.tree(module).values() for each in inner._parameters.values())
-        if trained.isdisjoint(weights):
+    def _watch(self, module: Any) -> bool:
+        """Returns whether it is trained. Its optimizer may hold copies of its weights, as in DeepSpeed."""
+        weights = (each for inner in objects.tree(module).values() for each in inner._parameters.values())
+        if not any(each is not None and each.requires_grad for each in weights):
             return False
         if not isinstance(vars(module).get("_compiled_call_impl"), _Watcher):
             _Watcher(module, self._around)
@@ -112,28 +110,57 @@ class Batches:
         def call(module: Any, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling() and torch.is_grad_enabled() and module.training:
                 with self._guard:
-                    trained = set(map(id, self._inventory.optimizers.parameters()))
-                    if not isinstance(module, torch.nn.DataParallel) and self._watch(module, trained):
+                    if not isinstance(module, torch.nn.DataParallel) and self._watch(module):
                         torch.nn.Module.__call__ = usual  # type: ignore[method-assign]
                         self.watch_models()
             return usual(module, *args, **kwargs)
 
         torch.nn.Module.__call__ = call  # type: ignore[method-assign]
 
-    def backward(self) -> None:
+    def backward(self, loss: Any) -> None:
         """If no model has been called by now, it is new, or the trainer calls only its parts."""
-        if not self._passes and self._depth < 3:
+        if not self._passes and self._depth < 3 and self._inventory.trained():
             self.watch_models()
             self._depth += 1
+        if not self._has_passed:
+            self.samples.pass_begins()
+        self._has_passed = False
+        self.samples.backward(loss)
 
     def of_the_round(self) -> RoundBatches:
-        digests, drawn, self._digests, self._drawn = self._digests, self._drawn, [], False
-        if not (digests and self.wanted):
-            return RoundBatches([], False, [])
-        rows: list[int] = []
-        if self._rows:
-            rows, self._rows = self._rows[:_MOST_ROWS], []
-        return RoundBatches(digests, drawn, rows)
+        digests, self._digests = self._digests, []
+        rows, indices = self.samples.of_the_round()
+        return RoundBatches(digests, rows, indices) if self.wanted else RoundBatches([], {}, [])
+
+    def _watch_compiled_functions(self) -> None:
+        """A model's call cannot be seen inside one, so the function's arguments stand for its batch."""
+        compile_ = torch.compile
+
+        @functools.wraps(compile_)
+        def watched_compile(function: Any = None, **options: Any) -> Any:
+            if function is None:
+                return functools.partial(watched_compile, **options)
+            compiled = compile_(function, **options)
+            if not isinstance(function, FunctionType) or not is_users(function.__code__.co_filename):
+                return compiled
+
+            @functools.wraps(compiled)
+            def call(*args: Any, **kwargs: Any) -> Any:
+                if not torch.compiler.is_compiling():
+                    self._compiled_function_is_called(args, kwargs)
+                return compiled(*args, **kwargs)
+
+            return call
+
+        vars(torch)["compile"] = watched_compile
+
+    def _compiled_function_is_called(self, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled() and not (self._passes or graphs.is_capturing() or _is_traced()):
+            with self._guard:
+                values = [each for each in (*args, *kwargs.values()) if not isinstance(each, torch.nn.Module)]
+                if batch := self._batch_in(values):
+                    self.compiled_pass_begins()
+                    self._see_batch(batch)
 
     def _around(self, module: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         inside = self._inside
@@ -148,11 +175,10 @@ class Batches:
             self.before_forward()
         before: list[tuple[LivePart, object]] = []
         with self._guard:
-            self._about_to_train()
+            self._pass_begins()
             parts = self._inventory.parts()
             if batch := self._batch_in((args, kwargs)):
                 self._see_batch(batch)
-                self._see_draws()
             changed = self._inventory.changed_by_forward
             before = [
                 (part, self._mark(part))
@@ -185,8 +211,7 @@ class Batches:
             if self.before_forward:
                 self.before_forward()
             with self._guard:
-                self._about_to_train()
-                self._see_draws()
+                self._pass_begins()
 
     def _after_replay(self, batch: list[Any]) -> None:
         if not getattr(self._inside, "call", False):
@@ -197,15 +222,9 @@ class Batches:
 
     def _passed(self) -> None:
         self._passes += 1
-        self._random_state = self.wanted and _random_state(self._inventory.parts())
 
     def _batch_in(self, arguments: Any) -> list[Any]:
-        if not self.wanted:
-            return []
-        values = (value for _, value in itertools.islice(leaves(arguments), 10 * _MOST_INPUTS))
-        tensors = [local(each) for each in values if isinstance(each, torch.Tensor) and is_readable(each)]
-        # What needs a gradient comes from another module, and is no batch.
-        return [] if any(each.requires_grad or each.is_sparse for each in tensors) else tensors
+        return tensors_in(arguments) if self.wanted else []
 
     def _see_batch(self, tensors: list[Any]) -> None:
         if len(self._digests) >= _MOST_IN_A_ROUND:
@@ -214,12 +233,10 @@ class Batches:
         self._digests.append(
             TensorDigest(half for each in flat for half in (each[: len(each) // 2], each[len(each) // 2 :]))
         )
-        if self._rows is not None and (largest := max(tensors, key=torch.numel)).dim():
-            self._rows += [int(digest([row]), 16) for row in largest[:_MOST_ROWS].cpu()]
-
-    def _see_draws(self) -> None:
-        if self.wanted:
-            self._drawn |= self._random_state not in (None, _random_state(self._inventory.parts()))
+        self.samples.model_is_called(tensors)
+        if not self._has_passed:
+            self._has_passed = True
+            self.samples.pass_begins()
 
     def _mark(self, part: LivePart) -> object:
         values = [value for _, value in part.read()]
@@ -230,12 +247,6 @@ class Batches:
             for each in values
             if isinstance(each, torch.Tensor) and not each.is_inference()
         ]
-
-
-def _random_state(parts: list[LivePart]) -> str:
-    return TensorDigest(
-        value for part in parts if part.kind == "random state" for _, value in part.read()
-    ).each()
 
 
 def _is_traced() -> bool:

@@ -71,6 +71,11 @@ class TensorDigest:
         return combined(self.each())
 
 
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Of a contiguous tensor on the CPU, which the caller keeps alive."""
+    return _memory(tensor, tensor.nbytes)
+
+
 def _memory(tensor: torch.Tensor, size: int) -> memoryview:
     if (start := tensor.data_ptr() - 1) < 0:
         raise TypeError(f"cannot read the bits of a {type(tensor).__name__}")

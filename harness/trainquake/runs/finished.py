@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections import UserDict
-from collections.abc import Callable
 from pathlib import Path
-from typing import cast
 
 from trainquake.history import store
 from trainquake.history.goodput import Goodput
@@ -13,98 +10,89 @@ from trainquake.history.timeline import Timeline, without_collections
 from trainquake.history.view import History, history_of
 from trainquake.judge import facts
 from trainquake.judge.finding import Finding
-from trainquake.judge.result import FaultResult, RunVerdict
+from trainquake.judge.proof import Proof
+from trainquake.judge.result import FaultResult
+from trainquake.judge.verdict import RunVerdict
 from trainquake.report import html
 from trainquake.report.files import write_reports
 from trainquake.runs.judging import judge
 
 
-class _Checks(UserDict[str, Finding]):
-    """Makes the baseline that was left out, if `loss-parity` is asked for after all."""
-
-    def __init__(self, outcome: Outcome) -> None:
-        self.data, self._outcome = outcome._findings, outcome
-
-    def __getitem__(self, name: str) -> Finding:
-        if name == "loss-parity":
-            self._outcome._complete()
-        return self._outcome._findings[name]
-
-
-class Outcome:
+class FinishedRun:
     def __init__(self, folder: Path, timeline: Timeline) -> None:
         self.folder = folder
-        self._timeline = timeline
-        #: Set while the baseline is left out of a run that has failed without it.
-        self._get_baseline: Callable[[Timeline], None] | None = None
+        #: These two are for trainquake's own commands, and may change in any release.
+        self.timeline = timeline
         with without_collections():
-            self._result = judge(timeline)
+            self.result = judge(timeline)
 
     def __repr__(self) -> str:
-        return f"<Run {self._result.name}: {self.verdict}>"
+        return f"<Run {self.result.name}: {self.verdict}>"
 
     @property
     def verdict(self) -> RunVerdict:
         """One of "pass", "fail" or "inconclusive"."""
-        return self._result.verdict
+        return self.result.verdict
 
     @property
     def summary(self) -> str:
         """One sentence on why."""
-        return self._result.summary
+        return self.result.summary
 
     @property
     def steps(self) -> int:
         """The last step of the surviving lineage."""
-        return self._result.steps
+        return self.result.steps
 
     @property
     def checks(self) -> dict[str, Finding]:
-        """Each check's finding by its name, with `verdict`, `summary`, `evidence` and `figures`.
+        """Each check's finding by its name, with `verdict`, `summary`, `evidence` and `figures`."""
+        return {check.name: check for check in self.result.checks}
 
-        A run that has failed makes its baseline only when the finding of `loss-parity` is read.
-        """
-        return cast("dict[str, Finding]", _Checks(self)) if self._get_baseline else self._findings
+    @property
+    def proof(self) -> Proof:
+        """How much it has proved: its `level`, and what was `not_checked`."""
+        return self.result.proof
 
     @property
     def known_defects(self) -> list[facts.DefectResult]:
         """The known defects that its failure matches, each with `name`, `symptom` and `workaround`."""
-        return list(self._result.known_defects)
+        return list(self.result.known_defects)
 
     @property
     def hangs(self) -> list[facts.HangResult]:
         """Where it stood still, each with a `summary` of who waited for whom, and the ranks' stacks."""
-        return list(self._result.hangs)
+        return list(self.result.hangs)
 
     @property
     def faults(self) -> list[FaultResult]:
         """Each fault on each victim, with its proof and its recovery, and those that did not land."""
-        return list(self._result.faults)
+        return list(self.result.faults)
 
     @property
     def goodput(self) -> Goodput:
         """Where the run's time went."""
-        return self._result.goodput
+        return self.result.goodput
 
     @property
     def quorums(self) -> list[facts.QuorumResult]:
         """Each stretch of steps that the same replicas made together."""
-        return list(self._result.quorums)
+        return list(self.result.quorums)
 
     @property
     def heals(self) -> list[facts.HealResult]:
         """Each time that a rank took a peer's state."""
-        return list(self._result.heals)
+        return list(self.result.heals)
 
     @property
     def disk_reads(self) -> list[facts.DiskReadResult]:
         """Each time that a rank loaded a file."""
-        return list(self._result.disk_reads)
+        return list(self.result.disk_reads)
 
     @property
     def hosts(self) -> list[facts.HostResult]:
         """Each host, with its GPUs and its versions."""
-        return list(self._result.hosts)
+        return list(self.result.hosts)
 
     @property
     def report(self) -> Path:
@@ -119,31 +107,18 @@ class Outcome:
     @property
     def crashes(self) -> list[facts.CrashResult]:
         """Each time that a replica's or a service's processes ended before the job did."""
-        return list(self._result.deaths)
+        return list(self.result.deaths)
 
     @property
     def metrics(self) -> dict[str, facts.MetricResult]:
         """The last, the least and the greatest value of each metric that the trainer recorded."""
-        return dict(self._result.metrics)
+        return dict(self.result.metrics)
 
     @property
     def history(self) -> History:
         """The run step by step, as your own checks get it."""
-        return history_of(self._timeline)
+        return history_of(self.timeline)
 
-    @property
-    def _findings(self) -> dict[str, Finding]:
-        return {check.name: check for check in self._result.checks}
-
-    def _complete(self) -> None:
-        if (get_baseline := self._get_baseline) is not None:
-            self._get_baseline = None
-            get_baseline(self._timeline)
-            self._judge_again()
-
-    def _judge_again(self) -> None:
-        self._result = judge(self._timeline)
-        self._write_reports()
-
-    def _write_reports(self) -> None:
-        write_reports(self.folder, self._timeline, self._result)
+    def write_reports(self) -> None:
+        """Write its `result.json`, its page and its other reports into its folder."""
+        write_reports(self.folder, self.timeline, self.result)

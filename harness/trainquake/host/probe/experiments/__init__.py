@@ -1,0 +1,1 @@
+"""What the probe does to a job so that two runs can be compared, or a cause can be proved."""

@@ -1,0 +1,259 @@
+"""Looks a run's samples up among its twin's. None may have been trained on more often than there.
+
+The twin shows where an epoch ends, so nothing has to be guessed from the run that is under test.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trainquake.history.model import Round
+from trainquake.history.outcomes import BATCHES, SAMPLES, outcome_of, views_of
+from trainquake.history.references import Outcome
+from trainquake.history.timeline import Timeline
+from trainquake.host.protocol import INDICES, INPUTS, LOADED, TARGETS
+from trainquake.judge.anomaly import Anomaly
+from trainquake.words import counted
+
+#: A healer takes its donor's position in the data, which may be this many of its own rounds back.
+ROUNDS_A_HEAL_MAY_REPEAT = 2
+#: Where the twin has no whole epoch, the job may draw with replacement, and repeat this many by chance.
+_BY_CHANCE = {"batches": 2, "samples": 8}
+#: Of the samples, an epoch has at least this share. The rest may not fill a batch.
+_AN_EPOCH = 0.75
+_WENT_BACK = "it returned to earlier data after a restart or a heal: is its position saved and loaded?"
+
+_Views = dict[str, tuple[int, ...]]
+
+
+class Lens(NamedTuple):
+    """One way to tell what has come before."""
+
+    view: str
+    unit: str
+    #: Whether an id means something only on its own rank, as an index into a shard does.
+    is_per_rank: bool = False
+
+    def ids(self, views: _Views, rank: str) -> Sequence[object]:
+        ids: Sequence[object] = views.get(self.view, ())
+        if self.unit == "batches" and self.view != BATCHES:
+            ids = [ids] if ids else []
+        return [(rank, each) for each in ids] if self.is_per_rank else ids
+
+
+LENSES = (
+    Lens(SAMPLES, "samples"),
+    Lens(BATCHES, "batches"),
+    *(Lens(view, unit) for view in (LOADED, TARGETS, INPUTS, INDICES) for unit in ("batches", "samples")),
+    Lens(INDICES, "samples", is_per_rank=True),
+)
+
+
+@dataclass
+class Tally:
+    lens: Lens
+    trained: int = 0
+    #: Each round that had too many, with their count, and with its count in all.
+    repeats: list[tuple[Round, int, int]] = field(default_factory=list)
+    has_epochs: bool = False
+    #: The step that first had what came again first.
+    went_back_to: int = 0
+
+    @property
+    def repeated(self) -> int:
+        return sum(count for _, count, _ in self.repeats)
+
+
+class _Allowance:
+    """How often the twin has had each id by each step."""
+
+    def __init__(self, lens: Lens, twin: Outcome | None) -> None:
+        self._steps: dict[object, list[int]] = defaultdict(list)
+        #: The steps at which some id came for the second time, for the third, and so on.
+        self._epochs: list[int] = []
+        totals, total, last, successors = [], 0, dict[str, object](), defaultdict(set)
+        for step, ranks in twin.steps.items() if twin else ():
+            ids = {rank: lens.ids(own.views, rank) for rank, own in ranks.items()}
+            for rank, own in ids.items():
+                for each in own:
+                    successors[rank, last.get(rank)].add(each)
+                    last[rank] = each
+            for each in _once_for_each_step(lens, ids):
+                self._steps[each].append(step)
+                total += 1
+                if len(self._steps[each]) > len(self._epochs) + 1:
+                    self._epochs.append(step)
+                    totals.append(total)
+        self.has_epochs = bool(self._epochs)
+        self._keeps_its_order = all(len(following) == 1 for following in successors.values())
+        #: Not so labels, of which there are few, or samples that are drawn with replacement.
+        self.is_telling = len(self._steps) != 1 and all(
+            total >= _AN_EPOCH * epoch * len(self._steps) for epoch, total in enumerate(totals, 1)
+        )
+
+    def __contains__(self, each: object) -> bool:
+        return each in self._steps
+
+    def of(self, each: object, step: int) -> int:
+        if self._keeps_its_order and each in self._steps:
+            return max(1, bisect.bisect_right(self._steps[each], step))
+        return 1 + bisect.bisect_right(self._epochs, step)
+
+
+def _once_for_each_step(lens: Lens, ids: dict[str, Sequence[object]]) -> list[object]:
+    """Ranks that split a model between them are given the same batch."""
+    return [each for own in dict.fromkeys(map(tuple, ids.values())) for each in own]
+
+
+def trained_on(run: Timeline) -> Iterator[tuple[int, list[tuple[Round, list[_Views]]]]]:
+    """Each surviving step, with the rounds whose gradients are in it, and the samples of each."""
+    kept: dict[Round, list[_Views]] = {}
+    # LocalSGD keeps what it learnt before an aborted sync, so the next round trains on that too.
+    for rank in run.records.ranks if run.sync == "local-sgd" else ():
+        for earlier, later in itertools.pairwise(rank.rounds):
+            if not (earlier.committed or earlier.healed):
+                kept[later] = [*kept.get(earlier, ()), views_of(earlier)]
+    for commit in run.surviving:
+        rounds = (round_ for round_ in commit.rounds if round_.own_gradient)
+        yield commit.step, [(round_, [*kept.get(round_, ()), views_of(round_)]) for round_ in rounds]
+
+
+def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
+    """With no twin, each may come once. None if that lens cannot tell one sample from another."""
+    allowance, counts = _Allowance(lens, twin), Counter[object]()
+    if not allowance.is_telling:
+        return None
+    found, aborted = Tally(lens, has_epochs=allowance.has_epochs), sorted(run.lineage.aborted_steps)
+    first_seen: dict[object, int] = {}
+    contents = _Allowance(Lens(BATCHES, "batches"), twin) if lens.view == INDICES else None
+    for step, rounds in trained_on(run):
+        # Each aborted step may have used up a batch.
+        furthest, in_this_step = step + bisect.bisect_right(aborted, step), set()
+        for round_, own in rounds:
+            ids = [each for views in own for each in lens.ids(views, round_.rank.label)]
+            # Two replicas that record the same ids do repeat each other.
+            key = round_.rank.replica if lens.view == SAMPLES else None, *ids
+            if not ids or key in in_this_step:
+                continue
+            in_this_step.add(key)
+            found.trained += len(ids)
+            counts.update(ids)
+            first_seen.setdefault(ids[0], step)
+            # A data set may map the same indices to later samples after a resume.
+            if contents and any(batch in contents for batch in own[-1].get(BATCHES, ())):
+                continue
+            if repeats := sum(
+                counts[each] > 1 and counts[each] > allowance.of(each, furthest) for each in set(ids)
+            ):
+                found.went_back_to = found.went_back_to or first_seen[ids[0]]
+                found.repeats.append((round_, repeats, len(ids)))
+    return found if found.trained else None
+
+
+@functools.lru_cache(maxsize=2)
+def lenses_of(run: Timeline) -> list[Lens]:
+    """Those whose ids are all different in the run's first steps."""
+    first = [
+        (round_.rank.label, views_of(round_)) for commit in run.surviving[:2] for round_ in commit.rounds[:1]
+    ]
+    found = []
+    for lens in LENSES:
+        ids = [each for rank, views in first for each in lens.ids(views, rank)]
+        if ids and (lens.view == SAMPLES or len(set(ids)) > _AN_EPOCH * len(ids)):
+            found.append(lens)
+    return found
+
+
+def wants_a_twin(run: Timeline) -> bool:
+    """Whether any samples have come again since a fault, so that it matters where an epoch ends."""
+    if run.plan.expect.max_repeated is not None:
+        return False
+    tallies = (tally(run, lens, None) for lens in lenses_of(run))
+    return any(
+        own and own.repeats and own.repeats[-1][0].started.t > run.first_fault and _too_many(run, own, True)
+        for own in tallies
+    )
+
+
+def repeated_data(run: Timeline) -> list[Anomaly]:
+    twin, budget = run.references.twin, run.plan.expect.max_repeated
+    if budget is not None:
+        found = next((own for lens in lenses_of(run) if (own := tally(run, lens, None))), None)
+        is_over = found is not None and found.repeated > budget * found.trained
+        return [_anomaly(found, f"max_repeated is {budget:.1%}")] if found and is_over else []
+    if twin is None or twin.problem:
+        return []
+    for found in (tally(run, lens, twin) for lens in lenses_of(run)):
+        if found and (reason := _too_many(run, found, found.has_epochs)):
+            return [_anomaly(found, reason)]
+    return list(itertools.islice(_uneven_epochs(outcome_of(run), twin), 1))
+
+
+def _too_many(run: Timeline, found: Tally, has_epochs: bool) -> str:
+    """Why those are more than is allowed, or nothing."""
+    heals, largest = len(run.lineage.heals), max((size for _, _, size in found.repeats), default=0)
+    if found.repeated <= (0 if has_epochs else _BY_CHANCE[found.lens.unit]):
+        return ""
+    whole = {round_ for round_, count, size in found.repeats if count == size}
+    streaks = (
+        len(list(streak))
+        for rank in {round_.rank for round_ in whole}
+        for is_repeated, streak in itertools.groupby(
+            (each for each in rank.rounds if each.own_gradient and each.committed), whole.__contains__
+        )
+        if is_repeated
+    )
+    if not heals or (max(streaks, default=0) > ROUNDS_A_HEAL_MAY_REPEAT and run.sync == "ddp"):
+        return _WENT_BACK
+    allowed = ROUNDS_A_HEAL_MAY_REPEAT * largest * heals
+    return (
+        f"at most {allowed:,} are expected after {counted(heals, 'heal')}: {_WENT_BACK}"
+        if found.repeated > allowed
+        else ""
+    )
+
+
+def _anomaly(found: Tally, reason: str) -> Anomaly:
+    first = found.repeats[0][0]
+    who = first.rank.label if first.rank.start else f"replica {first.rank.replica}"
+    facts = {
+        "count": found.repeated,
+        "total": found.trained,
+        "unit": found.lens.unit,
+        "reason": reason,
+        "went_back_to": found.went_back_to,
+    }
+    return Anomaly("repeated data", first.started.t, first.step, who, facts=facts)
+
+
+def _uneven_epochs(own: Outcome, twin: Outcome) -> Iterator[Anomaly]:
+    """Labels cannot tell samples apart, but each epoch has each label equally often."""
+
+    def sums(outcome: Outcome, last: int) -> list[int]:
+        steps = (outcome.steps.get(step, {}).values() for step in range(1, last + 1))
+        return list(
+            itertools.accumulate(
+                (sum(sum(each.views.get(TARGETS, ())) for each in ranks) for ranks in steps), initial=0
+            )
+        )
+
+    right, mine = sums(twin, twin.last_step), sums(own, own.regular_until)
+    labels = {
+        row for ranks in twin.steps.values() for each in ranks.values() for row in each.views.get(TARGETS, ())
+    }
+    for length in range(1, twin.last_step // 2 + 1):
+        ends = range(length, twin.last_step + 1, length)
+        if all(right[end] - right[end - length] == right[length] for end in ends):
+            # With few labels and few epochs, that may be chance.
+            if length > 2 and (len(ends) - 1) * (len(labels) - 1) >= 8:
+                uneven = (
+                    end for end in ends if end < len(mine) and mine[end] - mine[end - length] != right[length]
+                )
+                yield from (Anomaly("uneven epoch", step=end) for end in uneven)
+            return

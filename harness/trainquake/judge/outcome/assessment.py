@@ -1,0 +1,197 @@
+"""Weighs the evidence on a run's resumes: the outcome decides, and the state explains.
+
+It also says which reference run could still change its answer, so that only those are made.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trainquake.history.outcomes import outcome_of
+from trainquake.history.references import Outcome
+from trainquake.history.timeline import Timeline
+from trainquake.judge import wording
+from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.data.repeats import repeated_data
+from trainquake.judge.outcome.departures import Departures, departures
+from trainquake.judge.state.comparison import DRIVES_UPDATES
+from trainquake.judge.state.habits import habits_of
+from trainquake.judge.state.restoration import NotRestored, not_restored
+from trainquake.words import listed
+
+Reference = Literal["twin", "second twin", "pinned"]
+
+
+@dataclass
+class Assessment:
+    failures: list[Anomaly] = field(default_factory=list)
+    warnings: list[Anomaly] = field(default_factory=list)
+    #: The labels of the parts that were compared with their saves, and those that differed.
+    compared: list[str] = field(default_factory=list)
+    lost: list[NotRestored] = field(default_factory=list)
+    #: Of the run as it is, or with its noise pinned. None if its outcome could not be compared.
+    outcome: Departures | None = None
+    is_pinned: bool = False
+    #: What it was compared with.
+    twins: tuple[Outcome, Outcome | None] = field(default_factory=lambda: (Outcome(), None))
+    #: The reference run that is still needed, and why there can be no verdict without it.
+    wants: Reference | None = None
+    doubt: str = ""
+
+    @property
+    def is_exact(self) -> bool:
+        return self.outcome is not None and not (self.outcome.not_exact or self.failures or self.doubt)
+
+
+def assess(run: Timeline) -> Assessment:
+    found, own = Assessment(), outcome_of(run)
+    found.lost, found.compared = not_restored(run)
+    if own.disturbed_after and own.regular_until > min(own.disturbed_after) and run.sync == "ddp":
+        _compare_outcome(run, own, found)
+    is_decided = found.outcome is not None and not found.outcome.not_exact
+    state = [
+        lost.anomaly
+        for lost in found.lost
+        if lost.difference.kind in DRIVES_UPDATES or (lost.is_needed and not is_decided and not found.doubt)
+    ]
+    # What is lost comes before its effects, and the weights before their optimizer.
+    weights = [lost.anomaly for lost in found.lost if lost.difference.kind == "parameters" and found.failures]
+    found.failures[:0] = [*weights, *(anomaly for anomaly in state if anomaly not in weights)]
+    if not is_decided:
+        found.warnings += [lost.anomaly for lost in _lost_noise(run, found.lost)]
+    for anomaly in (*found.failures, *found.warnings):
+        step = anomaly.step or run.last_step
+        anomaly.t = anomaly.t or next((commit.t for commit in run.surviving if commit.step == step), run.end)
+    return found
+
+
+def _compare_outcome(run: Timeline, own: Outcome, found: Assessment) -> None:
+    references = run.references
+    twin, second_twin = references.twin, references.second_twin
+    if twin is None or twin.problem:
+        why = twin.problem if twin else references.problem or "it was not made"
+        found.wants, found.doubt = (
+            None if twin else "twin",
+            f"there is no fault-free run to compare with: {why}",
+        )
+        return
+    second_twin = None if second_twin and second_twin.problem else second_twin
+    outcome = departures(own, twin, second_twin)
+    is_lost = any(lost.difference.kind in DRIVES_UPDATES for lost in found.lost)
+    repeats = repeated_data(run) if outcome.failures and "data-accounting" not in run.plan.expect.skip else []
+    if outcome.failures and not repeats and not is_lost and noise_differs(own, twin):
+        pinned = references.pinned_run, references.pinned_twin
+        if problem := next(
+            (each.problem if each else "it was not made" for each in pinned if not each or each.problem), ""
+        ):
+            found.wants = "pinned" if None in pinned else None
+            first = wording.say(run, outcome.failures[0])
+            found.doubt = (
+                f"{first}; a run with its noise pinned would show whether only that differs, but {problem}"
+            )
+            return
+        assert pinned[0] and pinned[1]
+        own, twin, found.is_pinned = pinned[0], pinned[1], True
+        second_twin = _as_a_twin_of(twin, second_twin, references.twin)
+        outcome = departures(own, twin, second_twin)
+        if not outcome.failures:
+            states = [
+                f"{lost.difference.what} is not restored: {wording.cause_in_words(lost.anomaly)}"
+                for lost in _lost_noise(run, found.lost)
+            ]
+            states = list(dict.fromkeys(states))
+            cause = next((lost.difference.cause for lost in _lost_noise(run, found.lost)), "")
+            found.warnings.append(
+                Anomaly("noise", cause=cause, facts={"states": f" ({listed(states[:3])})" if states else ""})
+            )
+    if outcome.needs_a_second_twin and references.second_twin is None and not is_lost:
+        found.wants = "second twin"
+    found.outcome, found.failures, found.twins = outcome, repeats + outcome.failures, (twin, second_twin)
+    found.warnings += outcome.warnings
+    if not (outcome.failures or outcome.not_exact):
+        # Where the job's end is seen, its files show whether such a copy is shipped.
+        (found.warnings if twin.ended_by_itself else found.failures).extend(_lost_averages(run, own, twin))
+
+
+def noise_differs(own: Outcome, twin: Outcome, by_inputs: bool = True) -> bool:
+    """A loader's workers have generators that cannot be read, so other inputs count too."""
+    states: dict[tuple[str, str], set[str]] = defaultdict(set)
+    differing = set()
+    for step in (step for step in own.steps if step in twin.steps):
+        for rank in own.steps[step].keys() & twin.steps[step].keys():
+            mine, theirs = own.steps[step][rank], twin.steps[step][rank]
+            if by_inputs and mine.views != theirs.views:
+                return True
+            for name in (name for name in theirs.parts if name.endswith("(random state)")):
+                states[rank, name].add(theirs.parts[name])
+                if mine.parts.get(name) != theirs.parts[name]:
+                    differing.add((rank, name))
+    # One that is never drawn from has other entropy after any restart.
+    return any(len(states[generator]) > 1 for generator in differing)
+
+
+def _as_a_twin_of(pinned: Outcome, second_twin: Outcome | None, twin: Outcome | None) -> Outcome | None:
+    """The pinned twin, but for a difference wherever the two plain twins have one."""
+    if second_twin is None or twin is None:
+        return None
+    found = Outcome(
+        regular_until=pinned.regular_until,
+        steps=dict(pinned.steps),
+        saves=dict(pinned.saves),
+        files=pinned.files,
+    )
+    for step in found.steps.keys() & twin.steps.keys() & second_twin.steps.keys():
+        if _results(twin, step) != _results(second_twin, step):
+            found.steps[step] = second_twin.steps[step]
+    for step in found.saves.keys() & twin.saves.keys() & second_twin.saves.keys():
+        found.saves[step] = dict(found.saves[step])
+        for name in found.saves[step].keys() & twin.saves[step].keys() & second_twin.saves[step].keys():
+            own, one, other = (outcome.saves[step][name] for outcome in (pinned, twin, second_twin))
+            found.saves[step][name] = type(own)(
+                own.file,
+                _where_equal(own.tensors, one.tensors, other.tensors),
+                _where_equal(own.numbers, one.numbers, other.numbers),
+            )
+    if pinned.files and twin.files and second_twin.files:
+        found.files = _where_equal(pinned.files, twin.files, second_twin.files)
+    return found
+
+
+def _results(outcome: Outcome, step: int) -> object:
+    return {rank: (own.views, own.state, own.learning_rates) for rank, own in outcome.steps[step].items()}
+
+
+def _where_equal(values: dict[str, str], one: dict[str, str], other: dict[str, str]) -> dict[str, str]:
+    return {key: value if one.get(key) == other.get(key) else "" for key, value in values.items()}
+
+
+def _lost_noise(run: Timeline, lost: list[NotRestored]) -> list[NotRestored]:
+    """The generators among those that the job draws from."""
+    habits = habits_of(run)
+    return [
+        each for each in lost if each.difference.kind == "random state" and habits.moves(each.difference.name)
+    ]
+
+
+def _lost_averages(run: Timeline, own: Outcome, twin: Outcome) -> list[Anomaly]:
+    """Copies of the weights that move at most steps, and that still differ at the last."""
+    habits, resumed = habits_of(run), min(own.disturbed_after)
+    steps = [step for step in own.steps if step in twin.steps and step > resumed + 1]
+    found = {}
+    for rank, mine in own.steps[steps[-1]].items() if steps else ():
+        theirs = twin.steps[steps[-1]].get(rank)
+        for name, digest in mine.parts.items() if theirs else ():
+            kind, owner = habits.kinds.get(name, ""), wording.owner_of(name)
+            if (
+                kind in ("other parameters", "copy")
+                and theirs
+                and digest != theirs.parts.get(name, digest)
+                and habits.moves(name) > 0.5
+            ):
+                facts = {"what": wording.label(owner, kind), "resumed": resumed}
+                found[name] = Anomaly(
+                    "lost average", step=resumed + 1, who=rank, part=owner, part_kind=kind, facts=facts
+                )
+    return list(found.values())

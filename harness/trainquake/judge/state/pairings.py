@@ -1,0 +1,56 @@
+"""Who is compared with whom, when state has gone through a file or from one rank to another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from trainquake.history.model import Rank, Round
+from trainquake.history.resumes import Resume
+from trainquake.history.timeline import Timeline
+from trainquake.judge.state.comparison import HeldState, Pairing
+
+
+def healer_with_donor(run: Timeline, heal: Round) -> Pairing | None:
+    """None if one of the two did not report its state."""
+    donor = run.lineage.peer_round(heal)
+    if not (heal.healed and heal.healed.held and donor and donor.sent and donor.sent.held):
+        return None
+    return Pairing(HeldState.of(run, heal.healed.held), [HeldState.of(run, donor.sent.held)])
+
+
+def load_with_save(run: Timeline, resume: Resume) -> Pairing:
+    """A save shows every part as it is meant to come back. So do the commits on either side, between them."""
+    rank, step = resume.rank, resume.event.step
+    own: list[tuple[bool, HeldState]] = []
+    others: list[tuple[bool, HeldState]] = []
+    for writer, save in resume.saves:
+        # Under torchft one replica may save for all, each of its ranks for its counterparts.
+        is_counterpart = writer.label == rank.label or (
+            not rank.start and writer.joined.rank == rank.joined.rank
+        )
+        (own if is_counterpart else others).append((writer.label != rank.label, HeldState.of(run, save.held)))
+    commits = (HeldState.after(run, resume.own(at)) for at in (step, step + 1))
+    saves = [state for _, state in sorted(own, key=lambda pair: pair[0])]
+    return Pairing(
+        HeldState.of(run, resume.event.held), [*saves, *filter(None, commits)], [state for _, state in others]
+    )
+
+
+def around_aborts(run: Timeline, rank: Rank) -> Iterator[tuple[Round, Pairing, Pairing]]:
+    """Each aborted round, and the next vote paired with the abort and with the start between them."""
+    readings = [(round_, event) for round_, event in rank.holdings if event.held]
+    for (aborted, abort), (_, start), (following, vote) in zip(
+        readings, readings[1:], readings[2:], strict=False
+    ):
+        moments = abort.moment, start.moment, vote.moment
+        if (
+            moments == ("abort", "next round", "next vote")
+            and aborted
+            and following
+            and not following.started.peer
+        ):
+            before, begun, after = (
+                HeldState.of(run, event.held) for event in (abort, start, vote) if event.held
+            )
+            if not aborted.started.peer and following.started.max_step == aborted.started.max_step:
+                yield aborted, Pairing(after, [before]), Pairing(after, [begun])

@@ -1,0 +1,109 @@
+"""What was held at a save is held after its load, or before it is next used."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trainquake.history.outcomes import outcome_of
+from trainquake.history.resumes import Resume, resumes
+from trainquake.history.timeline import Timeline
+from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.state.comparison import LIKE_WEIGHTS, NUMBER, TENSORS, Difference, HeldState, Pairing
+from trainquake.judge.state.habits import habits_of
+from trainquake.judge.state.pairings import load_with_save
+
+#: A commit's digest shows these as a save finds them. The trainer changes the others later in its step.
+_SET_BY_THE_COMMIT = ("parameters", "optimizer", "outer optimizer", "statistics", "scheduler")
+
+
+@dataclass
+class NotRestored:
+    difference: Difference
+    anomaly: Anomaly
+    #: Whether the job cannot be right without it, as far as that shows when its outcome cannot be compared.
+    is_needed: bool
+
+
+def not_restored(run: Timeline) -> tuple[list[NotRestored], list[str]]:
+    """Of all resumes, and the labels of the parts that were compared."""
+    found, compared = [], dict[str, None]()
+    for resume in resumes(run):
+        pairing = load_with_save(run, resume)
+        compared |= dict.fromkeys(pairing.compared())
+        is_known = bool(resume.saves or resume.own(resume.event.step + 1))
+        for difference in pairing.differences():
+            if (is_known or difference.kind in _SET_BY_THE_COMMIT) and not _is_rebuilt(
+                run, resume, difference.name
+            ):
+                _refine_cause(run, resume, difference)
+                step = resume.event.step
+                anomaly = difference.anomaly(
+                    "not restored", resume.event.t, step + 1, resume.rank.label, resumed=step
+                )
+                anomaly.line = _line_of_the_load(run, resume)
+                found.append(NotRestored(difference, anomaly, _is_needed(run, difference, pairing)))
+        found += _anothers_random_state(run, resume, pairing)
+    return found, list(compared)
+
+
+def _is_rebuilt(run: Timeline, resume: Resume, name: str) -> bool:
+    """Whether the first step after the resume has it as that step's first try did, or the twin."""
+    step, twin = resume.event.step + 1, run.references.twin
+    if (own := HeldState.after(run, resume.redone(step))) is None or (
+        value := own.by_name().get(name)
+    ) is None:
+        return False
+    first_try = HeldState.after(run, resume.own(step))
+    twins = (
+        twin.steps.get(step, {}).get(resume.rank.label)
+        if twin and step <= outcome_of(run).regular_until
+        else None
+    )
+    return value in (first_try and first_try.by_name().get(name), twins and twins.parts.get(name))
+
+
+def _is_needed(run: Timeline, difference: Difference, pairing: Pairing) -> bool:
+    habits, kind = habits_of(run), difference.kind
+    if kind in (TENSORS, LIKE_WEIGHTS):
+        # A copy of some part has that part's bits, and so seems to have been saved.
+        is_a_copy = any(difference.other[-8:] in state.digests for state in pairing.others)
+        return difference.cause == "not loaded" and not is_a_copy
+    if kind in (NUMBER, "random state", "learning rate", "non-persistent buffers"):
+        return False
+    return difference.owner in habits.models or habits.moves(difference.name) > 0.5
+
+
+def _refine_cause(run: Timeline, resume: Resume, difference: Difference) -> None:
+    if difference.kind != "random state" or difference.cause == "not loaded":
+        return
+    saves = (save for rank in run.records.ranks if rank.label == resume.rank.label for save in rank.saves)
+    others = (Pairing(HeldState.of(run, resume.event.held), [HeldState.of(run, save.held)]) for save in saves)
+    if any(
+        (each.name, each.cause) == (difference.name, "not loaded")
+        for pairing in others
+        for each in pairing.differences()
+    ):
+        difference.cause = "absent here"
+
+
+def _anothers_random_state(run: Timeline, resume: Resume, pairing: Pairing) -> list[NotRestored]:
+    """Any other part may come from another rank's save, but each rank has random numbers of its own."""
+    known = {difference.name for difference in pairing.differences()}
+    found = []
+    for difference in Pairing(pairing.own, pairing.others).differences():
+        if difference.kind == "random state" and difference.name not in known:
+            difference.cause, step = "another rank's", resume.event.step
+            anomaly = difference.anomaly(
+                "not restored", resume.event.t, step + 1, resume.rank.label, resumed=step
+            )
+            found.append(NotRestored(difference, anomaly, False))
+    return found
+
+
+def _line_of_the_load(run: Timeline, resume: Resume) -> str:
+    reads = (
+        each
+        for each in reversed(run.records.file_operations)
+        if each.kind == "open" and each.t <= resume.event.t
+    )
+    return next((read.line for read in reads if read.attempt == resume.event.attempt), "")

@@ -1,0 +1,188 @@
+"""Anomalies as sentences. Nothing else reads these: programs go by an anomaly's own fields."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from trainquake.history.references import Repair
+from trainquake.history.timeline import Timeline
+from trainquake.judge.anomaly import Anomaly
+from trainquake.words import few, listed
+
+CAUSES = {
+    "not loaded": "it was {verb}, and not loaded",
+    "stale": "what was {verb} is not what the {holder} held",
+    "absent": "it was not {verb}",
+    "unknown": "it was not {verb}, or not loaded",
+    "another rank's": "it was {verb}, and another rank's was loaded",
+    "absent here": "this checkpoint lacks it, though others have it",
+}
+#: Each may use an anomaly's fields and facts, `{why}` for its cause, and `{since}` for the fault before it.
+SENTENCES = {
+    # State
+    "not restored": "{who} resumed from step {resumed}, but {what} is not what was held at the save{why}",
+    "disagreement": "{what} on {who} differs from {others} {when}{since}{rates}{why}",
+    "changed by an abort": (
+        "{what} on {who} changed when step {step} was aborted, as only a commit should make it"
+    ),
+    "update after an aborted step": "{who} stepped its optimizer after step {step} was aborted",
+    "effect unknown": "{what} {how}, and whether the job's outcome depends on that could not be tested",
+    # Outcome
+    "data position": "{after} {who} was given another batch; are its position and its shuffling restored?",
+    "learning rate": "{after} its learning rate was different ({rates})",
+    "loss": "{after} its loss was {own:.6g} against {twin:.6g}, far more than two runs differ by",
+    "update": "{after} the update was different",
+    "lost average": "after the resume from step {resumed}, {what} never came back to the fault-free run's",
+    "saved tensors": (
+        "after a resume, {who} saved other tensors under `{part}` at step {step} than a fault-free run does"
+    ),
+    "saved number": (
+        "after a resume, {who} saved `{part}` with another value than a fault-free run does, so it may not be"
+        " loaded{values}, at step {step}"
+    ),
+    "extra save": (
+        "after a resume, {who} saved {part} at step {step}, and a fault-free run does not, so it has lost"
+        " what decides that, such as the best loss so far"
+    ),
+    "final file": "after a resume, the job left other tensors in `{part}` than a fault-free run does",
+    "missing file": "after a resume, the job did not leave `{part}`, as a fault-free run does",
+    "other file": "after a resume, the job left other contents in `{part}` than a fault-free run does",
+    "length": "the resumed job {own}, and without a fault it {twin}",
+    "noise": (
+        "after a resume only the job's noise differs, such as its dropout, augmentation or sampling{states}."
+        " With the noise pinned, its outcome is the fault-free run's"
+    ),
+    # Data and gradients
+    "repeated data": "{count:,} of {total:,} {unit} were repeats, from step {step} on {who}{since}; {reason}",
+    "uneven epoch": (
+        "the epoch that ends at step {step} did not have each sample once, as it does with no fault: is"
+        " the order of the data restored?"
+    ),
+    "dropped data": "{count:,} {unit} were dropped and {total:,} trained on; max_dropped is {budget:.1%}",
+    "gradient scale": (
+        "at step {step}{since}, the {stage} on {who} is {factor:.4g} times the mean of {source}, with"
+        " {contributors} contributing"
+    ),
+    "other gradient": (
+        "at step {step}{since}, the {stage} on {who} is not the mean of {source}: it is off by {error:.1e} of"
+        " their size, so a gradient was lost, stale, doubled or damaged"
+    ),
+    # Loss
+    "weights not finite": "the weights are NaN or infinite: `{part}` on {who} at step {step}{since}",
+    "loss not finite": "the {part} is NaN or infinite at step {step}{since}",
+    "loss outside the band": "{loss} left the baseline's {tolerance:.1%} band at {window}{hint}",
+    "held-out loss": "{window}, outside the baseline's band",
+    "loss fell too little": "{loss} fell by {drop:.1%}, and min_loss_drop is {least:.1%}",
+    "replay": "at step {step} the cluster's {part} differ from the replay's {size}{since}",
+    # Progress
+    "went back too far": (
+        "the job began again at step {resumed}{since}, though the checkpoint of step {complete} was complete"
+    ),
+    "failed save": "the job carried on after its save of step {saved} had failed ({operation})",
+    "carried on after a failed save": (
+        "the job began again at step {resumed}{since}, since it had carried on after its save of step {saved}"
+        " had failed ({operation})"
+    ),
+    "trained on from a damaged checkpoint": (
+        "the job trained on from the checkpoint of step {resumed}, though {part} was damaged"
+    ),
+    "hung": "{detail}{after}",
+    "took itself for finished": "the job was started again{after}, and exited without training",
+    "not restarted": "the job stayed down{after}: {reason}",
+    "cannot start again": "the job {what}{after}: {error}",
+    "crash": "{who} crashed{when}{since}: {error}",
+    "late recovery": "recovery from {fault} took {took}, over the limit of {budget}{details}",
+    "no restart": "no recovery from {fault} {waited}: it never started up again",
+    "never rejoined": "no recovery from {fault} {waited}: it never rejoined the other replicas",
+    "never healed": "no recovery from {fault} {waited}: it rejoined, but never finished healing{details}",
+    "heals again and again": "no recovery from {fault} {waited}{details}",
+    "never contributed": (
+        "no recovery from {fault} {waited}: it rejoined, but no surviving commit has its gradient{details}"
+    ),
+    "no recovery": "no recovery from {fault} {waited}: nothing was committed afterwards",
+}
+#: These are told apart by the state that they are about.
+_OF_A_PART = ("not restored", "saved tensors", "saved number", "final file", "missing file", "other file")
+_SAME_CAUSE = {"repeated data": "data position", "uneven epoch": "data position"}
+_KINDS = {"other parameters": "parameters", "statistics": "running statistics", "copy": "tensors"}
+_SAYS_WHAT_IT_IS = ("optimizer", "outer optimizer", "scheduler", "gradient scaler", "learning rate")
+
+
+def say(run: Timeline, anomaly: Anomaly, sentences: Mapping[str, str] = SENTENCES) -> str:
+    why = cause_in_words(anomaly)
+    fields = {"step": anomaly.step, "who": anomaly.who, "part": anomaly.part, "why": why and f": {why}"}
+    return {**SENTENCES, **sentences}[anomaly.kind].format(
+        **fields | {"since": run.since_fault(anomaly.t)} | anomaly.facts
+    )
+
+
+def joined(sentences: Iterable[str]) -> str:
+    return "; ".join(sentences).replace("?; ", "? ")
+
+
+def cause_in_words(anomaly: Anomaly) -> str:
+    is_a_heal = anomaly.facts.get("is_a_heal")
+    words = {"verb": "sent", "holder": "donor"} if is_a_heal else {"verb": "saved", "holder": "job"}
+    return CAUSES.get(anomaly.cause, "").format(**words)
+
+
+def cause_of(anomaly: Anomaly) -> str:
+    """A few words that are the same wherever a job fails in the same way."""
+    if anomaly.kind in _OF_A_PART:
+        return f"`{anomaly.part}`: {cause_in_words(anomaly) or anomaly.kind}"
+    if anomaly.kind == "noise" and anomaly.cause:
+        return f"noise: {cause_in_words(anomaly)}"
+    return _SAME_CAUSE.get(anomaly.kind, anomaly.kind)
+
+
+def label(owner: str, kind: str = "", group: str = "") -> str:
+    """Of a part, such as "`model` (running statistics)", or of a variable."""
+    what = f"{group} buffers" if group else _KINDS.get(kind, kind)
+    return f"`{owner}`" + (f" ({what})" if what not in ("", owner) else "")
+
+
+def item_label(owner: str, kind: str, item: str) -> str:
+    return f"`{owner}.{item}`" + (f" ({kind})" if kind in _SAYS_WHAT_IT_IS and kind != owner else "")
+
+
+def owners(names: Iterable[str]) -> str:
+    """The objects that those parts and variables belong to."""
+    return few(dict.fromkeys(f"`{owner_of(name)}`" for name in names), 12)
+
+
+def owner_of(name: str) -> str:
+    """Of a name from `part_name`, or of a label."""
+    return name.partition(" (")[0].strip("`")
+
+
+def repair_in_words(repair: Repair) -> str:
+    if repair.restored:
+        return (
+            f"with {listed(dict.fromkeys(f'`{owner_of(name)}`' for name in repair.restored))} restored, the"
+            " job is exact"
+        )
+    if not repair.suspects:
+        return "the cause was not confirmed: " + (
+            repair.problem or "all the state that can be read was restored"
+        )
+    why = (
+        repair.problem
+        or "restoring them did not make the job exact, so it may have come too late, or there is more"
+    )
+    return (
+        f"the cause was not confirmed: what differs after the resume is {owners(repair.suspects[:4])}, but"
+        f" {why}"
+    )
+
+
+def learning_rate_pair(own: Sequence[float | None], other: Sequence[float | None]) -> str:
+    for mine, theirs in zip(own, other, strict=False):
+        if mine == theirs:
+            continue
+        if mine is None or theirs is None:
+            return " against ".join(
+                "NaN or infinite" if rate is None else f"{rate:.4g}" for rate in (mine, theirs)
+            )
+        digits = next(digits for digits in range(4, 18) if f"{mine:.{digits}g}" != f"{theirs:.{digits}g}")
+        return f"{mine:.{digits}g} against {theirs:.{digits}g}"
+    return f"{len(own)} parameter groups against {len(other)}"

@@ -1,0 +1,201 @@
+"""Makes the reference runs that a run's verdict depends on, and no others."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable
+
+from trainquake.history.outcomes import outcome_of
+from trainquake.history.references import Effect, Outcome, References, Repair
+from trainquake.history.resumes import resumes
+from trainquake.history.timeline import Timeline
+from trainquake.host.protocol import DATA
+from trainquake.host.protocol.settings import Experiment, Plant
+from trainquake.judge.data.repeats import wants_a_twin
+from trainquake.judge.outcome.assessment import Assessment, assess, noise_differs
+from trainquake.judge.outcome.departures import departures
+from trainquake.judge.running import run_check
+from trainquake.judge.state.suspects import examine
+from trainquake.runs.making import Launch, with_the_same_faults, without_faults
+from trainquake.runs.repairs import find_repair
+from trainquake.scenario.plan import Plan
+
+#: Of a built-in workload, whose state is known, this many steps after its first resume are compared.
+_STEPS_OF_A_WORKLOAD = 20
+#: If suspects matter together, this many are tried alone.
+_MOST_PLANTS = 4
+
+
+class ReferenceRuns:
+    """One of these may serve many runs of one job, which then share their twins."""
+
+    def __init__(self) -> None:
+        #: The run without faults, once there is one.
+        self.twin: Timeline | None = None
+        #: The step at which each twin is stopped, if the runs are not to decide that.
+        self.steps: int | None = None
+        self._twins: dict[str, Outcome] = {}
+        self._noise_lines: list[str] = []
+        self._pinned_too_late = False
+        #: Runs that have the same outcome would have the same one with their noise pinned.
+        self._pinned: dict[Hashable, Timeline] = {}
+        self._repairs: dict[Hashable, Repair] = {}
+
+    def take_twin(self, twin: Timeline) -> None:
+        self.twin, self._twins["twin"] = twin, outcome_of(twin)
+        self.steps = twin.last_step + 1 + twin.last_step * twin.ended_by_itself
+
+    def complete(
+        self, plan: Plan, run: Timeline, launch: Launch, before_experiments: Callable[[], None] = lambda: None
+    ) -> None:
+        """Sets `run.references`. `plan` is the run's, with its secrets."""
+        run.references = references = References(
+            twin=self._twins.get("twin"), second_twin=self._twins.get("second-twin")
+        )
+        if run.gaps or not run.surviving:
+            return
+        skipped = plan.expect.skip
+        if "data-accounting" not in skipped and references.twin is None and wants_a_twin(run):
+            references.twin = self._twin("twin", plan, _whole_length(run), launch)
+        if "replica-agreement" not in skipped and plan.reads_variables and examine(run).suspects:
+            references.effects = self._effects(plan, run, launch)
+        if "resume-parity" in skipped or not resumes(run):
+            return
+        while (found := assess(run)).wants:
+            if found.wants == "twin":
+                references.twin = self._twin("twin", plan, _length_for_resumes(run), launch)
+            elif found.wants == "second twin":
+                references.second_twin = self._twin("second-twin", plan, _length_for_resumes(run), launch)
+            else:
+                references.pinned_twin = self._pinned_twin(plan, run, launch)
+                if fingerprint(run) not in self._pinned and not references.pinned_twin.problem:
+                    before_experiments()
+                references.pinned_run = self._pinned_run(plan, run, launch, references.pinned_twin.problem)
+        if found.failures and found.outcome and run_check("lost-work", run).verdict != "fail":
+            references.repair = self._repair(plan, run, found, launch, before_experiments)
+
+    def _twin(
+        self, name: str, plan: Plan, steps: int, launch: Launch, experiment: Experiment | None = None
+    ) -> Outcome:
+        known = self._twins.get(name)
+        if known is None or not (self.steps or known.ended_by_itself or known.last_step >= steps):
+            made = launch(
+                without_faults(plan, name.replace("-", " "), self.steps or steps, experiment), name
+            ).timeline
+            self._twins[name] = outcome_of(made)
+            self.twin = made if name == "twin" else self.twin
+            if name == "pinned-twin":
+                self._learn_noise_lines(made)
+        return self._twins[name]
+
+    def _learn_noise_lines(self, made: Timeline) -> None:
+        """A line that draws both at the start and in training has to be pinned from the start."""
+        self._noise_lines = list(dict.fromkeys([*self._noise_lines, *made.records.noise_lines]))
+        self._pinned_too_late = any(made.records.noise_lines.values())
+
+    def _pinned_twin(self, plan: Plan, run: Timeline, launch: Launch) -> Outcome:
+        is_new = "pinned-twin" not in self._twins
+        twin = self._twin("pinned-twin", plan, _length_for_resumes(run), launch, self._pinning())
+        if is_new and self._pinned_too_late and not twin.problem:
+            del self._twins["pinned-twin"]
+            twin = self._twin("pinned-twin", plan, _length_for_resumes(run), launch, self._pinning())
+        return twin
+
+    def _pinning(self) -> Experiment:
+        return Experiment(pins_noise=True, noise_lines=self._noise_lines)
+
+    def _pinned_run(self, plan: Plan, run: Timeline, launch: Launch, problem: str) -> Outcome:
+        if problem:
+            return Outcome(problem=problem)
+        if (key := fingerprint(run)) not in self._pinned:
+            self._pinned[key] = launch(
+                with_the_same_faults(plan, run, "noise pinned", self._pinning()), "pinned"
+            ).timeline
+        outcome = outcome_of(self._pinned[key])
+        if not outcome.problem and outcome.disturbed_after != outcome_of(run).disturbed_after:
+            return Outcome(problem="it resumed from other steps")
+        return outcome
+
+    def _repair(
+        self, plan: Plan, run: Timeline, found: Assessment, launch: Launch, before: Callable[[], None]
+    ) -> Repair | None:
+        if found.outcome is None or found.outcome.not_exact:
+            return None
+        # Tries of one job that fail in the same way have the same cause.
+        first = found.failures[0]
+        if (key := (first.kind, first.part)) not in self._repairs:
+            before()
+            failed = self._pinned[fingerprint(run)] if found.is_pinned else run
+            experiment = self._pinning() if found.is_pinned else Experiment()
+            self._repairs[key] = find_repair(plan, failed, found.twins, experiment, launch)
+        return self._repairs[key]
+
+    def _effects(self, plan: Plan, run: Timeline, launch: Launch) -> dict[str, Effect]:
+        """Most suspects are harmless, so they are tried together first."""
+        plants = {name: suspect.plant for name, suspect in examine(run).suspects.items()}
+        together = self._effect(plan, run, list(plants.values()), launch)
+        if together in ("none", "unknown") or len(plants) == 1:
+            return dict.fromkeys(plants, together)
+        alone = {
+            name: self._effect(plan, run, [plants[name]], launch) for name in list(plants)[:_MOST_PLANTS]
+        }
+        is_unexplained = together == "outcome" and "outcome" not in alone.values()
+        return dict.fromkeys(plants, together) if is_unexplained else alone
+
+    def _effect(
+        self, plan: Plan, run: Timeline, plants: list[Plant], launch: Launch, is_pinned: bool = False
+    ) -> Effect:
+        steps, experiment = _whole_length(run), self._pinning() if is_pinned else Experiment()
+        twin = self._twin("twin-with-pinned-steps" if is_pinned else "twin", plan, steps, launch, experiment)
+        run.references.twin = self._twins["twin"]
+        experiment = dataclasses.replace(experiment, plants=plants)
+        planted = outcome_of(launch(without_faults(plan, "planted", steps, experiment), "planted").timeline)
+        if twin.problem or planted.problem:
+            return "unknown"
+        found = departures(planted, twin)
+        # A count of attempts may decide when the job ends.
+        failures = [failure for failure in found.failures if failure.kind != "length"]
+        if not failures:
+            return (
+                "unknown"
+                if not (found.exact_steps or found.close_steps)
+                else "noise"
+                if is_pinned
+                else "none"
+            )
+        if not is_pinned and noise_differs(planted, twin, by_inputs=False):
+            return self._effect(plan, run, plants, launch, is_pinned=True)
+        if failures[0].kind == "data position":
+            return "data"
+        second_twin = None if is_pinned else self._twin("second-twin", plan, steps, launch)
+        return "outcome" if departures(planted, twin, second_twin).failures else "unknown"
+
+
+def fingerprint(run: Timeline) -> Hashable:
+    """Equal for runs that resumed from the same steps, and went on to the same results."""
+    outcome = outcome_of(run)
+    steps = [
+        (step, rank, own.state, own.views)
+        for step, ranks in outcome.steps.items()
+        for rank, own in sorted(ranks.items())
+    ]
+    saves = [save.tensors for _, own in sorted(outcome.saves.items()) for _, save in sorted(own.items())]
+    files = sorted(each for each in (outcome.files or {}).items() if each[1].startswith(DATA))
+    return hash(repr((outcome.disturbed_after, steps, saves, files)))
+
+
+def _whole_length(run: Timeline) -> int:
+    """Far enough for the batches of aborted steps, and to see whether the job ended early."""
+    furthest = max(commit.step for commit in run.lineage.commits)
+    return (
+        furthest
+        + len(run.lineage.aborted_steps)
+        + 3
+        + (max(10, furthest // 10) if run.ended_by_itself else 0)
+    )
+
+
+def _length_for_resumes(run: Timeline) -> int:
+    if run.plan.reads_variables:
+        return _whole_length(run)
+    return min(_whole_length(run), min(outcome_of(run).disturbed_after) + _STEPS_OF_A_WORKLOAD)

@@ -1,0 +1,222 @@
+"""The gradient that reaches each update is the mean of the contributors' own gradients of that round.
+
+It needs no replay and no baseline. Under DiLoCo and LocalSGD the same holds for what they sync.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import NamedTuple
+
+from trainquake.history.model import Commit, Round
+from trainquake.history.timeline import Timeline
+from trainquake.host.plugins import check
+from trainquake.host.protocol import APPLIED, MADE, RECEIVED, REDUCED, SENT
+from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.finding import Finding, failure, finding
+from trainquake.words import counted
+
+_FLOAT32 = 2.0**-23
+#: The error that is allowed, in roundings of the coarsest type, for the square root of each contributor.
+_ROUNDINGS = 8
+#: Sketches are sent with nine digits, and a sum of micro-batches has rounding errors of its own.
+_LEAST_TOLERANCE = 2e-5
+
+
+class _Relation(NamedTuple):
+    source: str
+    result: str
+    #: Whose sources are averaged: the contributors' ranks of one number, all their ranks, or the rank alone.
+    over: str = "counterparts"
+
+
+#: Each that holds with no fault has to go on holding. The first two span the whole round.
+_RELATIONS = (
+    _Relation(MADE, APPLIED),
+    _Relation(MADE, APPLIED, "all ranks"),
+    _Relation(MADE, REDUCED),
+    _Relation(MADE, REDUCED, "all ranks"),
+    _Relation(SENT, RECEIVED),
+    _Relation(REDUCED, APPLIED, "itself"),
+)
+_STAGES = {
+    APPLIED: "gradient that was applied",
+    REDUCED: "reduced gradient",
+    RECEIVED: "gradient after the allreduce",
+}
+_SOURCES = {
+    MADE: "the contributors' own",
+    SENT: "what the contributors sent",
+    REDUCED: "the reduced gradient",
+}
+
+
+class _Reading(NamedTuple):
+    """One rank's result in one step, as a multiple of the mean."""
+
+    commit: Commit
+    round: Round
+    contributors: int
+    factor: float
+    #: What is left over when that multiple is taken away, as a share of the contributors' own size.
+    error: float
+    tolerance: float
+    #: By how much the factor may be off, given that tolerance.
+    slack: float
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.error <= self.tolerance
+
+    def has_factor(self, factor: float) -> bool:
+        return self.is_parallel and abs(self.factor - factor) <= self.slack * abs(factor)
+
+
+@dataclass
+class _Verdict:
+    failures: list[Anomaly] = field(default_factory=list)
+    warnings: list[Anomaly] = field(default_factory=list)
+    steps: set[Commit] = field(default_factory=set)
+    #: Whether the job scales some steps by itself, as by its own clipping, so that only their direction is
+    #: known.
+    scales_by_itself: bool = False
+    tolerance: float = 0.0
+
+
+@check("gradient-mean", order=12, diagnosis_order=5, stack="torchft")
+def gradient_mean(run: Timeline) -> Finding:
+    if not any(round_.gradients for commit in run.surviving[:50] for round_ in commit.rounds):
+        return finding("skipped", "the run recorded no gradients")
+    held = {relation: verdict for relation in _RELATIONS if (verdict := _judge(run, relation))}
+    for relation in [relation for relation in held if relation.over == "all ranks"]:
+        # With one rank in a replica these are the same. With more, both hold only by chance.
+        held.pop(relation._replace(over="counterparts"), None)
+    warnings = [warning for verdict in held.values() for warning in verdict.warnings][:1]
+    if failed := [verdict.failures for verdict in held.values() if verdict.failures]:
+        first = min(failed, key=lambda failures: failures[0].step)
+        return failure(run, first).warning_of(run, warnings)
+    between_replicas = [relation for relation in held if relation.over != "itself"]
+    if not between_replicas:
+        passed_over = finding(
+            "skipped",
+            (
+                "the gradient is not the mean of the contributors' own even with no fault, as when it is"
+                " weighted or compressed"
+            ),
+        )
+        passed_over.not_checked.append("the gradient, which is no plain mean")
+        return passed_over
+    best, verdict = between_replicas[0], held[between_replicas[0]]
+    summary = (
+        f"in {counted(len(verdict.steps), 'step')} the {_STAGES[best.result]} was the mean of"
+        f" {_SOURCES[best.source]},"
+        f" to within {verdict.tolerance:.0e} of their size"
+    )
+    passed = finding("pass", summary, steps=len(verdict.steps), tolerance=verdict.tolerance)
+    passed.compared["updates"] = "by relations"
+    if best.source == SENT:
+        passed.not_checked.append("the gradient from the backward pass to the allreduce")
+    if verdict.scales_by_itself:
+        passed.not_checked.append("the size of the gradients that the job scales by hand")
+    return passed.warning_of(run, warnings)
+
+
+def _judge(run: Timeline, relation: _Relation) -> _Verdict | None:
+    """None if the job does not follow that relation, even with no fault."""
+    readings = [reading for commit in run.lineage.commits for reading in _readings(commit, relation)]
+    # torchft's copy of the weights at step 0 spoils the first step, with no fault: see `first-step-scale`.
+    copied = [
+        each
+        for each in readings
+        if each.commit.step == 1 and any(own.started.peer for own in each.commit.rounds)
+    ]
+    readings = [reading for reading in readings if reading not in copied] if copied else readings
+    fault_free = [reading for reading in readings if reading.commit.t < run.first_fault]
+    if not readings or not all(reading.is_parallel for reading in fault_free or readings[:1]):
+        return None
+    found, usual = (
+        _Verdict(tolerance=max(reading.tolerance for reading in readings)),
+        _usual_factor(fault_free),
+    )
+    ranks = len({rank.label for rank in run.records.ranks})
+    # A job may divide by a count of its own, such as of its micro-batches or its tokens.
+    is_a_count = usual <= 1 and abs(usual * round(1 / usual) - 1) <= min(each.slack for each in readings)
+    if not is_a_count and relation.source == SENT:
+        # It asks for a sum, and divides that itself.
+        return None
+    if not is_a_count and relation.result == REDUCED:
+        return None
+    found.warnings = [_anomaly(reading, relation, 1.0) for reading in copied if not reading.has_factor(usual)]
+    for reading in readings:
+        found.steps.add(reading.commit)
+        if is_a_count and reading.has_factor(usual):
+            continue
+        if is_a_count and _is_clipped(reading, usual, ranks):
+            found.scales_by_itself = True
+        elif not found.failures or found.failures[-1].step != reading.commit.step:
+            found.failures.append(_anomaly(reading, relation, usual if is_a_count else 1.0))
+    return found
+
+
+def _usual_factor(readings: Sequence[_Reading]) -> float:
+    """1, unless every step with no fault has one other factor."""
+    if len({reading.commit for reading in readings}) < 2 or all(
+        reading.has_factor(1) for reading in readings
+    ):
+        return 1.0
+    factor = statistics.median(reading.factor for reading in readings)
+    return factor if factor > 0 and all(reading.has_factor(factor) for reading in readings) else 1.0
+
+
+def _is_clipped(reading: _Reading, usual: float, ranks: int) -> bool:
+    """Clipping by hand shrinks a gradient by any factor. A wrong divisor is a ratio of counts of ranks."""
+    share = reading.factor / usual
+    nearest = float(Fraction(share).limit_denominator(ranks + 1))
+    return reading.is_parallel and 0 < share < 1 and not reading.has_factor(usual * nearest)
+
+
+def _readings(commit: Commit, relation: _Relation) -> Iterator[_Reading]:
+    def key(round_: Round) -> object:
+        return {"counterparts": round_.rank.joined.rank, "all ranks": None, "itself": round_}[relation.over]
+
+    sources: dict[object, list[Sequence[float] | None]] = defaultdict(list)
+    rounding = max([_FLOAT32, *(round_.gradients.rounding for round_ in commit.rounds if round_.gradients)])
+    for round_ in commit.rounds:
+        if round_.contribution and round_.contribution.counts:
+            sources[key(round_)].append(
+                round_.gradients.sketches.get(relation.source) if round_.gradients else None
+            )
+    # A rank that has died since its allreduce has reported nothing.
+    has_everyone = len({round_.rank.joined.replica_id for round_ in commit.rounds}) == len(commit.members)
+    for round_ in commit.rounds if has_everyone else ():
+        result = round_.gradients.sketches.get(relation.result) if round_.gradients else None
+        own = [sketch for sketch in sources.get(key(round_), ()) if sketch]
+        if not result or not own or len(own) < len(sources[key(round_)]):
+            continue
+        size, *mean = (statistics.fmean(column) for column in zip(*own, strict=True))
+        tolerance = max(_LEAST_TOLERANCE, _ROUNDINGS * rounding * math.sqrt(len(own)))
+        if (length := math.hypot(*mean)) <= 4 * tolerance * size:
+            continue
+        factor = sum(one * other for one, other in zip(result[1:], mean, strict=True)) / length**2
+        rest = math.dist(result[1:], [factor * value for value in mean])
+        error = rest / (size * max(abs(factor), 1e-30))
+        yield _Reading(
+            commit, round_, len(commit.contributors), factor, error, tolerance, tolerance * size / length
+        )
+
+
+def _anomaly(reading: _Reading, relation: _Relation, usual: float) -> Anomaly:
+    facts = {
+        "stage": _STAGES[relation.result],
+        "source": _SOURCES[relation.source],
+        "factor": reading.factor / usual,
+        "error": min(reading.error, 1.0),
+        "contributors": counted(reading.contributors, "replica"),
+    }
+    kind = "gradient scale" if reading.is_parallel else "other gradient"
+    return Anomaly(kind, reading.commit.t, reading.commit.step, reading.round.rank.label, facts=facts)
