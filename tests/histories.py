@@ -106,7 +106,9 @@ class Model:
             self.add(ev.Sent, current[0], state=state_at(top))
         for replica in replicas:
             loss = loss_at(top + 1) if replica in current else 99.0
-            self.add(ev.Contribution, replica, counts=replica in current, loss=loss, samples=(top * 100 + replica,))
+            self.add(
+                ev.Contribution, replica, counts=replica in current, loss=loss, samples=(top * 100 + replica,)
+            )
             if replica not in current:
                 self.add(ev.Healed, replica, state=state_at(top))
             committed = replica not in refusing

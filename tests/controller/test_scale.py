@@ -24,7 +24,9 @@ from trainquake.host.probe.tensors import digest
 def test_sampled_digests_still_catch_a_divergence_and_follow_each_heal(quake):
     run = quake(BitFlip(target="replica:1", at_step=11), digest_every=10, steps=25)
     run.assert_fails("replica-agreement", match="from step 20 on")
-    assert sum(each.state is not None for each in events(run, ev.Digest) if each.replica == 0) == 6
+    digests = [digest for digest in events(run, ev.Digest) if digest.replica == 0][:25]
+    steps = [step for step, digest in enumerate(digests, 1) if digest.state]
+    assert steps == [1, 2, 3, 4, 10, 20, 25]
     quake(Kill(at_step=6), bug="unsaved-scheduler", digest_every=1000).assert_fails("replica-agreement")
 
 

@@ -15,11 +15,14 @@ from trainquake import Expect, HostLoss, Job, Kill, Scenario
 from trainquake.host.agent import batched_reads
 from trainquake.host.agent.probes import Probes
 from trainquake.host.protocol.messages import ReadyToTrain
+from trainquake.host.protocol.settings import VARIABLE, ProbeSettings
 
 RANK = """
 import os, sys, time
 from trainquake.host.probe.agent_link.link import Link
 from trainquake.host.protocol.messages import ReadyToTrain
+from trainquake.host.protocol.settings import SETTINGS
+SETTINGS.load()
 link = Link()
 link.open(0, print)
 for step in range(3):
@@ -82,13 +85,13 @@ def test_a_killed_rank_loses_no_event_though_its_child_keeps_the_wakeup(rank):
 
 
 def test_nothing_is_left_unread_on_a_host_that_may_be_lost(rank):
-    assert after_three_steps(rank("", FOR_EVER, TRAINQUAKE_LOSES_HOSTS="1"), 0) == []
+    assert after_three_steps(rank("", FOR_EVER, **ProbeSettings(loses_hosts=True).as_variable()), 0) == []
 
 
 @pytest.mark.parametrize(("fault", "told"), [(Kill, False), (HostLoss, True)])
 def test_ranks_are_told_whether_their_plan_loses_hosts(tmp_path, fault, told):
-    script = "import os, sys; open(sys.argv[1], 'w').write(str('TRAINQUAKE_LOSES_HOSTS' in os.environ))"
+    script = f"import os, sys; open(sys.argv[1], 'w').write(os.environ['{VARIABLE}'])"
     job = Job(command=[sys.executable, "-c", script, str(tmp_path / "told")], replicas=1, duration="9s")
     scenario = Scenario(job=job, faults=[fault(at="5s")], expect=Expect(skip=["loss-parity"]))
     trainquake.run(scenario, out=tmp_path / "run")
-    assert (tmp_path / "told").read_text() == str(told)
+    assert json.loads((tmp_path / "told").read_text())["loses_hosts"] is told

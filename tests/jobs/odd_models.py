@@ -37,14 +37,14 @@ def train(name, model, call=None):
     for number in range(3):
         (call or model)(torch.full((2, 4), float(number))).sum().backward()
         optimizer.step()
-    observer._commits.report(1, 1, None)
-    reading = observer._commits._readings.take(look_again=True)
+    observer.commits.report(1, 1, None)
+    reading = observer.readings.take(look_again=True)
     parts = [f"{part.owner}: {part.kind}" for part in reading.parts if part.kind != "random state"]
     batches = observer.batches_seen.of_the_round().fields().get("batches", [])
     seen[name] = {
         "parts": parts,
         "batches": len(batches),
-        "moved": sorted(observer._inventory.changed_by_forward),
+        "moved": sorted(observer.inventory.changed_by_forward),
     }
 
 

@@ -79,6 +79,9 @@ def test_what_inductor_writes_and_reads_is_no_input_and_the_job_s_own_files_are(
 import os, random
 from trainquake.host.probe.files.inputs import InputFingerprint
 from torch._inductor.codecache import PyCodeCache
+from trainquake.host.protocol.settings import SETTINGS
+
+SETTINGS.run_dir = "/none"
 
 def fingerprint(read):
     inputs = InputFingerprint()
@@ -97,7 +100,6 @@ print(fingerprint("one") == fingerprint("two"))
     (tmp_path / "job").mkdir()
     env = os.environ | {
         "TRAINQUAKE_AGENT": "/none/probes",
-        "TRAINQUAKE_RUN": "/none",
         "TMPDIR": str(tmp_path),
     }
     env.pop("TORCHINDUCTOR_CACHE_DIR", None)

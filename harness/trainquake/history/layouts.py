@@ -10,7 +10,6 @@ from trainquake.host.protocol import part_name
 
 #: The length of a digest.
 WIDTH = 8
-_SAYS_WHAT_IT_IS = ("optimizer", "outer optimizer", "scheduler", "gradient scaler", "learning rate")
 
 
 class PartIndex:
@@ -57,14 +56,3 @@ def _is_renamed(one: Part, other: Part) -> bool:
     # An optimizer's items come with its first step.
     same_items = one.items == other.items or "optimizer" in one.kind
     return key_of(one)[1:] == key_of(other)[1:] and same_items and one.kind not in ("copy", "random state")
-
-
-def label(part: Part) -> str:
-    what = {"other parameters": "parameters", "statistics": "running statistics", "copy": "tensors"}
-    kind = f"{part.group} buffers" if part.group else what.get(part.kind, part.kind)
-    return f"`{part.owner}`" + ("" if kind == part.owner else f" ({kind})")
-
-
-def item_label(part: Part, item: str) -> str:
-    says_more = part.kind in _SAYS_WHAT_IT_IS and part.kind != part.owner
-    return f"`{part.owner}.{item}`" + f" ({part.kind})" * says_more

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from trainquake.history.events import State
 from trainquake.history.references import Repair
 from trainquake.history.timeline import Timeline
 from trainquake.judge.anomaly import Anomaly
@@ -21,7 +22,8 @@ CAUSES = {
 SENTENCES = {
     # State
     "not restored": "{who} resumed from step {resumed}, but {what} is not what was held at the save{why}",
-    "disagreement": "{what} on {who} differs from {others} {when}{since}{rates}{why}",
+    "disagreement": "{what} on {who} differs {when}{why}",
+    "replicas differ": "{who} {verb} from {others} {when}{rank}, in {what}{since}",
     "changed by an abort": (
         "{what} on {who} changed when step {step} was aborted, as only a commit should make it"
     ),
@@ -173,6 +175,18 @@ def repair_in_words(repair: Repair) -> str:
         f"the cause was not confirmed: what differs after the resume is {owners(repair.suspects[:4])}, but"
         f" {why}"
     )
+
+
+def differences(own: State, other: State) -> str:
+    """What differs, or nothing."""
+    parts = []
+    if own.learning_rates != other.learning_rates:
+        parts.append(f"learning rate ({learning_rate_pair(own.learning_rates, other.learning_rates)})")
+    if own.parameters != other.parameters:
+        parts.append("parameters")
+    if own.optimizer != other.optimizer:
+        parts.append("optimizer state")
+    return listed(parts)
 
 
 def learning_rate_pair(own: Sequence[float | None], other: Sequence[float | None]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -13,7 +14,7 @@ from trainquake.judge import wording
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.finding import Finding, failure, finding
 from trainquake.judge.state.suspects import StateFindings, examine, who
-from trainquake.words import counted, few
+from trainquake.words import counted, few, listed, replicas
 
 _COMPARED = {
     "ddp": "parameters, optimizer state and learning rate",
@@ -22,6 +23,7 @@ _COMPARED = {
 }
 #: What differs first is the cause of what differs with it, and the weights are an effect of all else.
 _EFFECTS = ("learning rate", "optimizer", "parameters")
+_MOST_SPLITS = 200
 
 
 @check("replica-agreement", order=5, diagnosis_order=5)
@@ -42,11 +44,8 @@ def replica_agreement(run: Timeline) -> Finding:
                     "effect unknown", part=name, facts={"what": suspect.anomaly.facts["what"], "how": how}
                 )
             )
-    # The parts say more than this one digest of all that is synced.
-    anomalies += [split for split in splits[:1] if all(other.step > split.step for other in anomalies)]
-    if anomalies:
-        anomalies.sort(key=_causes_first)
-        return failure(run, anomalies, _proofs(run, found)).warning_of(run, warnings)
+    if anomalies or splits:
+        return _failed(run, anomalies, splits, found).warning_of(run, warnings)
     if len({rank.label for rank in run.records.ranks}) < 2 and run.plan.job.replicas == 1:
         return finding(
             "skipped", f"the job has only one {'rank' if run.records.ranks[0].start else 'replica'}"
@@ -66,6 +65,18 @@ def replica_agreement(run: Timeline) -> Finding:
     return _passed(run, summary + (" that were sampled" if is_sampled else ""), found).warning_of(
         run, warnings
     )
+
+
+def _failed(run: Timeline, parts: list[Anomaly], splits: list[Anomaly], found: StateFindings) -> Finding:
+    """The summary has the first part that differs, and then the first difference in all that is synced."""
+    first_split = splits[0].step if splits else math.inf
+    parts = sorted(parts, key=_causes_first)
+    causes = [part for part in parts[:1] if part.step <= first_split]
+    # Ranks have no sync mode, so their parts say it all.
+    leading = causes + splits[:1] if not (causes and run.records.ranks[0].start) else causes
+    failed = failure(run, [*leading, *parts, *splits], _proofs(run, found))
+    failed.summary = wording.joined(wording.say(run, anomaly) for anomaly in leading)
+    return failed
 
 
 def _causes_first(anomaly: Anomaly) -> tuple[int, bool, int]:
@@ -110,7 +121,7 @@ def _proofs(run: Timeline, found: StateFindings) -> Iterator[str]:
 
 def _compare_synced(run: Timeline) -> tuple[int, list[Anomaly]]:
     """At how many commits two replicas reported what they sync, and where that differed."""
-    compared, splits = 0, list[Anomaly]()
+    compared, split_commits = list[Commit](), list[Commit]()
     for commit in () if run.records.ranks[0].start else run.lineage.commits:
         first: dict[int, State] = {}
         count, is_alike = 0, True
@@ -119,41 +130,60 @@ def _compare_synced(run: Timeline) -> tuple[int, list[Anomaly]]:
                 count += 1
                 if (other := first.setdefault(digest.rank, state)) is not state and other != state:
                     is_alike = False
-        compared += count > len(first)
-        if not is_alike and not splits:
-            splits += _splits(
-                commit,
-                {each: each.digest.state for each in commit.rounds if each.digest and each.digest.state},
-            )
+        if count > len(first):
+            compared.append(commit)
+        if not is_alike:
+            split_commits.append(commit)
+    splits: list[Anomaly] = []
+    for commit in split_commits[:_MOST_SPLITS]:
+        lasts = not splits and _lasts(split_commits[-1], compared)
+        splits += _splits(commit, _states(commit), lasts)
     at_exit = {
         round_: event.state
         for rank in run.records.ranks
         for round_, event in rank.holdings
         if round_ and event.state and event.step == run.last_step and (rank.joined.ddp or not rank.start)
     }
-    return compared, splits + list(_splits(run.surviving[-1], at_exit))
+    return len(compared), splits or list(_splits(run.surviving[-1], at_exit, False))
 
 
-def _splits(commit: Commit, states: dict[Round, State]) -> Iterator[Anomaly]:
+def _states(commit: Commit) -> dict[Round, State]:
+    return {round_: round_.digest.state for round_ in commit.rounds if round_.digest and round_.digest.state}
+
+
+def _groups(states: dict[Round, State]) -> Iterator[list[list[Round]]]:
+    """For each set of peers that disagree, those that hold each state, the most first."""
     holders: dict[int, dict[State, list[Round]]] = defaultdict(lambda: defaultdict(list))
     for round_, state in states.items():
         holders[0 if round_.rank.start else round_.rank.joined.rank][state].append(round_)
-    for groups in (groups for groups in holders.values() if len(groups) > 1):
-        usual, odd, *rest = sorted(
-            groups, key=lambda state: (-len(groups[state]), groups[state][0].rank.replica)
-        )
-        kind, rates = "parameters" if odd.parameters != usual.parameters else "optimizer", ""
-        if odd.learning_rates != usual.learning_rates:
-            kind, rates = (
-                "learning rate",
-                f" ({wording.learning_rate_pair(odd.learning_rates, usual.learning_rates)})",
-            )
-        what = {"parameters": "the state of the parameters", "optimizer": "the optimizer state"}.get(
-            kind, "the learning rate"
-        )
-        facts = {"what": what, "others": who(groups[usual]), "when": f"at step {commit.step}", "rates": rates}
-        rounds = [round_ for state in (odd, *rest) for round_ in groups[state]]
-        yield Anomaly("disagreement", commit.t, commit.step, who(rounds), part_kind=kind, facts=facts)
+    for groups in (groups.values() for groups in holders.values() if len(groups) > 1):
+        yield sorted(groups, key=lambda group: (-len(group), min(round_.rank.replica for round_ in group)))
+
+
+def _lasts(last_split: Commit, compared: list[Commit]) -> bool:
+    """The job may be stopped before an odd replica's last digest. That the others then agree says nothing."""
+    odd = {round_.rank for _, *others in _groups(_states(last_split)) for group in others for round_ in group}
+    return all(
+        any(round_.digest is None and round_.rank in odd for round_ in later.rounds)
+        for later in compared[compared.index(last_split) + 1 :]
+    )
+
+
+def _splits(commit: Commit, states: dict[Round, State], lasts: bool) -> Iterator[Anomaly]:
+    for usual, *others in _groups(states):
+        odd, rank = [round_ for group in others for round_ in group], usual[0].rank
+        own, right = states[odd[0]], states[usual[0]]
+        facts = {
+            "verb": "differ" if odd[1:] else "differs",
+            "others": who(usual) if rank.start else listed(sorted(round_.rank.replica for round_ in usual)),
+            "when": f"from step {commit.step} on" if lasts else f"at step {commit.step}",
+            "rank": f" on rank {rank.joined.rank}" if rank.joined.ranks > 1 and not rank.start else "",
+            "what": wording.differences(own, right),
+        }
+        kind = "parameters" if own.parameters != right.parameters else "optimizer"
+        kind = "learning rate" if own.learning_rates != right.learning_rates else kind
+        named = who(odd) if rank.start else replicas(round_.rank.replica for round_ in odd)
+        yield Anomaly("replicas differ", commit.t, commit.step, named, part_kind=kind, facts=facts)
 
 
 def _missing(run: Timeline) -> Iterator[str]:
@@ -168,7 +198,10 @@ def _missing(run: Timeline) -> Iterator[str]:
                 if digest.state is None and not digest.sampled_out:
                     yield f"{rank.label} trains no weights that the probe can read"
             elif round_.commit and round_.committed and round_ not in rank.rounds[-cut_off:]:
-                yield f"{rank.label} gave no digest for step {round_.step}"
+                yield (
+                    f"{rank.label if rank.start else f'replica {rank.replica}'} gave no digest for step"
+                    f" {round_.step}"
+                )
         has_an_exit = any(event.state for _, event in rank.holdings)
         if last and last.sampled_out and rank in last_committers and not has_an_exit:
             yield f"the last steps of {rank.label} have no digest; set job.digest_every = 1"

@@ -151,21 +151,9 @@ def _disagreement(run: Timeline, split: Split, kind: str) -> Anomaly:
         difference, after = _itemized(run, split, kind), ""
     if not after and odd.rank.resumed and odd.rank.resumed.step + 1 == step and not last_heal(odd):
         after = ", the first after its resume"
-    rates = [
-        round_.digest.state.learning_rates
-        for round_ in (odd, split.usual[0])
-        if round_.digest and round_.digest.state
-    ]
-    return difference.anomaly(
-        "disagreement",
-        split.commit.t,
-        step,
-        who(split.odd),
-        others=who(split.usual),
-        when=(f"at step {step}" if split.closed else f"from step {step} on") + after,
-        rates=f" ({wording.learning_rate_pair(*rates)})" if kind == "learning rate" and rates[1:] else "",
-        is_a_heal=True,
-    )
+    peers = f"from {who(split.usual)}, " if odd.rank.start else ""
+    when = f"{peers}{'at' if split.closed else 'from'} step {step}{after or run.since_fault(split.commit.t)}"
+    return difference.anomaly("disagreement", split.commit.t, step, who(split.odd), when=when, is_a_heal=True)
 
 
 def _at_the_heal(run: Timeline, odd: Round, split: Split) -> Difference | None:

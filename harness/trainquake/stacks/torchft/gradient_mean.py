@@ -56,7 +56,7 @@ _SOURCES = {
 }
 
 
-class _Reading(NamedTuple):
+class _AgainstTheMean(NamedTuple):
     """One rank's result in one step, as a multiple of the mean."""
 
     commit: Commit
@@ -163,7 +163,7 @@ def _judge(run: Timeline, relation: _Relation) -> _Verdict | None:
     return found
 
 
-def _usual_factor(readings: Sequence[_Reading]) -> float:
+def _usual_factor(readings: Sequence[_AgainstTheMean]) -> float:
     """1, unless every step with no fault has one other factor."""
     if len({reading.commit for reading in readings}) < 2 or all(
         reading.has_factor(1) for reading in readings
@@ -173,14 +173,14 @@ def _usual_factor(readings: Sequence[_Reading]) -> float:
     return factor if factor > 0 and all(reading.has_factor(factor) for reading in readings) else 1.0
 
 
-def _is_clipped(reading: _Reading, usual: float, ranks: int) -> bool:
+def _is_clipped(reading: _AgainstTheMean, usual: float, ranks: int) -> bool:
     """Clipping by hand shrinks a gradient by any factor. A wrong divisor is a ratio of counts of ranks."""
     share = reading.factor / usual
     nearest = float(Fraction(share).limit_denominator(ranks + 1))
     return reading.is_parallel and 0 < share < 1 and not reading.has_factor(usual * nearest)
 
 
-def _readings(commit: Commit, relation: _Relation) -> Iterator[_Reading]:
+def _readings(commit: Commit, relation: _Relation) -> Iterator[_AgainstTheMean]:
     def key(round_: Round) -> object:
         return {"counterparts": round_.rank.joined.rank, "all ranks": None, "itself": round_}[relation.over]
 
@@ -205,12 +205,12 @@ def _readings(commit: Commit, relation: _Relation) -> Iterator[_Reading]:
         factor = sum(one * other for one, other in zip(result[1:], mean, strict=True)) / length**2
         rest = math.dist(result[1:], [factor * value for value in mean])
         error = rest / (size * max(abs(factor), 1e-30))
-        yield _Reading(
+        yield _AgainstTheMean(
             commit, round_, len(commit.contributors), factor, error, tolerance, tolerance * size / length
         )
 
 
-def _anomaly(reading: _Reading, relation: _Relation, usual: float) -> Anomaly:
+def _anomaly(reading: _AgainstTheMean, relation: _Relation, usual: float) -> Anomaly:
     facts = {
         "stage": _STAGES[relation.result],
         "source": _SOURCES[relation.source],
