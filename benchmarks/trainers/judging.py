@@ -26,8 +26,6 @@ from trainquake.explore.resume.survey import Survey
 _REPLICA = ["env", "SEED={seed}", "OUT={run_dir}", sys.executable, SCRIPT]
 _TIMEOUTS = {"heartbeat": "700ms", "collective": "2s", "join": "2500ms", "start": "2m", "run": "5m"}
 _BUDGET = 900
-#: The probe reads these as torch is imported, so the first run of `resume` needs warm parents of its own.
-_FIRST_RUN = {"TRAINQUAKE_ROWS": "1", "TRAINQUAKE_CONFINED": "1"}
 
 Variables = dict[str, str]
 
@@ -76,9 +74,8 @@ class Judge:
             runner = Runner(command, self._folder)
             runner.run(runner.plan(tries.Try("imports", ())), self.result, Setup(env=variables))
 
-        first = self._warm_variables(f"first run on {trainer.ranks}", learn, _FIRST_RUN)
-        later = self._warm_variables(f"tries on {trainer.ranks}", learn, {})
-        started = SimpleNamespace(learning=first, start=lambda: later, close=lambda: None)
+        warm = self._warm_variables(f"{trainer.ranks} ranks", learn)
+        started = SimpleNamespace(learning=warm, start=lambda: warm, close=lambda: None)
         self.result.mkdir()
         with mock.patch.object(explorer, "WarmCommands", lambda: started):
             resume = _KillsOnly(command, self._folder, False, _BUDGET, lambda line: None)
@@ -96,7 +93,7 @@ class Judge:
             alone = Job(**job, replicas=1, env=variables, orchestrator="none")
             trainquake.run(Scenario(job=alone, expect=Expect(skip=["loss-parity"])), out=self.result)
 
-        warm = self._warm_variables("torchft", learn, {})
+        warm = self._warm_variables("torchft", learn)
         # The delay outlasts the failed collective, so that the survivors make some steps by themselves.
         job |= {"replicas": 3, "min_replicas": 2, "sync": trainer.sync, "restart_delay": 2.5}
         kill = Kill(target=f"replica:{trainer.victim}", at_step=trainer.kill_at, phase="before-allreduce")
@@ -108,19 +105,17 @@ class Judge:
         run = trainquake.run(scenario, out=self.result)
         return Judgement(run.verdict, run.summary)
 
-    def _warm_variables(self, name: str, learn: Callable[[Variables], None], kept: Variables) -> Variables:
-        """The first call learns from a script that only imports, and starts parents that have `kept` set."""
+    def _warm_variables(self, name: str, learn: Callable[[Variables], None]) -> Variables:
+        """The first call learns from a script that only imports, and starts the parents."""
         if name not in self._warm:
             warm = self._parents.enter_context(contextlib.closing(warm_commands.WarmCommands()))
             script = self._folder / SCRIPT
             source = script.read_text()
             script.write_text(WARM_UP)
-            learn(warm.learning | kept)
+            learn(warm.learning)
             script.write_text(source)
             shutil.rmtree(self.result)
-            dropped = [variable for variable in warm_commands._OF_THE_FIRST_RUN if variable not in kept]
-            with mock.patch.object(warm_commands, "_OF_THE_FIRST_RUN", dropped):
-                self._warm[name] = warm.start()
+            self._warm[name] = warm.start()
             if not self._warm[name]:
                 raise RuntimeError(f"no warm parent could be started ({name})")
         return self._warm[name]
