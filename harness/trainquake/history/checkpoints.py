@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from trainquake.history.events import FileOperation, Saved
@@ -49,7 +49,7 @@ def last_complete(records: Records, before: float, resumed_from: int, unread: in
     saves = [each for each in saves_of(records) if is_sound(each.step, each.rank.joined.attempt, each.t)]
     # Files of another name, such as the best model so far, are not meant to be resumed from.
     names = {each.name for each in saves}
-    read = {name_pattern(each.path) for each in records.disk_reads}
+    read = {name_pattern(each.path) for each in records.disk_reads} or _names_read(records)
     names = names & read or {each.name for each in saves if each.step == resumed_from} or names
     done: dict[tuple[int, str], list[bool]] = defaultdict(list)
     for each in (each for each in saves if each.name in names):
@@ -60,7 +60,9 @@ def last_complete(records: Records, before: float, resumed_from: int, unread: in
 
 
 def saves_of(records: Records) -> list[_Save]:
-    """Those with an optimizer or a count of steps; or else those with weights; or else all that wrote."""
+    """Those with an optimizer or a count of steps. Without any, weights may be all that the job saves, or its
+    checkpoints may be files that the probe did not see it save.
+    """
     written = {(each.attempt, each.step) for each in records.file_operations}
     seen = [
         (rank, each)
@@ -73,9 +75,27 @@ def saves_of(records: Records) -> list[_Save]:
     if not any(rank.start for rank in records.ranks):
         # Under torchft a checkpoint has its count of steps, or at least an optimizer.
         return [_Save(rank, each.step, each.t, each.file, each.in_background) for rank, each in found]
-    found = found or [(rank, each) for rank, each in seen if _holds(records, each, "parameters")]
-    saves = [_Save(rank, each.step, each.t, each.file, each.in_background) for rank, each in found]
-    return saves or list(_from_file_operations(records))
+    with_weights = found or [(rank, each) for rank, each in seen if _holds(records, each, "parameters")]
+    final = final_names(records)
+    saves = [_Save(rank, each.step, each.t, final(each), each.in_background) for rank, each in with_weights]
+    if found:
+        return saves
+    return saves + list(_from_file_operations(records, {save.name for save in saves}))
+
+
+def final_names(records: Records) -> Callable[[Saved], str]:
+    """Gives the name that a save's file has once it is renamed, with N for each number."""
+    renames = defaultdict(list)
+    for operation in (each for each in records.file_operations if each.kind == "rename"):
+        renames[operation.step, os.path.basename(operation.path)].append(operation)
+
+    def final_name(save: Saved) -> str:
+        later = (
+            each for each in renames.get((save.step, os.path.basename(save.path)), ()) if each.t > save.t
+        )
+        return next((name_pattern(each.to) for each in later), save.file)
+
+    return final_name
 
 
 def failed_saves(records: Records) -> Iterator[FailedSave]:
@@ -106,20 +126,38 @@ def rank_of(records: Records, operation: FileOperation) -> Rank | None:
     return next((each for each in alike if each.joined.t <= operation.t), None)
 
 
-def _from_file_operations(records: Records) -> Iterator[_Save]:
-    """For a job that saves with pickle, say, or on a thread of its own: each step's files, taken together."""
+def _from_file_operations(records: Records, seen: set[str]) -> Iterator[_Save]:
+    """For a job that saves with NumPy, say, or on a thread of its own: each step's files, taken together.
+
+    `seen` has the names of the files that the probe did see it save.
+    """
     steps: dict[tuple[int, int], list[FileOperation]] = defaultdict(list)
     for each in records.file_operations:
         if each.step > 0 and each.kind in ("create", "rename"):
             steps[each.attempt, each.step].append(each)
-    names = {key: {name_pattern(each.to or each.path) for each in own} for key, own in steps.items()}
-    read = {name_pattern(each.path) for each in records.file_operations if each.kind == "open"}
-    needed, previous = read & set[str]().union(*names.values()), 0
+    names = {key: _names_left(own) for key, own in steps.items()}
+    counts = Counter(name for own in names.values() for name in own)
+    # Beside saves that were seen, a file that is written at most steps only reports progress.
+    rounds = max((len(rank.rounds) for rank in records.ranks), default=0)
+    seen = seen and seen | {name for name, count in counts.items() if count > rounds / 2}
+    needed, previous = _names_read(records) & counts.keys(), 0
     for key, (*_, last) in steps.items():
-        if needed <= names[key] and (rank := rank_of(records, last)):
+        if needed <= names[key] and (needed or names[key]) - seen and (rank := rank_of(records, last)):
             # The state that a thread writes is older than its writing, and no older than the save before.
-            yield _Save(rank, previous if last.background else last.step, last.t, "", last.background)
+            step = previous if last.background and needed else last.step
+            yield _Save(rank, step, last.t, min(needed - seen, default=""), last.background)
             previous = last.step
+
+
+def _names_left(operations: list[FileOperation]) -> set[str]:
+    renamed = {each.path for each in operations if each.kind == "rename"}
+    return {
+        name_pattern(each.to or each.path) for each in operations if (each.to or each.path) not in renamed
+    }
+
+
+def _names_read(records: Records) -> set[str]:
+    return {name_pattern(each.path) for each in records.file_operations if each.kind == "open"}
 
 
 def name_pattern(path: str) -> str:

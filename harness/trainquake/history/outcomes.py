@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 
-from trainquake.history.checkpoints import name_pattern
+from trainquake.history.checkpoints import final_names
 from trainquake.history.events import Saved
 from trainquake.history.layouts import digest_at, name_of
 from trainquake.history.model import Commit, Rank, Round
@@ -71,6 +71,7 @@ def _digests(run: Timeline, round_: Round) -> StepDigests:
 
 def _saves(run: Timeline) -> dict[int, dict[str, SaveDigests]]:
     found: dict[int, dict[str, SaveDigests]] = defaultdict(dict)
+    final_name = final_names(run.records)
     for rank in run.records.ranks:
         steps = {round_.step for round_ in rank.rounds if round_.commit and round_.commit.survived}
         for save in (save for save in rank.saves if save.step in steps):
@@ -78,14 +79,8 @@ def _saves(run: Timeline) -> dict[int, dict[str, SaveDigests]]:
             # One name may be a staging file for several things.
             while name in found[save.step]:
                 name += "'"
-            found[save.step][name] = SaveDigests(_final_name(run, save), save.tensors, save.numbers)
+            found[save.step][name] = SaveDigests(final_name(save), save.tensors, save.numbers)
     return dict(found)
-
-
-def _final_name(run: Timeline, save: Saved) -> str:
-    renames = (each for each in run.records.file_operations if each.kind == "rename" and each.t > save.t)
-    renamed = next((each for each in renames if save.path.endswith(f"/{each.path}")), None)
-    return name_pattern(renamed.to) if renamed and renamed.step == save.step else save.file
 
 
 def _name(rank: Rank, save: Saved) -> str:

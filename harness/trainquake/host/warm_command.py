@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator
 
 from trainquake.host import probe
-from trainquake.host.protocol import WARM_PARENT
 from trainquake.host.protocol.messages import Execute
 from trainquake.host.startup.handover import script_arguments
 from trainquake.host.warm_parent import serve
@@ -33,7 +32,6 @@ def main() -> None:
 def _run_as_python_would(argv: list[str]) -> None:
     first, *rest = script_arguments(argv)
     sys.orig_argv, status = argv, 0
-    del os.environ[WARM_PARENT]
     probe.begin()
     try:
         if first == "-m":

@@ -113,6 +113,8 @@ def _suite(name: str, result: Result, declared: Collection[str]) -> TestSuite:
         "time_scale": result.time_scale,
         **_printable(what_was_tested(result)),
     }
+    if result.verdict == "pass" and result.faults:
+        properties["proof"] = printable(str(result.proof))
     if result.device:
         properties |= {"device": result.device, "process_group": printable(result.process_group)}
     properties |= {

@@ -126,13 +126,18 @@ class Run(FinishedRun):
         __tracebackhide__ = True
         self._assert("data-accounting", "pass", max_repeated=max_repeated, max_dropped=max_dropped)
 
+    def assert_gradient_mean(self) -> None:
+        """The gradient of each update was the mean of the contributors' own."""
+        __tracebackhide__ = True
+        self._assert("gradient-mean", "pass")
+
     def assert_exact_replay(self) -> None:
         """Training again in one process, on the same batches, gave the same weights."""
         __tracebackhide__ = True
         self._assert("exact-replay", "pass")
 
     def assert_resume_parity(self) -> None:
-        """A rank that resumed from disk held what was held at the save."""
+        """After a resume from disk, the job's outcome was that of a run with no fault."""
         __tracebackhide__ = True
         self._assert("resume-parity", "pass")
 

@@ -87,17 +87,14 @@ class _Steps:
             abort = self.torch.distributed.distributed_c10d._abort_process_group
             self.observer.faults.replicas_hook.enter(Collective("the reduction of the gradients", (), abort))
 
+    def may_be_warming_up(self) -> bool:
+        """Whether this is a restart that has done so little that its resume may be still to come."""
+        has_saved = self.observer.transfers.has_saved
+        return self.start > 0 and not has_saved and self.updates <= _MOST_WARM_UP_UPDATES
+
     def has_loaded_late(self) -> bool:
-        """Whether what the job has done so far may have been a warm-up, and its resume has come only now."""
-        transfers = self.observer.transfers
-        is_early = not transfers.has_saved and self.updates <= _MOST_WARM_UP_UPDATES
-        is_restart = self.start > 0
-        return (
-            is_early
-            and is_restart
-            and self.at_the_start is not None
-            and self.at_the_start[1] != transfers.loads
-        )
+        at_the_start, loads = self.at_the_start, self.observer.transfers.loads
+        return at_the_start is not None and at_the_start[1] != loads and self.may_be_warming_up()
 
     def digest_of_weights(self) -> str:
         from trainquake.host.probe.tensors.digest import digest
@@ -147,6 +144,7 @@ class _Steps:
     def count_update(self, optimizer: int) -> None:
         if not self.stepped:
             self.step, self.updates = (self.step or 0) + 1, self.updates + 1
+            self.observer.storage.may_load_late &= self.may_be_warming_up()
             self.observer.storage.committed(self.step)
         self.stepped.add(optimizer)
 
@@ -211,7 +209,9 @@ class _Steps:
                 self.observer.link.catch_up()
                 self.observer.link.event("resumed" if self.step else "began", step=self.step, held=held)
         self.observer.transfers.starting = False
-        self.observer.storage.has_loaded()
+        self.observer.storage.may_load_late = self.may_be_warming_up() and not self.step
+        if not self.observer.storage.may_load_late:
+            self.observer.storage.has_loaded()
 
     def begin_step(self) -> None:
         self.is_open, step = True, self.step or 0

@@ -1,4 +1,4 @@
-"""Sees a trainer save and load checkpoints: torch's own, its distributed ones, and safetensors."""
+"""Sees a trainer save and load checkpoints: torch's own, its distributed ones, safetensors and pickles."""
 
 from __future__ import annotations
 
@@ -113,7 +113,12 @@ def watch_saves(saving: Saving) -> None:
         for name in ("save", "async_save"):
             _replace("torch.distributed.checkpoint", name, save_distributed)
 
+    def dump(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_to_a_file = len(args) > 1 and isinstance(args[0], dict) and _file_name(args[1])
+        return save(original, *args, **kwargs) if is_to_a_file else original(*args, **kwargs)
+
     _replace("torch", "save", save)
+    _replace("pickle", "dump", dump)
     _replace("safetensors.torch", "save_file", save)
     imports.after("torch.distributed.checkpoint", watch_distributed)
 

@@ -27,6 +27,8 @@ class StorageContext:
             self._fields = _Fields.in_dll(library, "trainquake_rank")
             frames.describe_to(library)
         self._fields.loading = True
+        #: Whether the steps so far may be a warm-up, with the checkpoint still to be read.
+        self.may_load_late = False
 
     def joined(self, rank: int, global_rank: int) -> None:
         fields = self._fields
@@ -36,10 +38,10 @@ class StorageContext:
         os.register_at_fork(after_in_child=self.has_loaded)
 
     def has_loaded(self) -> None:
-        self._fields.loading = False
+        self._fields.loading = self.may_load_late = False
 
     def committed(self, step: int) -> None:
-        self._fields.step, self._fields.loading = step, False
+        self._fields.step, self._fields.loading = step, self.may_load_late
 
     def saves_in_the_background(self) -> None:
         """What other threads write from now on belongs to this step's save."""

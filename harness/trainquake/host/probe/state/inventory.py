@@ -72,7 +72,8 @@ class Inventory:
         self._parts = None
 
     def _find(self) -> Iterator[LivePart]:
-        reachable = [entry for entry in paths.Walk(self.thread) if type(entry[1]) not in _PLAIN]
+        everything = list(paths.Walk(self.thread))
+        reachable = [entry for entry in everything if type(entry[1]) not in _PLAIN]
         names = {id(each): path.name for path, each in reachable if issubclass(type(each), _NAMED)}
         modules = [unwrapped(each) for each in self.objects.outermost_modules()]
         for chain in modules:
@@ -90,21 +91,17 @@ class Inventory:
             for part in parts.of_module(names[id(chain[-1])], chain[-1], trained, taken)
         ]
         yield from found
-        if not optimizers and (
-            loose := [(str(n), each) for n, each in enumerate(self.trained()) if id(each) not in taken]
-        ):
-            yield parts.of_tensors("weights", loose)
+        if not optimizers:
+            yield from _loose_weights("weights", self.trained(), everything, taken)
         for each in optimizers:
-            held = enumerate(tensor for group in each.param_groups for tensor in group["params"])
-            if loose := [(f"params.{number}", tensor) for number, tensor in held if id(tensor) not in taken]:
-                taken.update(id(tensor) for _, tensor in loose)
-                yield parts.of_tensors(names[id(each)], loose)
+            held = [tensor for group in each.param_groups for tensor in group["params"]]
+            yield from _loose_weights(names[id(each)], held, everything, taken)
             yield from parts.of_optimizer(names[id(each)], each, each in self.optimizers.outer)
         yield from (parts.of_scheduler(names[id(each)], each) for each in schedulers)
         yield from (parts.of_scaler(names[id(each)], each) for each in scalers)
         if self._copies is None and found:
             # Later ones would be a step's own, such as a list of its gradients.
-            self._copies = dict(_copies(reachable, found))
+            self._copies = dict(_copies(reachable, found, taken))
         for name, path in (self._copies or {}).items():
             yield parts.of_copy(name, functools.partial(path.follow, self.thread))
         generators = {id(each): (name, each) for name, each in parts.default_generators().items()}
@@ -130,8 +127,28 @@ class Inventory:
         return names
 
 
+def _loose_weights(
+    holder: str, weights: list[Any], reachable: list[tuple[paths.VariablePath, Any]], taken: set[int]
+) -> Iterator[LivePart]:
+    """Those that are in no module, such as master weights. They go by the variable that has them all."""
+    if not (loose := {id(tensor): tensor for tensor in weights if id(tensor) not in taken}):
+        return
+    taken.update(loose)
+    for path, value in reachable:
+        is_tensors = issubclass(type(value), torch.Tensor) or paths.is_one_variable(value)
+        items = list(parts.leaves(value)) if is_tensors and "param_groups" not in path.keys else []
+        if loose.keys() <= {id(tensor) for _, tensor in items}:
+            yield parts.of_tensors(
+                path.name, [(key or "data", own) for key, own in items if id(own) in loose]
+            )
+            return
+    yield parts.of_tensors(
+        holder, [(f"params.{index}", tensor) for index, tensor in enumerate(loose.values())]
+    )
+
+
 def _copies(
-    reachable: list[tuple[paths.VariablePath, Any]], of_modules: list[LivePart]
+    reachable: list[tuple[paths.VariablePath, Any]], of_modules: list[LivePart], taken: set[int]
 ) -> Iterator[tuple[str, paths.VariablePath]]:
     live = [
         (part, [each for _, each in part.read() if isinstance(each, torch.Tensor)]) for part in of_modules
@@ -147,6 +164,7 @@ def _copies(
                 and all(issubclass(type(each), torch.Tensor) for each in tensors)
                 and any(wanted <= {each.shape for each in tensors} for wanted in shapes)
                 and memory.isdisjoint(map(_address, tensors))
+                and taken.isdisjoint(map(id, tensors))
             ):
                 yield path.name, path
 
