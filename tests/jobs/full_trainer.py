@@ -71,7 +71,7 @@ class Trainer:
         if "ema" in uses:
             self.ema = self.parts["ema"] = copy.deepcopy(self.model).requires_grad_(False)
         self.shadow = [each.detach().clone() for each in self.weights if "shadow" in uses]
-        self.position, self.batches, self.warm_up = 0, None, 0
+        self.position, self.batches, self.warm_up, self.rounds = 0, None, 0, 0
         torch.manual_seed(1000 * args.seed + self.replica)
         self.manager = torchft.Manager(
             pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=1)),
@@ -113,6 +113,8 @@ class Trainer:
     def state_dict(self):
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state |= {"shadow": self.shadow, "position": self.position, "warm_up": self.warm_up}
+        if self.args.bug == "takes-the-shard":
+            state["shard"] = self.dataset.tensors
         state.pop(self.args.bug.removeprefix("unsaved-"), None)
         return copy.deepcopy(state)
 
@@ -126,6 +128,8 @@ class Trainer:
         self.shadow = [each.clone() for each in state.get("shadow", self.shadow)]
         self.position, self.batches = state.get("position", self.position), None
         self.warm_up = state.get("warm_up", self.warm_up)
+        if "shard" in state:
+            self.dataset = TensorDataset(*state["shard"])
 
     def file(self, step):
         return Path(self.args.checkpoints, f"step-{step}", f"replica-{self.replica}.pt")
@@ -157,7 +161,8 @@ class Trainer:
 
     def backward(self):
         time.sleep(self.args.pause)
-        self.optimizer.zero_grad()
+        if self.args.bug != "keeps-the-gradient":
+            self.optimizer.zero_grad()
         step = self.manager.current_step()
         for _ in range(self.micro_batches):
             inputs, labels = self.next_batch()
@@ -178,19 +183,30 @@ class Trainer:
         self.backward()
         flat = torch.cat([each.grad.flatten() for each in self.weights])
         self.manager.allreduce(flat).wait()
+        if self.args.bug == "divides-by-all":
+            flat *= self.manager.num_participants() / int(os.environ["NUM_REPLICA_GROUPS"])
+        self.rounds += "counts-rounds" in self.args.uses
         step = self.manager.current_step()
         if self.replica == 2 and step >= {"never-commits": 0, "stops-committing": 8}.get(
             self.args.bug, 10**9
         ):
             self.manager.report_error(RuntimeError("no"))
         if not self.manager.should_commit():
+            self.warm_up += self.args.bug == "counts-on-abort"
+            if self.args.bug == "schedules-on-abort":
+                self.scheduler.step()
             return
         for weight, part in zip(
             self.weights, flat.split([each.numel() for each in self.weights]), strict=True
         ):
             weight.grad = part.view_as(weight)
+        if "clipping" in self.args.uses:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.weights, 0.1)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        if self.args.bug == "keeps-the-gradient":
+            self.optimizer.zero_grad()
         saves = self.args.checkpoints and self.manager.current_step() % self.args.checkpoint_every == 0
         if saves and self.args.bug == "saves-too-soon":
             self.save()

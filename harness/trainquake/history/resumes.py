@@ -75,8 +75,22 @@ def restarts(run: Timeline) -> list[JobRestart]:
     for rank in run.records.ranks:
         if rank.start and (event := rank.resumed or rank.began) and commits[0].t < rank.joined.t <= run.end:
             found.setdefault(rank.start, JobRestart(event.step, [])).ranks.append(rank)
+    for start, restart in list(found.items()):
+        if _may_have_been_warming_up(run, restart):
+            del found[start]
     for commit in () if commits and commits[0].rounds[0].rank.start else commits[1:]:
         ranks = [each.rank for each in commit.rounds if each.committed]
         if all(each in commit.fresh and each.joined.t > commits[0].t for each in ranks):
             found[commit.key] = JobRestart(commit.step - 1, ranks)
     return list(found.values())
+
+
+def _may_have_been_warming_up(run: Timeline, restart: JobRestart) -> bool:
+    """Of a start from step 0 that a fault has ended before it saved. The next start shows the truth."""
+    start = restart.ranks[0].start
+    later = (rank.joined.t for rank in run.records.ranks if rank.joined.t > restart.t and rank.start != start)
+    if restart.step or (end := next(later, None)) is None:
+        return False
+    writes = (each for each in run.records.file_operations if each.kind == "create" and each.step > 0)
+    was_hit = any(restart.t < each.fired.t < end for each in run.records.injections.values())
+    return was_hit and not any(restart.t < write.t < end for write in writes)

@@ -124,6 +124,15 @@ def trained_on(run: Timeline) -> Iterator[tuple[int, list[tuple[Round, list[_Vie
         yield commit.step, [(round_, [*kept.get(round_, ()), views_of(round_)]) for round_ in rounds]
 
 
+def _given_the_same_batch(run: Timeline, lens: Lens) -> dict[str, object]:
+    """The same for ranks that split a model between them, as the first step shows."""
+    if lens.view == SAMPLES:
+        # Two replicas that record the same ids do repeat each other.
+        return {rank.label: rank.replica for rank in run.records.ranks}
+    rounds = run.surviving[0].rounds if run.surviving else ()
+    return {each.rank.label: tuple(lens.ids(views_of(each), each.rank.label)) for each in rounds}
+
+
 def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
     """With no twin, each may come once. None if that lens cannot tell one sample from another."""
     allowance, counts = _Allowance(lens, twin), Counter[object]()
@@ -131,14 +140,14 @@ def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
         return None
     found, aborted = Tally(lens, has_epochs=allowance.has_epochs), sorted(run.lineage.aborted_steps)
     first_seen: dict[object, int] = {}
+    groups = _given_the_same_batch(run, lens)
     contents = _Allowance(Lens(BATCHES, "batches"), twin) if lens.view == INDICES else None
     for step, rounds in trained_on(run):
         # Each aborted step may have used up a batch.
         furthest, in_this_step = step + bisect.bisect_right(aborted, step), set()
         for round_, own in rounds:
             ids = [each for views in own for each in lens.ids(views, round_.rank.label)]
-            # Two replicas that record the same ids do repeat each other.
-            key = round_.rank.replica if lens.view == SAMPLES else None, *ids
+            key = groups.get(round_.rank.label, round_.rank.label), *ids
             if not ids or key in in_this_step:
                 continue
             in_this_step.add(key)

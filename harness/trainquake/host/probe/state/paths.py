@@ -23,6 +23,7 @@ _DEEPEST = 5
 _MOST_IN_A_FRAME = 5000
 #: A longer list is data.
 LONGEST = 2000
+_MOST_NAMED = 64
 _LIBRARIES = ("torch.", "torchft.", "trainquake.host.probe", "logging", "runpy", "threading", "contextlib")
 _OWN_FRAMES = ("trainquake.host.adapters", "trainquake.host.warm", "trainquake.host.agent")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
@@ -127,13 +128,17 @@ class Walk:
 
 
 def is_one_variable(value: Any) -> bool:
-    """Whether it is a container of tensors and nothing else, or a sequence of numbers, or empty."""
+    """Whether it is a container that is read as a whole: one of tensors, or a long one of plain data."""
     if not issubclass(type(value), (dict, *_SEQUENCES)):
         return False
-    kinds = set(map(type, dict.values(value) if isinstance(value, dict) else value))
+    is_a_dict = isinstance(value, dict)
+    kinds = set(map(type, dict.values(value) if is_a_dict else value))
     if all(issubclass(kind, torch.Tensor) for kind in kinds):
         return True
-    return not isinstance(value, dict) and kinds <= {int, float, bool} and len(value) > 8
+    if not is_a_dict and kinds <= {int, float, bool}:
+        return len(value) > 8
+    # Entry by entry, a vocabulary or a list of documents would crowd out all other variables.
+    return _MOST_NAMED < len(value) <= LONGEST and kinds <= {int, float, bool, dict, *_SEQUENCES}
 
 
 def frames_of(thread: int) -> list[FrameType]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from trainquake.host.probe.tensors import device
 from trainquake.host.probe.tensors.digest import TensorDigest
 from trainquake.host.protocol import DATA, NUMBERS, WEIGHTS, combined
 
-_MOST_VARIABLES = 2000
+_MOST_VARIABLES, _MOST_LEAVES = 2000, 5000
 #: A larger tensor is taken for a data set, unless the weights are as large. In elements.
 _LARGEST = 1 << 20
 
@@ -39,10 +41,14 @@ def find(
         is_a_learning_rate = path.keys[-1] == "lr" and "param_groups" in path.keys
         if is_a_learning_rate or id(value) in in_parts or (tensors := _tensors_of(value)) is None:
             continue
+        if is_one_variable(value) and (tensors := _tensors_inside(value)) is None:
+            walk.left_out.append(path.name)
+            continue
         if tensors and all(id(tensor) in in_parts for tensor in tensors):
             continue
         own = [_size(tensor) for tensor in tensors]
-        if sum(own) > min(2 * largest if own[1:] else largest, room) or len(found) >= _MOST_VARIABLES:
+        is_too_large = sum(own) > min(2 * largest if own[1:] else largest, room)
+        if is_too_large or len(found) >= _MOST_VARIABLES:
             walk.left_out.append(path.name)
             continue
         room -= sum(own)
@@ -91,7 +97,7 @@ def _number(variable: Variable) -> Any:
 
 
 def _tensors_of(value: Any) -> list[Any] | None:
-    """Arrays count too. None if it is no variable."""
+    """Arrays count too, and the contents of a container do not. None if it is no variable."""
     kind = type(value)
     if kind in (int, float, bool, type(None)):
         return []
@@ -99,9 +105,15 @@ def _tensors_of(value: Any) -> list[Any] | None:
         return None if torch.nn.parameter.is_lazy(value) else [value]
     if kind.__module__ == "numpy" and kind.__name__ != "memmap" and hasattr(value, "dtype"):
         return [value] if value.dtype.kind in "biuf" else None
-    if is_one_variable(value):
-        inner = list(value.values() if isinstance(value, dict) else value)
-        return inner if inner and isinstance(inner[0], torch.Tensor) else []
+    return [] if is_one_variable(value) else None
+
+
+def _tensors_inside(container: Any) -> list[Any] | None:
+    """None if it has too much in it, or has itself in it."""
+    with contextlib.suppress(RecursionError):
+        inside = [leaf for _, leaf in itertools.islice(leaves(container), _MOST_LEAVES)]
+        if len(inside) < _MOST_LEAVES:
+            return [leaf for leaf in inside if isinstance(leaf, torch.Tensor)]
     return None
 
 

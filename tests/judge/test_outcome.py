@@ -1,0 +1,59 @@
+"""The outcome decides, and a repair proves the cause: on a trainer whose state is in its own variables."""
+
+import sys
+
+import pytest
+
+from support import failed
+from trainquake import Kill
+from warm_jobs import warm_job
+
+pytestmark = pytest.mark.slow
+KILL = Kill(target="all", at_step=10, phase="before-update")
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    with warm_job([sys.executable, "stateful.py", "{run_dir}/ck"], tmp_path_factory.mktemp("job")) as job:
+        yield job
+
+
+@pytest.mark.parametrize("uses", ["", "by-hand", "pickle", "warm-up"])
+def test_an_unseeded_job_with_a_scratch_copy_is_proved_exact(job, uses):
+    run = job(KILL, uses=uses)
+    run.assert_passed()
+    assert run.summary.endswith("proved exact") and not run.result.warnings
+    assert [rank.resumed.step for rank in run.timeline.records.ranks if rank.resumed] == [8]
+
+
+@pytest.mark.parametrize(
+    ("uses", "bug", "restored"),
+    [
+        ("", "updates", ["run.updates"]),
+        ("pickle", "queue", ["run.queue"]),
+        ("warm-up", "updates", ["run.updates"]),
+        ("by-hand", "speeds", ["run.speeds"]),
+        ("", "best", ["run.best"]),
+        ("", "updates queue", ["run.queue", "run.updates"]),
+    ],
+)
+def test_a_lost_variable_is_named_by_its_repair(job, uses, bug, restored):
+    run = job(KILL, uses=uses, bug=bug)
+    run.assert_fails("resume-parity", match="restored, the job is exact")
+    assert sorted(run.checks["resume-parity"].figures["restored"]) == restored
+    assert failed(run) == {"resume-parity"}
+
+
+def test_a_count_of_restarts_is_only_a_warning(job):
+    run = job(KILL, uses="restart-count")
+    run.assert_passed()
+    (warning,) = run.result.warnings
+    assert "`run.restarts`" in warning
+
+
+@pytest.mark.parametrize("bug", ["", "step"])
+def test_a_job_that_warms_up_first_can_be_killed_while_it_loads(job, bug):
+    while_loading = Kill(target="rank:0", at_step=10, phase="loading", file_operation=1)
+    run = job(KILL, while_loading, uses="warm-up", bug=bug)
+    assert [fault.landed for fault in run.faults] == [True, True]
+    assert run.verdict == ("fail" if bug else "pass"), run.summary

@@ -1,0 +1,76 @@
+"""Mistakes that all replicas of a torchft job share, with no replay and no baseline to show them."""
+
+import pytest
+from lxml import etree
+
+from support import failed
+from trainquake import CollectiveAbort, Kill
+
+FAULTS = (
+    CollectiveAbort(target="replica:0", at_step=5),
+    Kill(target="replica:2", at_step=9, phase="before-allreduce"),
+)
+
+
+@pytest.fixture
+def full(quake):
+    def run(bug="", uses=(), **job):
+        job = {"workload": "full", "min_replicas": 2, "steps": 14, "restart_delay": 1.5, **job}
+        return quake(*FAULTS, bug=bug, options={"uses": uses}, **job)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "uses",
+    [
+        ["warm-up", "counts-rounds"],
+        pytest.param(["accumulation", "amp", "clipping"], marks=pytest.mark.slow),
+    ],
+)
+def test_the_healthy_twin_says_what_it_proved(full, uses):
+    run = full(uses=uses)
+    run.assert_passed()
+    run.assert_gradient_mean()
+    assert run.summary.endswith("proved by relations") and not run.result.warnings
+    assert etree.parse(run.folder / "junit.xml").xpath("//property[@name='proof']/@value") == [str(run.proof)]
+
+
+@pytest.mark.parametrize(
+    ("bug", "uses", "said"),
+    [
+        ("divides-by-all", ["clipping"], "is 0.6667 times the mean .* with 2 replicas contributing"),
+        pytest.param("keeps-the-gradient", [], "at step [56].* is not the mean", marks=pytest.mark.slow),
+    ],
+)
+def test_a_wrong_gradient_fails_on_all_replicas_alike(full, bug, uses, said):
+    run = full(bug, uses)
+    run.assert_fails("gradient-mean", match=said)
+    assert failed(run) == {"gradient-mean"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("bug", "uses", "said"),
+    [
+        ("schedules-on-abort", [], "`scheduler.last_epoch`.* changed when step [56] was aborted"),
+        ("counts-on-abort", ["warm-up"], "`warm_up`.* changed when step [56] was aborted"),
+        ("unsaved-warm_up", ["warm-up"], "`warm_up` on replica 2 differs .* after its heal"),
+    ],
+)
+def test_state_that_moves_on_an_abort_or_is_not_healed_fails_if_it_matters(full, bug, uses, said):
+    full(bug, uses).assert_fails("replica-agreement", match=said)
+
+
+@pytest.mark.slow
+def test_a_counter_that_nothing_reads_may_be_lost(full):
+    run = full("unsaved-warm_up")
+    run.assert_passed()
+    assert any(
+        "`warm_up`" in line and "changed nothing" in line for line in run.checks["replica-agreement"].evidence
+    )
+
+
+@pytest.mark.slow
+def test_a_healer_that_takes_its_donor_s_shard_repeats_its_samples(full):
+    full("takes-the-shard").assert_fails("data-accounting", match="were repeats")
