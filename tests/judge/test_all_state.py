@@ -1,5 +1,7 @@
 """A trainer with an EMA, buffers, a scaler and a data loader: each mistake is named, and its twin passes."""
 
+import re
+
 import pytest
 
 from support import failed
@@ -39,7 +41,7 @@ def test_the_healthy_twin_passes_and_says_what_was_compared(full, async_quorum):
     for part in ("`ema` (parameters)", "`shadow` (tensors)", "`scaler` (gradient scaler)", "`scheduler`"):
         assert part in compared and part in heal
     assert "`model` (running statistics)" in left_out and "`model` (calls buffers)" in left_out
-    assert "`model` (running statistics)" in heal and "could not compare `position`" in heal
+    assert "`model` (running statistics)" in heal and "position" in compared
 
 
 AFTER = r"on replica 2 differs from step \d+, the first after its heal"
@@ -74,6 +76,7 @@ def test_an_outer_optimizer_is_named_as_such(full, bug):
         run.assert_fails(name, match=r"`outer.*\(outer optimizer\).*it was sent, and not loaded")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("uses", [[], ["epochs", "no-reshuffle"]])
 def test_data_that_starts_over_after_a_heal_fails_with_no_record_call(full, uses):
     kill, job = (
@@ -86,11 +89,17 @@ def test_data_that_starts_over_after_a_heal_fails_with_no_record_call(full, uses
     full(kill, **job).assert_data_accounting()
 
 
-@pytest.mark.parametrize(("uses", "why"), [("random-batches", "at random"), ("one-batch", "come again")])
-def test_batches_that_cannot_be_told_apart_raise_no_alarm(full, uses, why):
-    run = full(KILL, uses=[uses])
+def test_batches_that_cannot_be_told_apart_raise_no_alarm(full):
+    run = full(KILL, uses=["one-batch"])
     run.assert_passed()
-    assert run.checks["data-accounting"].verdict == "skipped" and why in run.checks["data-accounting"].summary
+    assert "come again" in run.checks["data-accounting"].summary and run.summary.endswith(
+        "not checked: the data"
+    )
+
+
+@pytest.mark.slow
+def test_a_restarted_replica_that_draws_its_first_batches_again_fails(full):
+    full(KILL, uses=["random-batches"]).assert_fails("data-accounting", match="batches were repeats")
 
 
 def test_an_epoch_of_a_few_steps_raises_no_alarm(full):
@@ -105,26 +114,29 @@ def test_a_right_resume_redoes_its_steps_bit_for_bit(resumed):
     # The scaler's factor and its overflows are no part of the loss.
     assert max(run.timeline.curve().loss.values()) < 2
     run.assert_resume_parity()
-    assert "3 redone steps gave the same bits" in run.checks["resume-parity"].summary
-    assert not run.result.warnings and not (run.folder / "twin.json").exists()
+    assert "later steps gave the fault-free run's bits" in run.checks["resume-parity"].summary
+    assert not run.result.warnings and [each.name for each in (run.folder / "baselines").iterdir()] == [
+        "twin"
+    ]
 
 
 @pytest.mark.parametrize(
     ("bug", "message"),
     [
         ("unloaded-optimizer", "`optimizer.*: it was saved, and not loaded"),
-        ("unsaved-scheduler", "`scheduler.last_epoch`.*: it was not saved"),
-        ("stale-save", "`ema.1.weight`.*: what was saved is not what the job held"),
-        ("unloaded-random", "`torch.random` .*: it was saved, and not loaded"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
+                (
+                    "stale-save",
+                    "`ema.1.weight`.*: what was saved is not what the job held; with `ema` restored",
+                ),
+                ("unsaved-scheduler", "`scheduler.last_epoch`.*: it was not saved"),
                 ("unloaded-scaler", r"\(gradient scaler\).*: it was saved, and not loaded"),
                 ("unloaded-buffers", "`model.2.running_mean`"),
                 ("unsaved-shadow", "`shadow.0`.*: it was not saved"),
-                ("frozen-unseeded", "`model.0.weight`"),
-                ("unsaved-position", "step 11, redone .* was given another batch"),
-                ("loader-draws", "step 11, redone .* `torch.random` .* drawn from before the step"),
+                ("frozen-unseeded", "`model` restored"),
+                ("unsaved-position", "were repeats, from step 11 .* with `position` restored"),
             ]
         ),
     ],
@@ -133,35 +145,47 @@ def test_what_a_resume_leaves_out_is_named_with_its_cause(resumed, bug, message)
     resumed(bug=bug).assert_fails("resume-parity", match=message)
 
 
-@pytest.mark.parametrize(("uses", "verdict"), [([], "fail"), (["nondeterministic"], "pass")])
-def test_a_counter_that_the_probe_cannot_see_shows_in_the_redone_steps(resumed, uses, verdict):
-    found = resumed(bug="unsaved-warm_up", uses=["warm-up", *uses]).checks["resume-parity"]
-    assert found.verdict == verdict
-    assert ("such as a counter" if verdict == "fail" else "not deterministic") in found.summary
+@pytest.mark.slow
+def test_a_lost_counter_is_named_by_its_repair(resumed):
+    run = resumed(bug="unsaved-warm_up", uses=["warm-up"])
+    run.assert_fails("resume-parity", match="with `warm_up` restored")
 
 
-@pytest.mark.parametrize("uses", [["dropout"], []])
-def test_random_state_that_was_never_saved_is_a_warning_if_the_steps_draw_from_it(resumed, uses):
-    run = resumed(bug="unsaved-random", uses=uses)
+@pytest.mark.slow
+@pytest.mark.parametrize("bug", ["", "unsaved-warm_up"])
+def test_a_job_that_does_not_repeat_its_bits_says_so_and_is_warned_of_a_lost_counter(resumed, bug):
+    run = resumed(bug=bug, uses=["warm-up", "nondeterministic"])
+    assert ("`warm_up` was 10 at the save and 0 after" in "".join(run.result.warnings)) == bool(bug)
     run.assert_passed()
-    assert sum("`torch.random`" in each for each in run.result.warnings) == len(uses)
+    assert "does not repeat its bits" in run.summary
 
 
-def test_a_save_before_the_scheduler_s_step_fails_though_random_state_is_not_saved(resumed):
-    run = resumed(bug="saves-too-soon", uses=["dropout", "no-random-state"])
-    run.assert_fails("resume-parity", match="it was saved before its step had updated it")
+@pytest.mark.parametrize(
+    ("bug", "uses", "said"),
+    [
+        ("unsaved-random", ["dropout"], "`torch.random`.*it was not saved"),
+        ("unsaved-random", [], ""),
+        pytest.param("unloaded-random", ["dropout"], "it was saved, and not loaded", marks=pytest.mark.slow),
+        pytest.param("loader-draws", ["dropout"], "only the job's noise differs", marks=pytest.mark.slow),
+    ],
+)
+def test_lost_random_state_is_a_warning_if_only_the_noise_differs(resumed, bug, uses, said):
+    run = resumed(bug=bug, uses=uses)
+    run.assert_passed()
+    assert len(run.result.warnings) == len(uses) and re.search(said, "".join(run.result.warnings))
 
 
 @pytest.mark.slow
-def test_a_lost_counter_that_moves_only_the_ema_fails(resumed):
-    run = resumed(bug="unloaded-warm_up", uses=["shadow", "ema-warm-up"])
-    run.assert_fails("resume-parity", match=r"step 12, redone .* other bits in `shadow`")
-
-
-@pytest.mark.slow
-def test_another_batch_is_a_warning_where_the_bits_cannot_be_compared(resumed):
-    run = resumed(bug="unloaded-position", uses=["dropout", "no-random-state"])
-    assert any("step 11 was given another batch" in each for each in run.result.warnings)
+@pytest.mark.parametrize(
+    ("bug", "uses", "said"),
+    [
+        ("saves-too-soon", ["dropout", "no-random-state"], "learning rate was different.* with `scheduler`"),
+        ("unloaded-position", ["dropout", "no-random-state"], "batches were repeats|another batch"),
+        ("unloaded-warm_up", ["shadow", "ema-warm-up"], "`shadow`.* with `warm_up` restored"),
+    ],
+)
+def test_a_mistake_fails_behind_other_noise_or_in_an_average_alone(resumed, bug, uses, said):
+    resumed(bug=bug, uses=uses).assert_fails("resume-parity", match=said)
 
 
 def test_going_back_beyond_the_last_checkpoint_fails(resumed):

@@ -56,3 +56,83 @@ def test_an_epoch_s_end_is_told_from_data_that_starts_over(saved, killed, steps,
 def test_samples_that_come_again_are_not_judged_without_a_fault_free_run():
     found = run_check("data-accounting", resumed(10, 10, 15, False))
     assert found.verdict == "inconclusive" and "whether an epoch had ended" in found.summary
+
+
+def give_samples(model, position):
+    """Gives each contribution four ids, from `position(replica, attempt, how many it has sent, step)`."""
+    sent, step = {}, {}
+    for event in model.end().events:
+        replica_id = getattr(event, "replica", None), getattr(event, "attempt", None)
+        if isinstance(event, ev.StepStarted):
+            step[replica_id] = event.max_step
+        elif isinstance(event, ev.Contribution):
+            sent[replica_id] = sent.get(replica_id, -1) + 1
+            first = position(*replica_id, sent[replica_id], step[replica_id])
+            event.samples = tuple(range(4 * first, 4 * first + 4))
+    return model.timeline()
+
+
+def with_samples(model, position):
+    run = give_samples(model, position)
+    run.references.twin = outcome_of(give_samples(Model().train(30), position))
+    return run_check("data-accounting", run)
+
+
+def faulted(**expect):
+    return Model(**expect).train(10).kill(2).train(1, refusing=(0, 1)).train(2).start(2).train(10)
+
+
+def test_samples_are_counted_by_replica_and_by_fault():
+    found = with_samples(
+        faulted(), lambda replica, attempt, sent, step: 1000 * replica + 100 * attempt + sent
+    )
+    assert found.verdict == "pass"
+    assert found.figures["by_replica"]["0"] == {"trained": 88, "repeated": 0, "dropped": 4}
+    assert found.figures["by_replica"]["2"] == {"trained": 76, "repeated": 0, "dropped": 4}
+    assert found.figures["by_fault"] == {"kill(replica:2) at step 11": {"dropped": 12}}
+    strict = with_samples(
+        faulted(max_dropped="1%"),
+        lambda replica, attempt, sent, step: 1000 * replica + 100 * attempt + sent,
+    )
+    assert "12 samples were dropped" in strict.summary and strict.verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("position", "verdict", "said"),
+    [
+        (lambda replica, _, sent, step: 3 * step + replica, "pass", "0 repeated"),
+        (lambda replica, _, sent, step: 3 * sent + replica, "fail", "from step 14 on replica 2"),
+        (lambda replica, _, sent, step: step, "fail", "from step 1 on replica 1"),
+        (lambda replica, _, sent, step: 3 * (step % 6) + replica, "pass", "0 repeated"),
+        (lambda replica, _, sent, step: 3 * ((step - 1) % 10) + replica, "pass", "0 repeated"),
+        (lambda replica, _, sent, step: replica, "pass", "0 repeated"),
+        (
+            lambda replica, replica_id, sent, step: 3 * (sent if replica_id and sent > 1 else step) + replica,
+            "fail",
+            "on replica 2",
+        ),
+        (
+            lambda replica, replica_id, sent, step: 3 * (sent if replica_id else (step - 1) % 12) + replica,
+            "pass",
+            "0 repeated",
+        ),
+    ],
+    ids=[
+        "healed position",
+        "position reset",
+        "one shard for all",
+        "several epochs",
+        "a refusal between epochs",
+        "one batch for ever, as with no fault",
+        "reset after a prefetched batch",
+        "reset just as an epoch begins",
+    ],
+)
+def test_repeats(position, verdict, said):
+    found = with_samples(faulted(), position)
+    assert found.verdict == verdict and said in found.summary
+
+
+def test_with_a_limit_on_repeats_no_epoch_is_assumed():
+    found = with_samples(faulted(max_repeated="1%"), lambda replica, _, sent, step: 3 * (step % 6) + replica)
+    assert found.verdict == "fail" and "from step 7" in found.summary

@@ -23,7 +23,9 @@ def test_an_unseeded_job_with_a_scratch_copy_is_proved_exact(job, uses):
     run = job(KILL, uses=uses)
     run.assert_passed()
     assert run.summary.endswith("proved exact") and not run.result.warnings
-    assert [rank.resumed.step for rank in run.timeline.records.ranks if rank.resumed] == [8]
+    # Warm-up updates count as steps.
+    resumed = [rank.resumed.step for rank in run.timeline.records.ranks if rank.resumed]
+    assert resumed == [6 if uses == "warm-up" else 8]
 
 
 @pytest.mark.parametrize(

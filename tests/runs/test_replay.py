@@ -7,10 +7,8 @@ import msgspec
 import pytest
 
 import trainquake
-from histories import Model
 from support import JOBS, TIMEOUTS
 from trainquake import BadInput, BitFlip, CollectiveError, Expect, Job, Kill, Scenario, open_run
-from trainquake.history import events as ev
 from trainquake.host.replay import TOLERANCE
 from trainquake.runs.replay import feed, process, replayer
 from trainquake.runs.replay.script import Script, rounds_of
@@ -67,7 +65,7 @@ def test_the_first_step_is_scaled_wrongly_on_all_replicas_alike(llama, sync):
     run = llama(sync=sync, options={"without": ["first-step-scale"]}, steps=4)
     run.assert_replica_agreement()
     run.assert_fails("exact-replay", match="^at step 1 ")
-    assert "averaged over replica 0; the job divided by 3" in run.checks["exact-replay"].evidence[0]
+    assert "averaged over replica 0; the job divided by 3" in run.checks["exact-replay"].evidence[1]
 
 
 @pytest.mark.slow
@@ -157,77 +155,3 @@ def test_sampled_digests_give_each_fragment_its_turn(llama):
 def test_a_replay_that_is_not_there_is_refused(tmp_path):
     with pytest.raises(BadInput, match=r"expect.replay: there is no"):
         trainquake.run(Scenario(expect=Expect(replay="none.py:f")), out=tmp_path / "run")
-
-
-def with_samples(model, position):
-    """Gives each contribution four ids, from `position(replica, attempt, how many it has sent, step)`."""
-    sent, step = {}, {}
-    for event in model.end().events:
-        replica_id = getattr(event, "replica", None), getattr(event, "attempt", None)
-        if isinstance(event, ev.StepStarted):
-            step[replica_id] = event.max_step
-        elif isinstance(event, ev.Contribution):
-            sent[replica_id] = sent.get(replica_id, -1) + 1
-            first = position(*replica_id, sent[replica_id], step[replica_id])
-            event.samples = tuple(range(4 * first, 4 * first + 4))
-    return model.check("data-accounting")
-
-
-def faulted(**expect):
-    return Model(**expect).train(10).kill(2).train(1, refusing=(0, 1)).train(2).start(2).train(10)
-
-
-def test_samples_are_counted_by_replica_and_by_fault():
-    found = with_samples(
-        faulted(), lambda replica, attempt, sent, step: 1000 * replica + 100 * attempt + sent
-    )
-    assert found.verdict == "pass"
-    assert found.figures["by_replica"]["0"] == {"trained": 88, "repeated": 0, "dropped": 4}
-    assert found.figures["by_replica"]["2"] == {"trained": 76, "repeated": 0, "dropped": 4}
-    assert found.figures["by_fault"] == {"kill(replica:2) at step 11": {"dropped": 12}}
-    strict = with_samples(
-        faulted(max_dropped="1%"),
-        lambda replica, attempt, sent, step: 1000 * replica + 100 * attempt + sent,
-    )
-    assert "12 samples were dropped" in strict.summary and strict.verdict == "fail"
-
-
-@pytest.mark.parametrize(
-    ("position", "verdict", "said"),
-    [
-        (lambda replica, _, sent, step: 3 * step + replica, "pass", "0 repeated"),
-        (lambda replica, _, sent, step: 3 * sent + replica, "fail", "from step 14 on replica 2"),
-        (lambda replica, _, sent, step: step, "fail", "from step 1 on replica 1"),
-        (lambda replica, _, sent, step: 3 * (step % 6) + replica, "pass", "over 4 epochs"),
-        (lambda replica, _, sent, step: 3 * ((step - 1) % 10) + replica, "pass", "over 3 epochs"),
-        (lambda replica, _, sent, step: replica, "fail", "from step 2 on replica 0"),
-        (
-            lambda replica, replica_id, sent, step: 3 * (sent if replica_id and sent > 1 else step) + replica,
-            "fail",
-            "on replica 2",
-        ),
-        (
-            lambda replica, replica_id, sent, step: 3 * (sent if replica_id else (step - 1) % 12) + replica,
-            "pass",
-            "over 2 epochs",
-        ),
-    ],
-    ids=[
-        "healed position",
-        "position reset",
-        "one shard for all",
-        "several epochs",
-        "a refusal between epochs",
-        "one batch for ever",
-        "reset after a prefetched batch",
-        "reset just as an epoch begins",
-    ],
-)
-def test_repeats(position, verdict, said):
-    found = with_samples(faulted(), position)
-    assert found.verdict == verdict and said in found.summary
-
-
-def test_with_a_limit_on_repeats_no_epoch_is_assumed():
-    found = with_samples(faulted(max_repeated="1%"), lambda replica, _, sent, step: 3 * (step % 6) + replica)
-    assert found.verdict == "fail" and "from step 7" in found.summary

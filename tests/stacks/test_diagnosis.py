@@ -5,7 +5,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-import trainquake
 from histories import Model
 from support import JOBS, ROOT, cli
 from trainquake import Freeze, Kill
@@ -94,17 +93,13 @@ def test_a_replica_that_heals_again_and_again_is_reported_as_that(quake):
     assert run.summary.endswith("give up a collective after 0.5 s: raise that, or heal faster")
 
 
-def test_a_known_defect_is_named_with_its_workaround_and_the_baselines_wait_until_asked_for(quake):
-    run = quake(INSIDE, bug="stock-ddp", parity=True, steps=20)
+def test_a_known_defect_is_named_with_its_workaround(quake):
+    run = quake(INSIDE, bug="stock-ddp")
     assert [each.name for each in run.known_defects] == ["ddp-survivor-crash"]
     for text in everywhere(run):
         assert "ddp-survivor-crash" in text and "_comm_hook = staticmethod(comm_hook)" in text
     with pytest.raises(AssertionError, match="known defect ddp-survivor-crash"):
         run.assert_blast_radius()
-    assert run.checks["blast-radius"].verdict == "fail" and not (run.folder / "baselines").exists()
-    assert trainquake.open_run(run.folder).checks["loss-parity"].verdict == "skipped"
-    assert run.checks["loss-parity"].verdict != "skipped"
-    assert trainquake.open_run(run.folder).checks["loss-parity"] == run.checks["loss-parity"]
 
 
 def test_ranks_that_wait_for_different_things_each_get_their_timeout():

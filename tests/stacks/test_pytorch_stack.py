@@ -68,9 +68,9 @@ def test_a_correct_job_redoes_its_steps_bit_for_bit(alone, phase):
         ("model", "resume-parity", r"from step 8, but `model\.0\.weight`.*saved, and not loaded"),
         ("optimizer", "resume-parity", r"`optimizer.*saved, and not loaded"),
         ("scheduler", "resume-parity", r"`scheduler\.last_epoch`.*saved, and not loaded"),
-        ("data", "resume-parity", r"step 9.*another batch"),
-        ("counter", "resume-parity", r"step 9.*such as a counter"),
-        ("relative", "resume-parity", r"step 17.*another batch"),
+        ("data", "resume-parity", r"step 9.*with `position` restored"),
+        ("counter", "resume-parity", r"step 9.*with `warmed_up` restored"),
+        ("relative", "resume-parity", r"step 17.*with `position` restored"),
         ("average", "resume-parity", r"other tensors under `average` at step 12"),
         ("sorted-as-text", "lost-work", r"began again at step 8.*step 16 was complete"),
     ],
@@ -90,7 +90,7 @@ def test_a_number_that_is_saved_and_not_loaded_is_a_warning(alone):
 def test_random_state_that_was_never_saved_is_a_warning(alone):
     run = alone(kill(10), bug="no-random-state")
     run.assert_passed()
-    assert any("`torch.random`" in each and "not in the checkpoint" in each for each in run.result.warnings)
+    assert any("`torch.random`" in each and "it was not saved" in each for each in run.result.warnings)
 
 
 @pytest.mark.parametrize("generator", ["numpy", "python", "own-numpy", "own-python", "own-torch"])
@@ -101,26 +101,25 @@ def test_a_job_may_draw_between_its_load_and_its_first_pass(noisy_inputs, genera
     (run := noisy_inputs(fault, generator=generator)).assert_passed()
     assert "gave the fault-free run's bits" in run.checks["resume-parity"].summary
     for bug in ("not-loaded", "seeded-again"):
-        noisy_inputs(fault, generator=generator, bug=bug).assert_fails("resume-parity")
+        (run := noisy_inputs(fault, generator=generator, bug=bug)).assert_passed()
+        assert "only the job's noise differs" in run.result.warnings[0]
 
 
 @pytest.mark.parametrize("generator", ["numpy", "python"])
 def test_a_global_generator_need_not_be_seeded_to_be_judged(noisy_inputs, generator):
     fault, variables = kill(9, phase="before-forward"), {"generator": generator, "unseeded": "1"}
     noisy_inputs(fault, **variables).assert_passed()
-    noisy_inputs(fault, **variables, bug="not-loaded").assert_fails("resume-parity", match="not loaded")
+    assert "not loaded" in noisy_inputs(fault, **variables, bug="not-loaded").result.warnings[0]
 
 
-@pytest.mark.parametrize(
-    ("bug", "said"), [("", None), ("optimizer", "not loaded"), ("data", "another batch")]
-)
+@pytest.mark.parametrize(("bug", "said"), [("", None), ("optimizer", "not loaded"), ("data", "were repeats")])
 def test_a_job_that_is_not_deterministic_is_still_judged(alone, bug, said):
     run = alone(kill(10), noisy="1", bug=bug)
     if said:
         run.assert_fails("resume-parity", match=said)
     else:
         run.assert_passed()
-        assert "not deterministic" in run.checks["resume-parity"].summary
+        assert "does not repeat its bits" in run.checks["resume-parity"].summary
 
 
 def test_a_job_that_saves_on_sigterm_and_exits_with_0_is_started_again(alone):
@@ -159,7 +158,7 @@ def test_a_job_that_exits_with_0_on_sigterm_and_stays_down_does_not_pass(alone):
 def test_two_ranks_each_need_their_own_random_state(two_ranks):
     two_ranks(kill(10, "rank:1")).assert_passed()
     run = two_ranks(kill(10, "rank:1"), bug="first-ranks-random-state")
-    run.assert_fails("resume-parity", match="rank 1 .*`torch.random`.*another rank's was loaded")
+    assert "another rank's was loaded" in run.result.warnings[0]
     assert run.faults[0].victim == "rank:1"
 
 

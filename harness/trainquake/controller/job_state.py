@@ -26,7 +26,7 @@ class JobState:
         self.plan = journal.records.plan
         self.steps_after_recovery = stack_of(self.plan).steps_after_recovery
         #: The latest commit's step and time, and how many steps there have been, redone ones included.
-        self.step = 0
+        self.step = self.furthest_step = 0
         self.advanced: float | None = None
         self.advances = 0
         self.first_commit = math.inf
@@ -216,6 +216,7 @@ class JobState:
             if self.advanced is not None and not self._open:
                 self._intervals.append(ended.t - self.advanced)
             self.step, self.advanced, self.advances = ended.step, ended.t, self.advances + 1
+            self.furthest_step = max(self.furthest_step, self.step)
         if self.records.clock is None and len(key[1]) >= self.plan.job.replicas:
             self._together[key].add(ended.replica)
             if len(self._together[key]) == self.plan.job.replicas:

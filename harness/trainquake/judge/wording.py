@@ -104,7 +104,16 @@ SENTENCES = {
     "no recovery": "no recovery from {fault} {waited}: nothing was committed afterwards",
 }
 #: These are told apart by the state that they are about.
-_OF_A_PART = ("not restored", "saved tensors", "saved number", "final file", "missing file", "other file")
+_OF_A_PART = (
+    "not restored",
+    "saved tensors",
+    "saved number",
+    "final file",
+    "missing file",
+    "other file",
+    "effect unknown",
+    "lost average",
+)
 _SAME_CAUSE = {"repeated data": "data position", "uneven epoch": "data position"}
 _KINDS = {"other parameters": "parameters", "statistics": "running statistics", "copy": "tensors"}
 _SAYS_WHAT_IT_IS = ("optimizer", "outer optimizer", "scheduler", "gradient scaler", "learning rate")

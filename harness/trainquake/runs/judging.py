@@ -31,6 +31,9 @@ def check_names(plan: Plan) -> list[str]:
 def judge(run: Timeline) -> Result:
     checks = [run_check(name, run) for name in check_names(run.plan)]
     proof = proof_of(checks)
+    if run.baseline and run.baseline.left_out and overall(check.verdict for check in checks) == "pass":
+        # A stored run had failed, so no baseline was made, and it now has a wider budget.
+        checks[[check.name for check in checks].index("loss-parity")].verdict = "inconclusive"
     if _has_proved_nothing(run, checks, proof):
         summary = (
             "neither the job's updates nor its data could be compared; call trainquake.record(samples=...)"

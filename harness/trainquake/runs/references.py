@@ -127,7 +127,7 @@ class ReferenceRuns:
             before()
             failed = self._pinned[fingerprint(run)] if found.is_pinned else run
             experiment = self._pinning() if found.is_pinned else Experiment()
-            self._repairs[key] = find_repair(plan, failed, found.twins, experiment, launch)
+            self._repairs[key] = find_repair(plan, failed, found.twins, experiment, launch, first.part)
         return self._repairs[key]
 
     def _effects(self, plan: Plan, run: Timeline, launch: Launch) -> dict[str, Effect]:

@@ -10,10 +10,12 @@ from trainquake.history.references import Outcome, References, Repair
 from trainquake.history.resumes import resumes
 from trainquake.history.timeline import Timeline
 from trainquake.host.protocol.settings import Experiment
+from trainquake.judge.outcome.assessment import lost_averages
 from trainquake.judge.outcome.causes import suspects
 from trainquake.judge.outcome.departures import departures
 from trainquake.judge.state.comparison import DRIVES_UPDATES
 from trainquake.judge.state.restoration import not_restored
+from trainquake.judge.wording import owner_of
 from trainquake.runs.making import Launch, with_the_same_faults, without_faults
 from trainquake.scenario.plan import Plan
 
@@ -28,8 +30,12 @@ def find_repair(
     twins: tuple[Outcome, Outcome | None],
     experiment: Experiment,
     launch: Launch,
+    blamed: str,
 ) -> Repair:
-    """`failed` is the run that departed from those twins, and all were made with `experiment`."""
+    """`failed` is the run that departed from those twins, and all were made with `experiment`.
+
+    `blamed` is the object or variable that its failure names, if any.
+    """
     starts = {resume.rank.joined.start_name: resume.event.step for resume in resumes(failed)}
     dumping = dataclasses.replace(experiment, dumps=sorted(set(starts.values())))
     fault_free, dumps = launch(without_faults(plan, "dump", max(starts.values()) + 2, dumping), "dump")
@@ -50,7 +56,8 @@ def find_repair(
 
     moving = [*carried, *derived][:_MOST_SUSPECTS]
     alone = ([name] for name in [*moving[1:_MOST_ALONE], *constant[:2]])
-    working = next((names for names in (moving[:1], moving, *alone) if is_exact_with(names)), [])
+    first = [name for name in moving if owner_of(name) == blamed] or moving[:1]
+    working = next((names for names in (first, moving, *alone) if is_exact_with(names)), [])
     return Repair(
         suspects=(carried or derived or constant)[:_MOST_SUSPECTS], restored=_fewest(working, is_exact_with)
     )
@@ -63,6 +70,7 @@ def _is_exact(repaired: Timeline, twins: tuple[Outcome, Outcome | None]) -> bool
     repaired.references = References(twin=twins[0])
     found = departures(outcome, *twins)
     is_lost = any(lost.difference.kind in DRIVES_UPDATES for lost in not_restored(repaired)[0])
+    is_lost |= not twins[0].ended_by_itself and bool(lost_averages(repaired, outcome, twins[0]))
     return bool(found.exact_steps) and not (found.failures or found.not_exact or is_lost)
 
 

@@ -111,7 +111,7 @@ class FaultScheduler:
         fault, step = self._plan.fault_of(index), message.step
         if fault.phase == LOADING:
             # The rank does not know its step yet, and the job's first start comes before any.
-            step = self._state.step if self._state.advanced is not None else -1
+            step = self._state.furthest_step if self._state.advanced is not None else -1
         is_due = fault.phase != LOADING or step + 1 >= max(1, fault.at_step or 0)
         if index in self.armed and is_due and (victims := self._victims(index, held.replica)):
             self._disarm(index)

@@ -252,7 +252,10 @@ def _uneven_epochs(own: Outcome, twin: Outcome) -> Iterator[Anomaly]:
             )
         )
 
-    right, mine = sums(twin, twin.last_step), sums(own, own.regular_until)
+    # A rank may die between its contribution and its report.
+    lacking = (step for step, ranks in twin.steps.items() if ranks.keys() != own.steps.get(step, {}).keys())
+    whole_until = min(own.regular_until, next(lacking, twin.last_step + 1) - 1)
+    right, mine = sums(twin, twin.last_step), sums(own, whole_until)
     labels = {
         row for ranks in twin.steps.values() for each in ranks.values() for row in each.views.get(TARGETS, ())
     }

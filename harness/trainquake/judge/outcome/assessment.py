@@ -6,6 +6,7 @@ It also says which reference run could still change its answer, so that only tho
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,7 +17,7 @@ from trainquake.judge import wording
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.data.repeats import repeated_data
 from trainquake.judge.outcome.departures import Departures, departures
-from trainquake.judge.state.comparison import DRIVES_UPDATES
+from trainquake.judge.state.comparison import DRIVES_UPDATES, NUMBER
 from trainquake.judge.state.habits import habits_of
 from trainquake.judge.state.restoration import NotRestored, not_restored
 from trainquake.words import listed
@@ -58,9 +59,12 @@ def assess(run: Timeline) -> Assessment:
     ]
     # What is lost comes before its effects, and the weights before their optimizer.
     weights = [lost.anomaly for lost in found.lost if lost.difference.kind == "parameters" and found.failures]
-    found.failures[:0] = [*weights, *(anomaly for anomaly in state if anomaly not in weights)]
+    differing = {failure.part for failure in found.failures}
+    named = [lost.anomaly for lost in found.lost if lost.difference.owner in differing]
+    found.failures[:0] = {id(anomaly): anomaly for anomaly in (*weights, *state, *named)}.values()
     if not is_decided:
         found.warnings += [lost.anomaly for lost in _lost_noise(run, found.lost)]
+        found.warnings += _lost_counters(found.lost)
     for anomaly in (*found.failures, *found.warnings):
         step = anomaly.step or run.last_step
         anomaly.t = anomaly.t or next((commit.t for commit in run.surviving if commit.step == step), run.end)
@@ -112,7 +116,7 @@ def _compare_outcome(run: Timeline, own: Outcome, found: Assessment) -> None:
     found.warnings += outcome.warnings
     if not (outcome.failures or outcome.not_exact):
         # Where the job's end is seen, its files show whether such a copy is shipped.
-        (found.warnings if twin.ended_by_itself else found.failures).extend(_lost_averages(run, own, twin))
+        (found.warnings if twin.ended_by_itself else found.failures).extend(lost_averages(run, own, twin))
 
 
 def noise_differs(own: Outcome, twin: Outcome, by_inputs: bool = True) -> bool:
@@ -175,8 +179,20 @@ def _lost_noise(run: Timeline, lost: list[NotRestored]) -> list[NotRestored]:
     ]
 
 
-def _lost_averages(run: Timeline, own: Outcome, twin: Outcome) -> list[Anomaly]:
-    """Copies of the weights that move at most steps, and that still differ at the last."""
+def _lost_counters(lost: list[NotRestored]) -> Iterator[Anomaly]:
+    """Numbers that had counted at least as fast as the steps, and that began again."""
+    for each in (each for each in lost if each.difference.kind == NUMBER):
+        own, saved = each.difference.own, each.difference.other
+        if own in ("0", "1") and saved.isdigit() and int(saved) >= max(2, each.anomaly.facts["resumed"]):
+            facts = {
+                "what": each.difference.what,
+                "how": f"was {saved} at the save and {own} after the resume",
+            }
+            yield Anomaly("effect unknown", each.anomaly.t, part=each.difference.name, facts=facts)
+
+
+def lost_averages(run: Timeline, own: Outcome, twin: Outcome) -> list[Anomaly]:
+    """Copies of the weights, and buffers, that move at most steps, and that still differ at the last."""
     habits, resumed = habits_of(run), min(own.disturbed_after)
     steps = [step for step in own.steps if step in twin.steps and step > resumed + 1]
     found = {}
@@ -185,7 +201,7 @@ def _lost_averages(run: Timeline, own: Outcome, twin: Outcome) -> list[Anomaly]:
         for name, digest in mine.parts.items() if theirs else ():
             kind, owner = habits.kinds.get(name, ""), wording.owner_of(name)
             if (
-                kind in ("other parameters", "copy")
+                kind in ("other parameters", "copy", "statistics", "buffers")
                 and theirs
                 and digest != theirs.parts.get(name, digest)
                 and habits.moves(name) > 0.5

@@ -69,6 +69,8 @@ class Difference:
     own: str
     other: str
     cause: str = ""
+    #: Whether the state dict that was loaded has another value under this one's own name.
+    is_in_the_state_dict: bool = False
 
     def anomaly(self, kind: str, t: float, step: int, who: str, **facts: Any) -> Anomaly:
         return Anomaly(
@@ -146,6 +148,7 @@ def _of_a_part(own: HeldState, index: int, other: HeldState, at: int) -> Differe
         # Its items are one state, and most of them are the same in any generator.
         found.cause = "unknown" if not went else "not loaded" if set(went) == {"="} else "absent"
         return found
+    found.is_in_the_state_dict = "~" in came
     positions, causes = {name: position for position, name in enumerate(names)}, dict[str, str]()
     for position, name in enumerate(part.items):
         mine = positions.get(name)

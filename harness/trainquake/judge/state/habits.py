@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from trainquake.history.layouts import name_of
 from trainquake.history.model import Commit, Rank
 from trainquake.history.timeline import Timeline
+from trainquake.judge import wording
 from trainquake.judge.state.comparison import HeldState
 
 #: Of the commits before the first fault, this many at either end are learnt from.
@@ -27,6 +28,7 @@ class Habits:
                 self._seen[name].append(values)
         parts = [part for layout in run.records.layouts.values() for part in layout.parts]
         self.kinds = {name_of(part): part.kind for part in parts}
+        self.labels = {name_of(part): wording.label(part.owner, part.kind, part.group) for part in parts}
         #: What each rank's own passes move.
         self.own = {
             name_of(part)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from trainquake.history.events import State
 from trainquake.history.model import Commit, Round
@@ -13,6 +13,7 @@ from trainquake.host.plugins import check
 from trainquake.judge import wording
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.finding import Finding, failure, finding
+from trainquake.judge.state.habits import habits_of
 from trainquake.judge.state.suspects import StateFindings, examine, who
 from trainquake.words import counted, few, listed, replicas
 
@@ -79,9 +80,10 @@ def _failed(run: Timeline, parts: list[Anomaly], splits: list[Anomaly], found: S
     return failed
 
 
-def _causes_first(anomaly: Anomaly) -> tuple[int, bool, int]:
+def _causes_first(anomaly: Anomaly) -> tuple[int, bool, bool, int]:
     effect = _EFFECTS.index(anomaly.part_kind) if anomaly.part_kind in _EFFECTS else -1
-    return anomaly.step, not anomaly.cause and anomaly.kind == "disagreement", effect
+    has_no_cause = not anomaly.cause and anomaly.kind == "disagreement"
+    return anomaly.step, has_no_cause, not anomaly.facts.get("lasts", True), effect
 
 
 def _of_ranks(run: Timeline, found: StateFindings) -> Finding:
@@ -93,13 +95,16 @@ def _of_ranks(run: Timeline, found: StateFindings) -> Finding:
 
 
 def _passed(run: Timeline, summary: str, found: StateFindings) -> Finding:
-    parts = {name: None for name in found.peers.groups if " (" in name}
-    evidence = [f"compared: {', '.join(parts)}"] if parts else []
-    if variables := [
-        name for name in found.peers.groups if name not in parts and not run.records.ranks[0].start
-    ]:
-        evidence.append(f"variables compared: {few(variables, 30)}")
-    evidence += [f"not compared, {why}: {few(names, 30)}" for why, names in found.peers.left_out.items()]
+    labels = habits_of(run).labels
+
+    def named(names: Iterable[str]) -> str:
+        return few([labels.get(name, f"`{name}`") for name in names], 30)
+
+    parts = [name for name in found.peers.groups if name in labels]
+    evidence = [f"compared: {named(parts)}"] if parts else []
+    if variables := [name for name in found.peers.groups if name not in labels]:
+        evidence.append(f"variables compared: {named(variables)}")
+    evidence += [f"not compared, {why}: {named(names)}" for why, names in found.peers.left_out.items()]
     return finding(
         "pass",
         summary + (f"; compared {wording.owners(parts)}" if parts else ""),

@@ -124,7 +124,9 @@ def _examine_abort(
         anomaly = difference.anomaly(
             "changed by an abort", (aborted.ended or aborted.started).t, aborted.step, aborted.rank.label
         )
-        is_an_average = kind in _COPIES and name not in of_the_passes
+        # A gradient's buffer has the weights' shapes too, but each round makes it anew.
+        is_carried = name in in_the_next_round.others[0].by_name() and name not in of_the_passes
+        is_an_average = kind in _COPIES and is_carried
         if kind in ("parameters", "optimizer", "scheduler", "learning rate") or is_an_average:
             found.anomalies.append(anomaly)
         elif kind == NUMBER and habits.moves(name) and aborted.step > 1:
@@ -153,7 +155,15 @@ def _disagreement(run: Timeline, split: Split, kind: str) -> Anomaly:
         after = ", the first after its resume"
     peers = f"from {who(split.usual)}, " if odd.rank.start else ""
     when = f"{peers}{'at' if split.closed else 'from'} step {step}{after or run.since_fault(split.commit.t)}"
-    return difference.anomaly("disagreement", split.commit.t, step, who(split.odd), when=when, is_a_heal=True)
+    return difference.anomaly(
+        "disagreement",
+        split.commit.t,
+        step,
+        who(split.odd),
+        when=when,
+        is_a_heal=True,
+        lasts=not split.closed,
+    )
 
 
 def _at_the_heal(run: Timeline, odd: Round, split: Split) -> Difference | None:

@@ -136,10 +136,11 @@ def _is_wrong(run: Timeline, difference: Difference, has_dropped_some: bool) -> 
         return False
     is_of_the_model = difference.owner in habits_of(run).models
     # A scratch copy may have the bits of something that was sent, without having been sent itself.
+    was_sent = has_dropped_some or difference.is_in_the_state_dict
     return (
         difference.kind in DRIVES_UPDATES
         or is_of_the_model
-        or (has_dropped_some and habits_of(run).moves(difference.name) > 0.5)
+        or (was_sent and habits_of(run).moves(difference.name) > 0.5)
     )
 
 

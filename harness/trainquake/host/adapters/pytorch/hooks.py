@@ -56,7 +56,7 @@ class _Steps:
 
         with self.observer.guard:
             self.observer.batches_seen.before_forward = self.forward
-            training.watch_backward(lambda _: graphs.before_launch(self.backward))
+            training.watch_backward(self.before_backward)
             training.watch_updates(self.before_update, self.after_update)
             objects.after_each_call(
                 self.torch.optim.Optimizer,
@@ -70,6 +70,12 @@ class _Steps:
             self.look()
         elif not self.is_open:
             self.begin_step()
+
+    def before_backward(self, loss: Any) -> None:
+        with self.observer.guard:
+            # With no optimizer, only the loss shows what is trained.
+            self.observer.inventory.backward(loss)
+        graphs.before_launch(self.backward)
 
     def backward(self) -> None:
         self.end_step()

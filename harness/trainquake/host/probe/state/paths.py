@@ -136,7 +136,7 @@ def is_one_variable(value: Any) -> bool:
     if all(issubclass(kind, torch.Tensor) for kind in kinds):
         return True
     if not is_a_dict and kinds <= {int, float, bool}:
-        return len(value) > 8
+        return len(value) > 8 or isinstance(value, tuple)
     # Entry by entry, a vocabulary or a list of documents would crowd out all other variables.
     return _MOST_NAMED < len(value) <= LONGEST and kinds <= {int, float, bool, dict, *_SEQUENCES}
 
