@@ -6,6 +6,7 @@ Whatever the two disagree on before the first resume is left out, and so is what
 from __future__ import annotations
 
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -216,7 +217,8 @@ def _compare_files(
             continue
         if not digest.startswith(DATA):
             # One that has grown is a log.
-            if path in own and own[path].partition("/")[2] == digest.partition("/")[2] and not found.warnings:
+            is_as_long = path in own and own[path].partition("/")[2] == digest.partition("/")[2]
+            if is_as_long and not found.warnings and not _may_be_a_checksum(path, twin):
                 found.needs_a_second_twin = True
                 found.warnings.append(Anomaly("other file", part=path))
         elif path in own:
@@ -224,6 +226,12 @@ def _compare_files(
         elif _pattern(path) not in patterns:
             # A save at a signal may have pushed an older checkpoint out.
             found.failures.append(Anomaly("missing file", part=path))
+
+
+def _may_be_a_checksum(path: str, files: dict[str, str]) -> bool:
+    """Equal checkpoints need not have equal bytes, so what is numbered or named like one says nothing."""
+    stems = (os.path.splitext(other)[0] for other, digest in files.items() if digest.startswith(DATA))
+    return _pattern(path) != path or path.startswith(tuple(stems))
 
 
 def _pattern(path: str) -> str:
