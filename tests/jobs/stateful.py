@@ -45,7 +45,8 @@ def load(name):
 def train():
     model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 2))
     scratch = copy.deepcopy(model)
-    optimizer = None if "by-hand" in USES else torch.optim.Adam(model.parameters(), lr=0.01)
+    trained = model[2] if "unfreezing" in USES else model
+    optimizer = None if "by-hand" in USES else torch.optim.Adam(trained.parameters(), lr=0.01)
     run = {"step": 0, "updates": 0, "restarts": 0, "best": 1e9, "speeds": {}}
     run["queue"] = collections.deque(maxlen=3)
     for _ in range(2 * ("warm-up" in USES)):
@@ -54,12 +55,16 @@ def train():
     if (folder / "last").exists():
         state = load("last")
         model.load_state_dict(state["model"])
+        if "unfreezing" in USES and state["run"]["step"] > 5:
+            optimizer.add_param_group({"params": model[0].parameters()})
         if optimizer:
             optimizer.load_state_dict(state["optimizer"])
         run |= {key: value for key, value in state["run"].items() if key not in BUG.split()}
         run["restarts"] += "restart-count" in USES
     while run["step"] < STEPS:
         rows = slice(first := run["step"] % EPOCH * BATCH, first + BATCH)
+        if "unfreezing" in USES and run["step"] == 5:
+            optimizer.add_param_group({"params": model[0].parameters()})
         model.zero_grad()
         output = model(inputs[rows])
         loss = nn.functional.mse_loss(output, targets[rows]) * min(1, (run["updates"] + 1) / 30)

@@ -18,7 +18,7 @@ def job(tmp_path_factory):
         yield job
 
 
-@pytest.mark.parametrize("uses", ["", "by-hand", "pickle", "warm-up"])
+@pytest.mark.parametrize("uses", ["", "by-hand", "pickle", "warm-up", "unfreezing"])
 def test_an_unseeded_job_with_a_scratch_copy_is_proved_exact(job, uses):
     run = job(KILL, uses=uses)
     run.assert_passed()

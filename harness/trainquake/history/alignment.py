@@ -35,7 +35,7 @@ def step_held(records: Records, rank: Rank, held: ev.Held, now: float) -> int:
     ]
     weights, moments = (_steps_with(records, earlier, held, kind) for kind in ("parameters", "optimizer"))
     own = _digests(records, held, "parameters")
-    is_initial = any(
+    is_initial = bool(own) and any(
         other.began and _digests(records, other.began.held, "parameters") == own for other in earlier
     )
     # Weights may stay as they were for a while, as under a learning rate of 0.

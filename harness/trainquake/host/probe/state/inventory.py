@@ -35,11 +35,15 @@ class Inventory:
         #: By the identity of the object. It keeps its name until another object takes that variable.
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._copies: dict[str, paths.VariablePath] | None = None
+        self._trained_ids: list[int] = []
         self._of_the_loss: list[weakref.ref[Any]] = []
 
     def parts(self, look_again: bool = False) -> list[LivePart]:
         """With `look_again`, as after a load, variables may have been given other objects."""
         with self._lock:
+            # A job may begin to train more of its weights at any step.
+            before, self._trained_ids = self._trained_ids, list(map(id, self.trained()))
+            look_again |= before != self._trained_ids
             if self.objects.has_news() or look_again or (found := self._parts) is None:
                 found = self._parts = list(self._find())
             return found
@@ -94,8 +98,7 @@ class Inventory:
         if not optimizers:
             yield from _loose_weights("weights", self.trained(), everything, taken)
         for each in optimizers:
-            held = [tensor for group in each.param_groups for tensor in group["params"]]
-            yield from _loose_weights(names[id(each)], held, everything, taken)
+            yield from _loose_weights(names[id(each)], parts.parameters_of(each), everything, taken)
             yield from parts.of_optimizer(names[id(each)], each, each in self.optimizers.outer)
         yield from (parts.of_scheduler(names[id(each)], each) for each in schedulers)
         yield from (parts.of_scaler(names[id(each)], each) for each in scalers)

@@ -146,10 +146,10 @@ def of_optimizer(owner: str, optimizer: Any, is_outer: bool) -> Iterator[LivePar
             group["lr"] = rate
 
     def states() -> list[Any]:
-        return [getattr(alive(), "state", {}).get(parameter) for parameter in _parameters_of(alive())]
+        return [getattr(alive(), "state", {}).get(parameter) for parameter in parameters_of(alive())]
 
     def set_states(given: list[Any]) -> None:
-        pairs = zip(_parameters_of(alive()), given, strict=False)
+        pairs = zip(parameters_of(alive()), given, strict=False)
         getattr(alive(), "state", {}).update(pair for pair in pairs if pair[1] is not None)
 
     kind = "outer optimizer" if is_outer else "optimizer"
@@ -157,14 +157,16 @@ def of_optimizer(owner: str, optimizer: Any, is_outer: bool) -> Iterator[LivePar
     yield LivePart(owner, "learning rate", learning_rates, set_state=set_learning_rates)
 
 
-def _parameters_of(optimizer: Any) -> list[Any]:
-    return [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
+def parameters_of(optimizer: Any) -> list[Any]:
+    """A wrapper, such as ZeRO's, may fill the groups only for each step. The state then has their keys."""
+    found = [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
+    return found or [key for key in getattr(optimizer, "state", ()) if isinstance(key, torch.Tensor)]
 
 
 def optimizer_items(optimizer: Any) -> Items:
     if optimizer is None:
         return []
-    parameters, states = _parameters_of(optimizer), optimizer.state
+    parameters, states = parameters_of(optimizer), optimizer.state
     # They usually are in the parameters' order already, and hashing a tensor is slow.
     in_order = list(map(id, states)) == list(map(id, parameters))
     items: Items = []

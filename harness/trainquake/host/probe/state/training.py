@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from trainquake.host.probe.state.parts import optimizer_items
+from trainquake.host.probe.state.parts import optimizer_items, parameters_of
 from trainquake.host.probe.tensors import graphs
 from trainquake.host.probe.tensors.device import number
 from trainquake.host.probe.tensors.digest import TensorDigest
@@ -62,10 +62,7 @@ class SyncedState:
 
 
 def _parameters(optimizers: list[Any]) -> list[Any]:
-    found: list[Any] = []
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            found += group["params"]
+    found = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
     # Two optimizers may share a parameter.
     return found if len(optimizers) == 1 else list({id(each): each for each in found}.values())
 
