@@ -14,7 +14,7 @@ IN_LAB := LAB_VENV=$(abspath $(VENV)) containers/lab/lab run
 
 .PHONY: chaos suites test test-slow test-soak $(LABS) rehearsal rehearsal-short
 .PHONY: chaos-nightly suites-nightly test-gpu test-gpu-on-cpu gpu-packages
-.PHONY: test-sanitized test-frameworks test-rdma lint docs repeat repeat-stack bench bench-checks bench-resume
+.PHONY: test-accuracy test-sanitized test-frameworks test-rdma lint docs repeat repeat-stack bench bench-checks bench-resume
 
 ## Break a real torchft job, and judge its recovery.
 chaos: $(VENV)/installed
@@ -60,6 +60,10 @@ gpu-packages: $(VENV)/installed
 	$(FOR_THE_GPU_MACHINE) --no-deps torchft
 	$(FOR_THE_GPU_MACHINE) charset-normalizer docker filelock junit-xml kingfisher-secret-scanner msgspec \
 		'opentelemetry-sdk<1.46' opentelemetry-exporter-otlp-proto-http platformdirs pydantic pyroute2 tomlkit zlib-ng
+
+## The judge on a few generated trainers. For its accuracy, run benchmarks/accuracy.py on a new seed.
+test-accuracy: $(VENV)/installed
+	$(BIN)/python benchmarks/accuracy.py --seed 1 --only 0,2,4,9,12,18,23,54 $(ARGS)
 
 ## Tests that take minutes each, and are left out of CI.
 test-soak: $(VENV)/installed
@@ -115,7 +119,7 @@ bench: $(VENV)/installed
 
 ## How well the checks and the search find what is wrong. It takes hours.
 bench-checks: $(VENV)/installed
-	status=0; for name in planted_bugs false_alarms search_speed defect_rates; do \
+	status=0; for name in accuracy planted_bugs false_alarms search_speed defect_rates; do \
 		$(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 ## `trainquake resume` against ckpt-chaos.

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from support import failed
-from trainquake import CollectiveAbort, Freeze, Kill
+from trainquake import BitFlip, CollectiveAbort, Freeze, Kill
 
 EVERYTHING = ["dropout", "batch-norm", "ema", "shadow", "frozen", "amp", "accumulation", "counter"]
 CHECKED = ("replica-agreement", "peer-heal")
@@ -244,3 +244,12 @@ def test_a_replica_left_waiting_when_the_others_finish_fails(full, bug):
 @pytest.mark.slow
 def test_a_frozen_replica_s_own_passes_are_no_disagreement(full):
     full(Freeze(target="replica:1", at_step=6, phase="before-commit", duration="2s")).assert_passed()
+
+
+@pytest.mark.parametrize(
+    "faults", [(), (BitFlip(target="replica:1", at_step=9),)], ids=["healthy", "flipped"]
+)
+def test_the_last_steps_are_compared_when_a_job_with_sampled_digests_exits_by_itself(full, faults):
+    run = full(*faults, uses=[], options={"own_steps": 10}, steps=11, digest_every=100)
+    assert failed(run) == ({"replica-agreement"} if faults else set())
+    assert run.verdict != "inconclusive", run.summary

@@ -372,3 +372,14 @@ def test_a_resume_that_reported_nothing_is_not_passed_over(version, verdict):
     model = Model(replicas=2, orchestrator="checkpoint-restart").train(15).kill(0).kill(1)
     model.start(0, 10).start(1, 10).train(10).end().events[0].format = version
     assert model.check("resume-parity").verdict == verdict
+
+
+@pytest.mark.parametrize(("has_samples", "verdict"), [(True, "pass"), (False, "inconclusive")])
+def test_a_run_that_compared_neither_updates_nor_data_does_not_pass(has_samples, verdict):
+    model = Model().train(30).kill(2).train(5).start(2).train(30).end()
+    for event in model.events:
+        if isinstance(event, ev.Contribution) and not has_samples:
+            event.samples = ()
+    result = model.result()
+    assert result.verdict == verdict
+    assert ("proved by relations; not checked: the updates" if has_samples else "neither") in result.summary

@@ -6,6 +6,7 @@ import pytest
 
 from support import failed
 from trainquake import Kill
+from trainquake.stacks import known_defects
 from warm_jobs import warm_job
 
 pytestmark = pytest.mark.slow
@@ -59,3 +60,9 @@ def test_a_job_that_warms_up_first_can_be_killed_while_it_loads(job, bug):
     run = job(KILL, while_loading, uses="warm-up", bug=bug)
     assert [fault.landed for fault in run.faults] == [True, True]
     assert run.verdict == ("fail" if bug else "pass"), run.summary
+
+
+def test_a_lost_counter_is_not_put_down_to_a_known_defect(job):
+    run = job(KILL, bug="updates")
+    assert run.verdict == "fail" and not run.known_defects
+    assert not known_defects.in_finding(run.timeline, run.checks["resume-parity"].anomalies[0])

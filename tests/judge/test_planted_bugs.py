@@ -116,6 +116,12 @@ def test_a_slow_heal_fails_recovery_time_and_the_split_shows_why(quake):
     assert sum(recovery.phases.values()) == pytest.approx(recovery.seconds)
 
 
+def test_a_budget_that_is_far_too_short_is_missed_by_a_measured_time(quake):
+    run = quake(KILL, restart_delay=1, expect={"max_recovery": "1ms"})
+    run.assert_fails("recovery-time", match=r"took [\d.]+ s, over the limit")
+    assert failed(run) == {"recovery-time"} and not run.hangs and run.faults[0].recovery.seconds > 1
+
+
 def test_a_stall_over_the_budget_fails(quake):
     run = quake(GilHold(target="replica:1", at_step=4, duration="1200ms"), expect={"max_stall": "700ms"})
     run.assert_fails("quorum-continuity", match=r"stalled after step \d+ .* following gil-hold")

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import kingfisher_sdk
 
-from trainquake.scenario.secret_references import REFERENCE
+from trainquake.scenario.secret_references import HIDDEN, REFERENCE
 
-HIDDEN = "[redacted]"
 #: Shorter values would match all over a log.
 SHORTEST = 6
 

@@ -12,10 +12,10 @@ from typing import Any
 from urllib.parse import quote
 
 from trainquake.controller import secret_rules as rules
-from trainquake.controller.secret_rules import HIDDEN as HIDDEN
 from trainquake.controller.secret_rules import SHORTEST, Secret
 from trainquake.scenario.plan import Plan
 from trainquake.scenario.secret_references import (
+    HIDDEN,
     REFERENCE,
     VARIABLE,
     SecretsRead,

@@ -28,7 +28,7 @@ from trainquake.history.events import (
     RunStarted,
 )
 from trainquake.history.references import References
-from trainquake.scenario.migration import migrated
+from trainquake.scenario.migration import migrated_plan
 from trainquake.scenario.plan import Plan
 
 PLAN = "plan.json"
@@ -239,7 +239,7 @@ def read_plan(folder: Path) -> Plan:
         raise BadInput(problem, str(folder))
     data = _read_json(folder / PLAN)
     try:
-        return Plan(**migrated(data))
+        return Plan(**migrated_plan(data))
     except BadInput as error:
         raise error.inside(folder / PLAN) from None
 

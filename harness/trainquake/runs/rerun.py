@@ -7,14 +7,13 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from trainquake.controller.secrets import HIDDEN
 from trainquake.errors import BadInput
 from trainquake.history.timeline import Timeline
 from trainquake.runs.making import keys_as_landed, landed_injections
 from trainquake.runs.running import prepare
 from trainquake.scenario.models import Profile, Scenario
 from trainquake.scenario.plan import Plan
-from trainquake.scenario.secret_references import reference
+from trainquake.scenario.secret_references import HIDDEN
 
 
 def plan_to_repeat(folder: Path, profile: Profile | None) -> Plan:
@@ -24,7 +23,6 @@ def plan_to_repeat(folder: Path, profile: Profile | None) -> Plan:
     # A run that was copied from another machine may not need the folder that it had there.
     needs_folder = old.job.command or old.expect.replay or old.expect.baseline or os.path.isdir(old.folder)
     job = old.job.model_dump() | {"folder": old.folder if needs_folder else None}
-    job["env"] = _with_secrets(old.job.env)
     if old.job.steps or old.job.duration:
         steps = [
             1,
@@ -32,11 +30,7 @@ def plan_to_repeat(folder: Path, profile: Profile | None) -> Plan:
             *(injection.fired.step for injection in injections),
         ]
         job |= {"steps": old.job.steps or max(steps), "duration": None}
-    if profile is None:
-        config = old.profile.backend_config.model_copy(
-            update={"env": _with_secrets(old.profile.backend_config.env)}
-        )
-        profile = old.profile.model_copy(update={old.profile.backend: config})
+    profile = profile or old.profile
     flags = profile.backend_config.model_dump()
     if HIDDEN in repr((job["command"], job["options"], flags, [each.given() for each in old.faults])):
         raise BadInput(
@@ -59,8 +53,3 @@ def plan_to_repeat(folder: Path, profile: Profile | None) -> Plan:
     checks = {each.name: each for each in (*old.plugins.checks, *plan.plugins.checks)}
     plugins = plan.plugins.model_copy(update={"checks": list(checks.values())})
     return plan.model_copy(update={"occurrences": drawn, "plugins": plugins})
-
-
-def _with_secrets(env: dict[str, str]) -> dict[str, str]:
-    """Earlier releases stored no reference in a secret's place."""
-    return {name: reference(name) if HIDDEN in value else value for name, value in env.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from trainquake.scenario.base import field_name
+from trainquake.scenario.secret_references import HIDDEN, reference
 from trainquake.scenario.values import slug
 
 #: For each key of a fault, the values that were renamed. They are matched without case or separators.
@@ -17,6 +18,16 @@ _RENAMED = {
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     """A copy with the present spellings. Anything malformed is left for the models to refuse."""
     return {key: _faults(value) if field_name(key) == "faults" else value for key, value in stored.items()}
+
+
+def migrated_plan(stored: dict[str, Any]) -> dict[str, Any]:
+    """Earlier releases only hid a secret variable, and stored no reference in its place."""
+    plan = migrated(stored)
+    profile = plan.get("profile")
+    for table in (plan.get("job"), *(profile.values() if isinstance(profile, dict) else ())):
+        if isinstance(table, dict) and isinstance(env := table.get("env"), dict):
+            table["env"] = {name: reference(name) if HIDDEN in str(own) else own for name, own in env.items()}
+    return plan
 
 
 def _faults(tables: object) -> object:

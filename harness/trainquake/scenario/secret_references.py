@@ -17,6 +17,8 @@ from trainquake.words import listed
 #: `${secret:name}` is a shell's or OmegaConf's, and `{secret: true}` is YAML.
 REFERENCE = re.compile(r"(?<!\$)\{(?:secret:([^\s{}]*)| *(?i:secret) *: *([A-Z_][A-Z0-9_]*) *)\}")
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+#: What stands for a secret in logs and reports.
+HIDDEN = "[redacted]"
 _OF_A_JOB = ("command", "env", "options")
 _OF_A_BACKEND = ("env", "flags", "container_flags", "annotations", "options", "python")
 
