@@ -155,14 +155,10 @@ class ReferenceRuns:
         found = departures(planted, twin)
         # A count of attempts may decide when the job ends.
         failures = [failure for failure in found.failures if failure.kind != "length"]
+        if not failures and not (found.exact_steps or found.close_steps):
+            return "unknown"
         if not failures:
-            return (
-                "unknown"
-                if not (found.exact_steps or found.close_steps)
-                else "noise"
-                if is_pinned
-                else "none"
-            )
+            return "noise" if is_pinned else "none"
         if not is_pinned and noise_differs(planted, twin, by_inputs=False):
             return self._effect(plan, run, plants, launch, is_pinned=True)
         if failures[0].kind == "data position":

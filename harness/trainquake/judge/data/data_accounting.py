@@ -105,9 +105,8 @@ def _accounts(run: Timeline, found: Tally) -> tuple[dict[int, Counter[str]], dic
         by_replica[round_.rank.replica][kind] += count
         if count:
             injection = run.injection_before((round_.ended or round_.started).t + run.usual_interval)
-            by_fault[f"{injection.label} at step {injection.fired.step}" if injection else "no fault"][
-                kind
-            ] += count
+            fault = f"{injection.label} at step {injection.fired.step}" if injection else "no fault"
+            by_fault[fault][kind] += count
 
     trained: set[object] = set()
     for _, rounds in trained_on(run):

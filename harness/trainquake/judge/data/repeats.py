@@ -221,11 +221,9 @@ def _too_many(run: Timeline, found: Tally, has_epochs: bool) -> str:
     if not heals or (max(streaks, default=0) > ROUNDS_A_HEAL_MAY_REPEAT and run.sync == "ddp"):
         return _WENT_BACK
     allowed = ROUNDS_A_HEAL_MAY_REPEAT * largest * heals
-    return (
-        f"at most {allowed:,} are expected after {counted(heals, 'heal')}: {_WENT_BACK}"
-        if found.repeated > allowed
-        else ""
-    )
+    if found.repeated <= allowed:
+        return ""
+    return f"at most {allowed:,} are expected after {counted(heals, 'heal')}: {_WENT_BACK}"
 
 
 def _anomaly(found: Tally, reason: str) -> Anomaly:

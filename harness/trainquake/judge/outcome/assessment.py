@@ -76,10 +76,8 @@ def _compare_outcome(run: Timeline, own: Outcome, found: Assessment) -> None:
     twin, second_twin = references.twin, references.second_twin
     if twin is None or twin.problem:
         why = twin.problem if twin else references.problem or "it was not made"
-        found.wants, found.doubt = (
-            None if twin else "twin",
-            f"there is no fault-free run to compare with: {why}",
-        )
+        found.wants = None if twin else "twin"
+        found.doubt = f"there is no fault-free run to compare with: {why}"
         return
     second_twin = None if second_twin and second_twin.problem else second_twin
     outcome = departures(own, twin, second_twin)
@@ -101,15 +99,7 @@ def _compare_outcome(run: Timeline, own: Outcome, found: Assessment) -> None:
         second_twin = _as_a_twin_of(twin, second_twin, references.twin)
         outcome = departures(own, twin, second_twin)
         if not outcome.failures:
-            states = [
-                f"{lost.difference.what} is not restored: {wording.cause_in_words(lost.anomaly)}"
-                for lost in _lost_noise(run, found.lost)
-            ]
-            states = list(dict.fromkeys(states))
-            cause = next((lost.difference.cause for lost in _lost_noise(run, found.lost)), "")
-            found.warnings.append(
-                Anomaly("noise", cause=cause, facts={"states": f" ({listed(states[:3])})" if states else ""})
-            )
+            found.warnings.append(_only_the_noise(_lost_noise(run, found.lost)))
     if outcome.needs_a_second_twin and references.second_twin is None and not is_lost:
         found.wants = "second twin"
     found.outcome, found.failures, found.twins = outcome, repeats + outcome.failures, (twin, second_twin)
@@ -117,6 +107,13 @@ def _compare_outcome(run: Timeline, own: Outcome, found: Assessment) -> None:
     if not (outcome.failures or outcome.not_exact):
         # Where the job's end is seen, its files show whether such a copy is shipped.
         (found.warnings if twin.ended_by_itself else found.failures).extend(lost_averages(run, own, twin))
+
+
+def _only_the_noise(generators: list[NotRestored]) -> Anomaly:
+    causes = {lost.difference.what: wording.cause_in_words(lost.anomaly) for lost in generators}
+    states = [f"{what} is not restored: {cause}" for what, cause in causes.items()]
+    facts = {"states": f" ({listed(states[:3])})" if states else ""}
+    return Anomaly("noise", cause=generators[0].difference.cause if generators else "", facts=facts)
 
 
 def noise_differs(own: Outcome, twin: Outcome, by_inputs: bool = True) -> bool:

@@ -176,9 +176,8 @@ def _compare_saves(
             for name, save in saves.items() if step <= until else ():
                 if twins := twin.saves.get(step, {}).get(name):
                     for key, value in (save.numbers | save.tensors).items():
-                        repeats[key] = repeats.get(key, True) and value == (
-                            twins.numbers | twins.tensors
-                        ).get(key)
+                        is_alike = value == twins.numbers.get(key, twins.tensors.get(key))
+                        repeats[key] = repeats.get(key, True) and is_alike
                 # A job may save by the clock.
                 keeps_its_steps &= twins is not None
     reported = set()

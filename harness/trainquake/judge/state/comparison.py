@@ -124,14 +124,10 @@ def kind_of(value: str) -> str:
 
 def as_number(value: str) -> float | None:
     """None for a flag, for None, and for a digest."""
-    return (
-        None
-        if value in ("True", "False", "None")
-        or value.startswith((NUMBERS, DATA, WEIGHTS))
-        or "j" in value
-        or "'" in value
-        else float(value)
-    )
+    is_a_digest = value.startswith((NUMBERS, DATA, WEIGHTS))
+    if is_a_digest or value in ("True", "False", "None") or "j" in value or "'" in value:
+        return None
+    return float(value)
 
 
 def _of_a_part(own: HeldState, index: int, other: HeldState, at: int) -> Difference:

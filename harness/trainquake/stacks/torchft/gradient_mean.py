@@ -139,10 +139,8 @@ def _judge(run: Timeline, relation: _Relation) -> _Verdict | None:
     fault_free = [reading for reading in readings if reading.commit.t < run.first_fault]
     if not readings or not all(reading.is_parallel for reading in fault_free or readings[:1]):
         return None
-    found, usual = (
-        _Verdict(tolerance=max(reading.tolerance for reading in readings)),
-        _usual_factor(fault_free),
-    )
+    found = _Verdict(tolerance=max(reading.tolerance for reading in readings))
+    usual = _usual_factor(fault_free)
     ranks = len({rank.label for rank in run.records.ranks})
     # A job may divide by a count of its own, such as of its micro-batches or its tokens.
     is_a_count = usual <= 1 and abs(usual * round(1 / usual) - 1) <= min(each.slack for each in readings)

@@ -52,21 +52,21 @@ def find(
             walk.left_out.append(path.name)
             continue
         room -= sum(own)
-        is_like_weights = sum(own) > 1 and any(
-            sum(own) == sum(sizes) or (own[1:] and set(sizes) <= set(own)) for sizes in models
-        )
-        kind = (
-            WEIGHTS
-            if is_like_weights
-            else DATA
-            if max(own, default=0) > 1
-            else NUMBERS * is_one_variable(value)
-        )
         name = path.name
         if name in found and found[name].value is not value:
             name = f"{path.function}.{name}"
-        found.setdefault(name, Variable(path, value, kind, tensors))
+        found.setdefault(name, Variable(path, value, _kind(value, own, models), tensors))
     return found, walk.left_out
+
+
+def _kind(value: Any, sizes: list[int], models: list[list[int]]) -> str:
+    """`sizes` are those of its tensors."""
+    for model in models if sum(sizes) > 1 else ():
+        if sum(sizes) == sum(model) or (len(sizes) > 1 and set(model) <= set(sizes)):
+            return WEIGHTS
+    if max(sizes, default=0) > 1:
+        return DATA
+    return NUMBERS if is_one_variable(value) else ""
 
 
 def read(variables: dict[str, Variable]) -> Callable[[], dict[str, tuple[str, str]]]:
