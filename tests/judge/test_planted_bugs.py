@@ -85,7 +85,7 @@ def test_an_unsaved_scheduler_hides_from_agreement_under_diloco_but_not_from_pee
 @pytest.mark.slow
 def test_an_unsaved_optimizer_fails_peer_heal_under_local_sgd(quake):
     run = quake(KILL, bug="unsaved-optimizer", sync="local-sgd")
-    run.assert_fails("peer-heal", match="differs from what was sent in .*optimizer state")
+    run.assert_fails("peer-heal", match="`optimizer.state.*differs from the donor's: it was not sent")
 
 
 def test_a_replica_that_never_heals_fails(quake):

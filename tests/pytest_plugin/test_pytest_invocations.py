@@ -12,7 +12,7 @@ from lxml import etree, html
 
 # pytester forgets what is first imported inside it, and NumPy can be imported only once.
 import trainquake.pytest_plugin.fixture  # noqa: F401
-from support import eventually
+from support import JOBS, eventually
 from trainquake.scenario import starter
 from trainquake.scenario.profile_search import profiles_for
 
@@ -223,7 +223,7 @@ def test_only_the_user_s_own_skips_leave_pytest_green(pytester, project, body, s
 
 @pytest.mark.slow
 def test_a_misfit_that_shows_only_once_the_job_has_started_fails_pytest_too(pytester, project):
-    shutil.copy(os.path.join(os.path.dirname(__file__), "jobs/trainer.py"), pytester.path)
+    shutil.copy(JOBS / "trainer.py", pytester.path)
     test = (
         "from trainquake import Job\ndef test_it(chaos): chaos.run(Job(replicas=1, sync='diloco', steps=5))"
     )

@@ -119,7 +119,7 @@ def test_a_mistyped_key_shows_no_secret_of_the_job(pytester):
 
 
 @pytest.mark.slow
-def test_a_run_s_own_reports_fail_if_its_test_does_and_an_expected_failure_gets_its_baseline(pytester):
+def test_a_run_s_own_reports_fail_if_its_test_does_and_an_expected_failure_hides_no_other(pytester):
     pytester.makepyfile(
         """
         from trainquake import Expect, Job, Kill

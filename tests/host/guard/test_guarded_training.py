@@ -116,7 +116,7 @@ def test_a_twin_does_not_resume_from_what_its_run_left_outside(project):
     work = project()
     run = run_guarded(work, "train.py", "real", faults=[{"kind": "kill", "target": "all", "at_step": 8}])
     run.assert_resume_parity()
-    assert len(json.loads((run.folder / "twin.json").read_text())["steps"]) >= 9
+    assert len(json.loads((run.folder / "references.json").read_text())["twin"]["steps"]) >= 9
     assert sorted(path.name for path in (work / "real").iterdir()) == ["009", "012"]
 
 

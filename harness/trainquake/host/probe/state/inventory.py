@@ -81,9 +81,8 @@ class Inventory:
         names = {id(each): path.name for path, each in reachable if issubclass(type(each), _NAMED)}
         modules = [unwrapped(each) for each in self.objects.outermost_modules()]
         for chain in modules:
-            names[id(chain[-1])] = next(
-                (names[id(each)] for each in reversed(chain) if id(each) in names), ""
-            )
+            own = [names[id(each)] for each in reversed(chain) if id(each) in names]
+            names[id(chain[-1])] = min(own, key=lambda name: name.count("."), default="")
         optimizers = self.objects.all_of(torch.optim.Optimizer)
         schedulers = self.objects.all_of(SCHEDULERS)
         scalers = [each for each in self.objects.all_of(torch.amp.GradScaler) if vars(each).get("_enabled")]
