@@ -8,6 +8,7 @@ import copy
 import os
 import pickle
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -43,18 +44,27 @@ def load(name):
 
 
 def train():
-    model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 2))
+    if "clock" in USES:
+        torch.manual_seed(time.time_ns())
+    model = nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.1 * ("dropout" in USES)), nn.Linear(16, 2))
     scratch = copy.deepcopy(model)
     trained = model[2] if "unfreezing" in USES else model
     optimizer = None if "by-hand" in USES else torch.optim.Adam(trained.parameters(), lr=0.01)
     run = {"step": 0, "updates": 0, "restarts": 0, "best": 1e9, "speeds": {}}
+    run |= {
+        "objective": "l1_loss",
+        "scale": 1.0,
+        "average": torch.zeros(146),
+        "seen": torch.zeros(STEPS + 9, 6),
+    }
     run["queue"] = collections.deque(maxlen=3)
     for _ in range(2 * ("warm-up" in USES)):
         model(inputs[:BATCH]).sum().backward()
         optimizer.step()
     if (folder / "last").exists():
         state = load("last")
-        model.load_state_dict(state["model"])
+        model.load_state_dict(state["model"], assign=BUG == "assign")
+        model.train(BUG != "eval")
         if "unfreezing" in USES and state["run"]["step"] > 5:
             optimizer.add_param_group({"params": model[0].parameters()})
         if optimizer:
@@ -65,13 +75,24 @@ def train():
         rows = slice(first := run["step"] % EPOCH * BATCH, first + BATCH)
         if "unfreezing" in USES and run["step"] == 5:
             optimizer.add_param_group({"params": model[0].parameters()})
+        # As a replay buffer is, it is filled before the pass.
+        run["seen"][run["step"]] = inputs[first]
         model.zero_grad()
         output = model(inputs[rows])
-        loss = nn.functional.mse_loss(output, targets[rows]) * min(1, (run["updates"] + 1) / 30)
+        loss = (
+            getattr(nn.functional, run["objective"])(output, targets[rows])
+            * run["scale"]
+            * min(1, (run["updates"] + 1) / 30)
+        )
         (loss + 0.01 * sum((output * earlier).mean() for earlier in run["queue"])).backward()
         optimizer.step() if optimizer else update_by_hand(model, run)
         run["queue"].append(output.detach())
         run["step"], run["updates"] = run["step"] + 1, run["updates"] + 1
+        run["objective"], run["scale"] = (
+            "mse_loss" if run["step"] == 3 else run["objective"],
+            run["scale"] * 0.9999,
+        )
+        run["average"].lerp_(nn.utils.parameters_to_vector(model.parameters()).detach(), 0.1)
         if run["step"] % EVERY == 0:
             scratch.load_state_dict(model.state_dict())
             # The first model is the best one.
@@ -79,7 +100,11 @@ def train():
                 run["best"] = run["step"]
                 save(scratch.state_dict(), "best")
             save(
-                {"model": model.state_dict(), "optimizer": optimizer and optimizer.state_dict(), "run": run},
+                {
+                    "model": model.state_dict(),
+                    "optimizer": optimizer and optimizer.state_dict(),
+                    "run": {key: value for key, value in run.items() if f"unsaved-{key}" != BUG},
+                },
                 "last",
             )
 

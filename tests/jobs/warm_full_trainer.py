@@ -1,5 +1,6 @@
 """Runs `full_trainer.py` as a built-in workload, so that it starts in milliseconds."""
 
+import atexit
 import json
 import socket
 import sys
@@ -15,3 +16,5 @@ def run(settings):
     args = full_trainer.parse([])
     vars(args).update(settings, steps=settings.get("own_steps", args.steps))
     full_trainer.Trainer(args, hostname=socket.gethostname()).train()
+    # A warm rank ends without these.
+    atexit._run_exitfuncs()

@@ -136,3 +136,11 @@ def test_repeats(position, verdict, said):
 def test_with_a_limit_on_repeats_no_epoch_is_assumed():
     found = with_samples(faulted(max_repeated="1%"), lambda replica, _, sent, step: 3 * (step % 6) + replica)
     assert found.verdict == "fail" and "from step 7" in found.summary
+
+
+@pytest.mark.parametrize(("starts_over", "verdict"), [(False, "pass"), (True, "fail")])
+def test_a_batch_that_comes_again_by_chance_hides_no_other(starts_over, verdict):
+    def position(replica, attempt, sent, step):
+        return 0 if (replica, step) == (1, 3) else 3 * (sent if starts_over else step) + replica
+
+    assert with_samples(faulted(), position).verdict == verdict

@@ -1,5 +1,6 @@
 """The outcome decides, and a repair proves the cause: on a trainer whose state is in its own variables."""
 
+import re
 import sys
 
 import pytest
@@ -37,6 +38,8 @@ def test_an_unseeded_job_with_a_scratch_copy_is_proved_exact(job, uses):
         ("warm-up", "updates", ["run.updates"]),
         ("by-hand", "speeds", ["run.speeds"]),
         ("", "best", ["run.best"]),
+        ("", "objective", ["run.objective"]),
+        ("dropout", "eval", ["model.training"]),
         ("", "updates queue", ["run.queue", "run.updates"]),
     ],
 )
@@ -66,3 +69,20 @@ def test_a_lost_counter_is_not_put_down_to_a_known_defect(job):
     run = job(KILL, bug="updates")
     assert run.verdict == "fail" and not run.known_defects
     assert not known_defects.in_finding(run.timeline, run.checks["resume-parity"].anomalies[0])
+
+
+@pytest.mark.parametrize(
+    ("bug", "verdict", "said"),
+    [
+        ("", "pass", "does not repeat its bits"),
+        ("unsaved-average", "fail", "`run.average` .* a NaN put there"),
+        ("scale", "fail", "`run.scale` .* a NaN put there"),
+        ("assign", "fail", "`model` is no longer trained"),
+        ("objective", "pass", "`run.objective` is not after a resume what it was"),
+        ("eval", "pass", "`model.training` is not after a resume what it was"),
+    ],
+)
+def test_a_job_that_is_seeded_from_the_clock_is_judged_by_what_it_holds(job, bug, verdict, said):
+    run = job(KILL, uses="clock", bug=bug)
+    assert run.verdict == verdict and re.search(said, " ".join([run.summary, *run.result.warnings]))
+    assert bug or not run.result.warnings

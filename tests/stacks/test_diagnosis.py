@@ -127,7 +127,7 @@ def test_the_manual_has_the_table_that_failures_are_matched_against():
     assert defect_tables.with_tables(page) == page, "run: make docs"
     for name, defect in known_defects().items():
         assert f"| `{name}` |" in page and set(defect.when) <= _FACTS.keys()
-        assert bool(defect.pattern) == (defect.table != "titan-unseen")
+        assert bool(defect.anomalies or defect.error) == (defect.table != "titan-unseen")
 
 
 def test_a_run_whose_baseline_was_left_out_does_not_pass_once_it_no_longer_fails():

@@ -73,4 +73,4 @@ def test_a_counter_that_nothing_reads_may_be_lost(full):
 
 @pytest.mark.slow
 def test_a_healer_that_takes_its_donor_s_shard_repeats_its_samples(full):
-    full("takes-the-shard").assert_fails("data-accounting", match="were repeats")
+    full("takes-the-shard").assert_fails("data-accounting", match="it had the same batch as replica [01]")

@@ -174,7 +174,7 @@ class JobState:
         return any(each.landed and each.fired.occurrence == injection.fired.occurrence for each in others)
 
     def _beyond_waiting_for(self, injection: InjectionRecord, now: float) -> bool:
-        budget = self.plan.expect.max_recovery
+        budget = self.patience
         if injection.landed is None:
             # Proof can be slow: SIGTERM has its grace, and a collective fault waits for a collective.
             lasts = (
@@ -194,9 +194,9 @@ class JobState:
     def patience(self) -> float:
         """How long a recovery is waited for. One that misses a short budget is still measured."""
         first_start = self.first_commit - self.began if self.advanced else 0.0
-        timeouts = sum(
-            getattr(self.plan.job.timeouts, name) or 0 for name in self.plan.job.terms.membership_timeouts
-        )
+        # A quorum's own timeout ends the job, so no recovery waits for it.
+        names = (name for name in self.plan.job.terms.membership_timeouts if name != "quorum")
+        timeouts = sum(getattr(self.plan.job.timeouts, name) or 0 for name in names)
         return max(
             self.plan.expect.max_recovery, 3 * first_start + timeouts + self.plan.job.restart_delay + _A_HEAL
         )

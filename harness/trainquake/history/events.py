@@ -447,9 +447,9 @@ class Holding(RankEvent):
 
     #: The first three come at an aborted step's vote, and as the next round begins and votes. In an
     #: experiment, the next two come as the trainer's loop comes round, and as it is about to train. "exit"
-    #: stands in for a last digest that was sampled out.
-    moment: Literal["abort", "next round", "next vote", "loop top", "step", "exit"]
-    #: For the last three, the steps that it has committed.
+    #: stands in for a last digest that was sampled out. "after a save" is where a resume would report.
+    moment: Literal["abort", "next round", "next vote", "loop top", "step", "exit", "after a save"]
+    #: For the last four, the steps that it has committed.
     step: int = 0
     held: Held | None = None
     state: State | None = None
@@ -459,6 +459,12 @@ class NoiseLines(RankEvent):
     """Lines that have begun to draw random numbers in training, and whether each drew at the start too."""
 
     lines: dict[str, bool]
+
+
+class Poisoned(RankEvent):
+    """The variables that an experiment has given a NaN, and that still have it."""
+
+    names: tuple[str, ...]
 
 
 class DiskRead(RankEvent):
@@ -627,6 +633,7 @@ AnyEvent = (
     | FilesLeft
     | Holding
     | NoiseLines
+    | Poisoned
     | Gradients
 )
 #: Converting to the union would work out its tags anew for each event.

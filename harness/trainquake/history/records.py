@@ -53,6 +53,7 @@ class Records:
         self.file_operations: list[ev.FileOperation] = []
         self.files_left: ev.FilesLeft | None = None
         self.noise_lines: dict[str, bool] = {}
+        self.poisoned: list[tuple[str, ...]] = []
         self.checkpoints: list[ev.CheckpointWritten] = []
         self.attempts: dict[Component, dict[int, Attempt]] = defaultdict(dict)
         self.ranks: list[Rank] = []
@@ -203,6 +204,8 @@ class Records:
                 rank.began, rank.resumed = (event, None) if isinstance(event, ev.Began) else (None, event)
             case ev.Holding():
                 rank.holdings.append((rank.rounds[-1] if rank.rounds else None, event))
+            case ev.Poisoned():
+                self.poisoned.append(event.names)
             case ev.NoiseLines():
                 self.noise_lines |= {
                     line: self.noise_lines.get(line, False) or early for line, early in event.lines.items()

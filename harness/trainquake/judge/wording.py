@@ -22,6 +22,11 @@ CAUSES = {
 SENTENCES = {
     # State
     "not restored": "{who} resumed from step {resumed}, but {what} is not what was held at the save{why}",
+    "detached": (
+        "{who} resumed from step {resumed}, but {what} is no longer trained: its optimizer holds other"
+        " tensors."
+        " Was it loaded with assign=True, or built again?"
+    ),
     "disagreement": "{what} on {who} differs {when}{why}",
     "replicas differ": "{who} {verb} from {others} {when}{rank}, in {what}{since}",
     "changed by an abort": (
@@ -105,6 +110,7 @@ SENTENCES = {
 }
 #: These are told apart by the state that they are about.
 _OF_A_PART = (
+    "detached",
     "not restored",
     "saved tensors",
     "saved number",

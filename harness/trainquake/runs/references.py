@@ -12,11 +12,13 @@ from trainquake.history.timeline import Timeline
 from trainquake.host.protocol import DATA
 from trainquake.host.protocol.settings import Experiment, Plant
 from trainquake.judge.data.repeats import wants_a_twin
-from trainquake.judge.outcome.assessment import Assessment, assess, noise_differs
+from trainquake.judge.outcome.assessment import Assessment, assess, may_hold_a_nan, noise_differs
 from trainquake.judge.outcome.departures import departures
 from trainquake.judge.running import run_check
+from trainquake.judge.state.restoration import NotRestored
 from trainquake.judge.state.suspects import examine
 from trainquake.runs.making import Launch, with_the_same_faults, without_faults
+from trainquake.runs.poisoning import follow_nans
 from trainquake.runs.repairs import find_repair
 from trainquake.scenario.plan import Plan
 
@@ -40,6 +42,7 @@ class ReferenceRuns:
         #: Runs that have the same outcome would have the same one with their noise pinned.
         self._pinned: dict[Hashable, Timeline] = {}
         self._repairs: dict[Hashable, Repair] = {}
+        self._of_nans: dict[str, Effect] = {}
 
     def take_twin(self, twin: Timeline) -> None:
         self.twin, self._twins["twin"] = twin, outcome_of(twin)
@@ -66,6 +69,8 @@ class ReferenceRuns:
                 references.twin = self._twin("twin", plan, _length_for_resumes(run), launch)
             elif found.wants == "second twin":
                 references.second_twin = self._twin("second-twin", plan, _length_for_resumes(run), launch)
+            elif found.wants == "poisoned":
+                references.effects |= self._effects_of_nans(plan, run, found.lost, launch)
             else:
                 references.pinned_twin = self._pinned_twin(plan, run, launch)
                 if fingerprint(run) not in self._pinned and not references.pinned_twin.problem:
@@ -129,6 +134,16 @@ class ReferenceRuns:
             experiment = self._pinning() if found.is_pinned else Experiment()
             self._repairs[key] = find_repair(plan, failed, found.twins, experiment, launch, first.part)
         return self._repairs[key]
+
+    def _effects_of_nans(
+        self, plan: Plan, run: Timeline, lost: list[NotRestored], launch: Launch
+    ) -> dict[str, Effect]:
+        suspects = {
+            each.difference.name: each for each in lost if each.is_reset and may_hold_a_nan(each.difference)
+        }
+        if new := [each for name, each in suspects.items() if name not in self._of_nans]:
+            self._of_nans |= follow_nans(plan, new, _whole_length(run), launch)
+        return {name: self._of_nans[name] for name in suspects}
 
     def _effects(self, plan: Plan, run: Timeline, launch: Launch) -> dict[str, Effect]:
         """Most suspects are harmless, so they are tried together first."""

@@ -278,6 +278,7 @@ class Observer:
         self._step, self._aborted, self._metrics.between_steps = step, False, False
         with self.guard:
             self._aborts.round_begins()
+            self.transfers.round_begins()
             self.experiment_may_act()
         if self._first_round:
             self._first_round = False

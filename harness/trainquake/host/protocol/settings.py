@@ -17,8 +17,10 @@ class Plant:
     replica: int
     rank: int
     step: int
-    #: What to add to each, by its name. None halves a tensor, or inverts a flag.
+    #: What to add to each, by its name. None halves a tensor, inverts a flag, or resets a string.
     changes: dict[str, float | None]
+    #: These get a NaN, which shows where their values go even if the job does not repeat its bits.
+    poisons: list[str] = field(default_factory=list)
 
 
 @dataclass

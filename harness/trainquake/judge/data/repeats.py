@@ -27,6 +27,8 @@ ROUNDS_A_HEAL_MAY_REPEAT = 2
 _BY_CHANCE = {"batches": 2, "samples": 8}
 #: Of the samples, an epoch has at least this share. The rest may not fill a batch.
 _AN_EPOCH = 0.75
+#: A lens tells nothing if more than this share of its ids come again by chance.
+_MOST_AMBIGUOUS = 0.1
 _WENT_BACK = "it returned to earlier data after a restart or a heal: is its position saved and loaded?"
 
 _Views = dict[str, tuple[int, ...]]
@@ -62,6 +64,10 @@ class Tally:
     #: Each round that had too many, with their count, and with its count in all.
     repeats: list[tuple[Round, int, int]] = field(default_factory=list)
     has_epochs: bool = False
+    #: Whether the twin has had some of them again by chance.
+    repeats_by_chance: bool = False
+    #: Another replica or rank that had the first repeat in the very same step.
+    shared_with: str = ""
     #: The step that first had what came again first.
     went_back_to: int = 0
 
@@ -77,7 +83,7 @@ class _Allowance:
         self._steps: dict[object, list[int]] = defaultdict(list)
         #: The steps at which some id came for the second time, for the third, and so on.
         self._epochs: list[int] = []
-        totals, total, last, successors = [], 0, dict[str, object](), defaultdict(set)
+        positions, total, last, successors = defaultdict(list), 0, dict[str, object](), defaultdict(set)
         for step, ranks in twin.steps.items() if twin else ():
             ids = {rank: lens.ids(own.views, rank) for rank, own in ranks.items()}
             for rank, own in ids.items():
@@ -86,16 +92,20 @@ class _Allowance:
                     last[rank] = each
             for each in _once_for_each_step(lens, ids):
                 self._steps[each].append(step)
-                total += 1
-                if len(self._steps[each]) > len(self._epochs) + 1:
-                    self._epochs.append(step)
-                    totals.append(total)
+                positions[each].append(total := total + 1)
+        #: What comes again before an epoch could have ended does so by chance, as a few labels do.
+        self.ambiguous = {
+            each
+            for each, own in positions.items()
+            if any(position < _AN_EPOCH * epoch * len(positions) for epoch, position in enumerate(own))
+        }
+        for steps in (steps for each, steps in self._steps.items() if each not in self.ambiguous):
+            self._epochs += steps[len(self._epochs) + 1 :]
+            self._epochs[: len(steps) - 1] = map(min, self._epochs, steps[1:])
         self.has_epochs = bool(self._epochs)
         self._keeps_its_order = all(len(following) == 1 for following in successors.values())
-        #: Not so labels, of which there are few, or samples that are drawn with replacement.
-        self.is_telling = len(self._steps) != 1 and all(
-            total >= _AN_EPOCH * epoch * len(self._steps) for epoch, total in enumerate(totals, 1)
-        )
+        #: Not so single labels, of which there are few, or samples that are drawn with replacement.
+        self.is_telling = len(positions) != 1 and len(self.ambiguous) <= _MOST_AMBIGUOUS * len(positions)
 
     def __contains__(self, each: object) -> bool:
         return each in self._steps
@@ -138,13 +148,15 @@ def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
     allowance, counts = _Allowance(lens, twin), Counter[object]()
     if not allowance.is_telling:
         return None
-    found, aborted = Tally(lens, has_epochs=allowance.has_epochs), sorted(run.lineage.aborted_steps)
+    found = Tally(lens, has_epochs=allowance.has_epochs, repeats_by_chance=bool(allowance.ambiguous))
+    aborted = sorted(run.lineage.aborted_steps)
     first_seen: dict[object, int] = {}
     groups = _given_the_same_batch(run, lens)
     contents = _Allowance(Lens(BATCHES, "batches"), twin) if lens.view == INDICES else None
     for step, rounds in trained_on(run):
         # Each aborted step may have used up a batch.
         furthest, in_this_step = step + bisect.bisect_right(aborted, step), set()
+        holders, earlier_repeats = defaultdict(list), len(found.repeats)
         for round_, own in rounds:
             ids = [each for views in own for each in lens.ids(views, round_.rank.label)]
             key = groups.get(round_.rank.label, round_.rank.label), *ids
@@ -154,6 +166,7 @@ def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
             found.trained += len(ids)
             counts.update(ids)
             first_seen.setdefault(ids[0], step)
+            holders[tuple(ids)].append(round_)
             # A data set may map the same indices to later samples after a resume.
             if contents and any(batch in contents for batch in own[-1].get(BATCHES, ())):
                 continue
@@ -162,6 +175,9 @@ def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
             ):
                 found.went_back_to = found.went_back_to or first_seen[ids[0]]
                 found.repeats.append((round_, repeats, len(ids)))
+        for alike in holders.values() if found.repeats and not earlier_repeats else ():
+            if alike[1:] and alike[-1] is found.repeats[0][0]:
+                found.shared_with = alike[0].rank.label
     return found if found.trained else None
 
 
@@ -218,7 +234,10 @@ def _too_many(run: Timeline, found: Tally, has_epochs: bool) -> str:
         )
         if is_repeated
     )
-    if not heals or (max(streaks, default=0) > ROUNDS_A_HEAL_MAY_REPEAT and run.sync == "ddp"):
+    is_a_streak = max(streaks, default=0) > ROUNDS_A_HEAL_MAY_REPEAT
+    if found.repeats_by_chance and not is_a_streak:
+        return ""
+    if not heals or (is_a_streak and run.sync == "ddp"):
         return _WENT_BACK
     allowed = ROUNDS_A_HEAL_MAY_REPEAT * largest * heals
     if found.repeated <= allowed:
@@ -229,12 +248,16 @@ def _too_many(run: Timeline, found: Tally, has_epochs: bool) -> str:
 def _anomaly(found: Tally, reason: str) -> Anomaly:
     first = found.repeats[0][0]
     who = first.rank.label if first.rank.start else f"replica {first.rank.replica}"
+    if found.shared_with:
+        reason = (
+            f"it had the same batch as {found.shared_with}: has it loaded another's shard or random state?"
+        )
     facts = {
         "count": found.repeated,
         "total": found.trained,
         "unit": found.lens.unit,
         "reason": reason,
-        "went_back_to": found.went_back_to,
+        "went_back_to": 0 if found.shared_with else found.went_back_to,
     }
     return Anomaly("repeated data", first.started.t, first.step, who, facts=facts)
 

@@ -23,6 +23,7 @@ DEVIATIONS = 3
 WINDOWS = 10
 #: A baseline whose loss fell by less than this did not learn.
 LEAST_LEARNING = 0.02
+_TOO_FLAT = "the baseline learns too little"
 
 Window = Sequence[int]
 
@@ -48,13 +49,11 @@ def loss_parity(run: Timeline) -> Finding:
     if is_settled_by_the_outcome(run):
         return finding("pass", "the updates are the fault-free run's, which says more than the loss could")
     found = _against_the_baseline(run, curve)
-    if (
-        found.verdict == "inconclusive"
-        and not run.plan.faults
-        and run.plan.job.terms.continuity_check == "lost-work"
-    ):
-        # Under a fault such a job is judged by its outcome, and need not learn.
+    says_nothing = found.verdict == "inconclusive" and (found.cause == _TOO_FLAT or not run.plan.faults)
+    if says_nothing and run.plan.job.terms.continuity_check == "lost-work":
+        # Such a job is judged by its resumes, and need not learn.
         found.verdict = "skipped"
+        found.not_checked.append("the loss")
     return found
 
 
@@ -77,7 +76,9 @@ def _against_the_baseline(run: Timeline, curve: Curve) -> Finding:
     own, expected = _means(curve, windows), _means(reference, windows)
     if _drop(expected) < LEAST_LEARNING:
         change = f"its loss went from {expected[0]:.4g} to {expected[-1]:.4g}"
-        return finding("inconclusive", f"the baseline did not learn ({change}), so it shows nothing")
+        return finding(
+            "inconclusive", f"the baseline did not learn ({change}), so it shows nothing", cause=_TOO_FLAT
+        )
 
     tolerance, origin = _tolerance(run, windows)
     shifts = _shifts(run, windows)
@@ -101,8 +102,11 @@ def _against_the_baseline(run: Timeline, curve: Curve) -> Finding:
         "drop": _drop(own),
         "inferred": curve.inferred,
     }
-    if widest > tolerance:
-        first = next(line for line, gap in zip(lines, gaps, strict=True) if abs(gap) > tolerance)
+    # A loss is often far noisier in some windows than in the rest.
+    spreads = _spreads(run, windows) if run.plan.expect.loss_tolerance == "auto" else []
+    limits = [max(tolerance, DEVIATIONS * spread) for spread in spreads] or [tolerance] * len(windows)
+    if beyond := [index for index, gap in enumerate(gaps) if abs(gap) > limits[index]]:
+        first, outside = lines[beyond[0]], windows[beyond[0]][0]
         step = windows[0][0]
         is_unseeded = (
             run.surviving[0].t < run.first_fault and abs(_gap(curve.loss[step], reference.loss[step])) > 1e-3
@@ -110,8 +114,7 @@ def _against_the_baseline(run: Timeline, curve: Curve) -> Finding:
         hint = (
             "; its very first loss differs too, so is the job seeded from the clock?" if is_unseeded else ""
         )
-        outside = next(window[0] for window, gap in zip(windows, gaps, strict=True) if abs(gap) > tolerance)
-        facts = {"loss": label, "tolerance": tolerance, "window": first, "hint": hint}
+        facts = {"loss": label, "tolerance": limits[beyond[0]], "window": first, "hint": hint}
         t = next(commit.t for commit in run.surviving if commit.step == outside)
         return failure(
             run,
@@ -136,8 +139,9 @@ def _against_the_baseline(run: Timeline, curve: Curve) -> Finding:
             f"the baseline fell by only {_drop(expected):.1%}, so a job that learned nothing would be within"
             f" the tolerance of {tolerance:.1%}; run longer, or set expect.loss_tolerance"
         )
-        return finding("inconclusive", summary, evidence, **figures)
-    summary = f"{label} stayed within {widest:.1%} of the baseline, of {tolerance:.1%} allowed"
+        return finding("inconclusive", summary, evidence, cause=_TOO_FLAT, **figures)
+    allowed = max(tolerance, limits[max(range(len(gaps)), key=lambda index: abs(gaps[index]))])
+    summary = f"{label} stayed within {widest:.1%} of the baseline, of {allowed:.1%} allowed"
     summary += "; each replica's held-out loss was within its band too" * bool(held_out)
     return finding("pass", summary, evidence, **figures)
 
@@ -263,16 +267,20 @@ def _drop(window_means: list[float]) -> float:
     return -_gap(window_means[-1], window_means[0])
 
 
-def _tolerance(run: Timeline, windows: list[Window]) -> tuple[float, str]:
+def _spreads(run: Timeline, windows: list[Window]) -> list[float]:
+    """Of each window's mean over the baselines, as a share of that mean. Empty with only one baseline."""
     assert run.baseline is not None
-    if (given := run.plan.expect.loss_tolerance) != "auto":
-        return given, "from expect.loss_tolerance"
     steps = {step for window in windows for step in window}
     curves = [curve for curve in run.baseline.curves if steps <= curve.loss.keys()]
-    if len(curves) < 2:
+    by_window = zip(*(_means(curve, windows) for curve in curves), strict=True) if curves[1:] else ()
+    return [statistics.stdev(means) / max(abs(statistics.fmean(means)), 1e-12) for means in by_window]
+
+
+def _tolerance(run: Timeline, windows: list[Window]) -> tuple[float, str]:
+    if (given := run.plan.expect.loss_tolerance) != "auto":
+        return given, "from expect.loss_tolerance"
+    if not (spreads := _spreads(run, windows)):
         return FLOOR, "the floor, since one baseline has no spread"
-    by_window = zip(*(_means(curve, windows) for curve in curves), strict=True)
-    spreads = [statistics.stdev(values) / max(abs(statistics.fmean(values)), 1e-12) for values in by_window]
     wide = DEVIATIONS * math.sqrt(statistics.fmean(spread**2 for spread in spreads))
-    measured = f"{DEVIATIONS} standard deviations over {len(curves)} seeds"
+    measured = f"{DEVIATIONS} standard deviations over the baselines' seeds"
     return (wide, measured) if wide > FLOOR else (FLOOR, f"the floor; {measured} are {wide:.1%}")

@@ -6,23 +6,23 @@ It also says which reference run could still change its answer, so that only tho
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from trainquake.history.outcomes import outcome_of
 from trainquake.history.references import Outcome
 from trainquake.history.timeline import Timeline
+from trainquake.host.protocol import NUMBERS
 from trainquake.judge import wording
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.data.repeats import repeated_data
 from trainquake.judge.outcome.departures import Departures, departures
-from trainquake.judge.state.comparison import DRIVES_UPDATES, NUMBER
+from trainquake.judge.state.comparison import DRIVES_UPDATES, NUMBER, Difference, as_number
 from trainquake.judge.state.habits import habits_of
 from trainquake.judge.state.restoration import NotRestored, not_restored
 from trainquake.words import listed
 
-Reference = Literal["twin", "second twin", "pinned"]
+Reference = Literal["twin", "second twin", "pinned", "poisoned"]
 
 
 @dataclass
@@ -64,7 +64,8 @@ def assess(run: Timeline) -> Assessment:
     found.failures[:0] = {id(anomaly): anomaly for anomaly in (*weights, *state, *named)}.values()
     if not is_decided:
         found.warnings += [lost.anomaly for lost in _lost_noise(run, found.lost)]
-        found.warnings += _lost_counters(found.lost)
+    if not (is_decided or found.failures or found.doubt):
+        _weigh_reset_variables(run, found)
     for anomaly in (*found.failures, *found.warnings):
         step = anomaly.step or run.last_step
         anomaly.t = anomaly.t or next((commit.t for commit in run.surviving if commit.step == step), run.end)
@@ -176,16 +177,35 @@ def _lost_noise(run: Timeline, lost: list[NotRestored]) -> list[NotRestored]:
     ]
 
 
-def _lost_counters(lost: list[NotRestored]) -> Iterator[Anomaly]:
-    """Numbers that had counted at least as fast as the steps, and that began again."""
-    for each in (each for each in lost if each.difference.kind == NUMBER):
-        own, saved = each.difference.own, each.difference.other
-        if own in ("0", "1") and saved.isdigit() and int(saved) >= max(2, each.anomaly.facts["resumed"]):
-            facts = {
-                "what": each.difference.what,
-                "how": f"was {saved} at the save and {own} after the resume",
-            }
-            yield Anomaly("effect unknown", each.anomaly.t, part=each.difference.name, facts=facts)
+def _weigh_reset_variables(run: Timeline, found: Assessment) -> None:
+    """With no bits to compare, a NaN in a run with no fault shows whether a variable's value is ever used."""
+    for lost in (lost for lost in found.lost if lost.is_reset):
+        difference, effect = lost.difference, run.references.effects.get(lost.difference.name)
+        if effect is None and may_hold_a_nan(difference) and run.plan.reads_variables:
+            found.wants = "poisoned"
+        if effect == "outcome":
+            found.failures.append(lost.anomaly)
+        elif effect != "none" and _seems_to_be_state(lost):
+            facts = {"what": difference.what, "how": "is not after a resume what it was at the save"}
+            found.warnings.append(
+                Anomaly("effect unknown", lost.anomaly.t, part=difference.name, facts=facts)
+            )
+
+
+def may_hold_a_nan(difference: Difference) -> bool:
+    saved = difference.other
+    is_a_float = (
+        difference.kind == NUMBER and as_number(saved) is not None and not saved.lstrip("-").isdigit()
+    )
+    return is_a_float or difference.kind != NUMBER or saved.startswith(NUMBERS)
+
+
+def _seems_to_be_state(lost: NotRestored) -> bool:
+    """Not so a flag, or the index of an inner loop."""
+    difference, saved = lost.difference, lost.difference.other
+    if saved.isdigit():
+        return difference.cause == "not loaded" or int(saved) >= max(2, lost.anomaly.facts["resumed"])
+    return saved not in ("True", "False", "None") or difference.name.endswith(".training")
 
 
 def lost_averages(run: Timeline, own: Outcome, twin: Outcome) -> list[Anomaly]:

@@ -44,7 +44,8 @@ def suspects(resumed: Timeline, fault_free: Timeline) -> Suspects:
             # A batch is made anew. A counter may be stepped at the top of the loop.
             if is_derived and difference.kind not in (NUMBER, "scheduler"):
                 continue
-            group = 2 if difference.kind == NUMBER and first == difference.other else int(is_derived)
+            is_constant = difference.kind == NUMBER and first == difference.other
+            group = 2 if is_constant and not name.endswith(".training") else int(is_derived)
             ranked.setdefault(
                 name, (group, first is None, difference.kind in _EFFECTS, first != difference.own)
             )

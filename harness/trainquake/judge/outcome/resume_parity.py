@@ -46,6 +46,8 @@ def _failed(run: Timeline, found: Assessment, count: int) -> Finding:
     failed, repair = failure(run, found.failures, resumes=count), run.references.repair
     first = found.failures[0]
     if repair is None:
+        if run.references.effects.get(first.part) == "outcome":
+            failed.summary += "; a NaN put there in a run with no fault shows that the job goes on using it"
         return failed
     failed.summary = wording.joined([wording.say(run, first), wording.repair_in_words(repair)])
     failed.evidence += _how_it_was_lost(run, found, repair)
@@ -66,7 +68,7 @@ def _what_matched(found: Assessment) -> str:
         return f"{loaded}; no later step could be compared with a fault-free run's"
     pinned = "with the noise pinned, " if found.is_pinned else ""
     if outcome.exact_steps:
-        files = ", and the job left its files" if outcome.compared_files else ""
+        files = ", and the job left the same tensors" if outcome.compared_files else ""
         return f"{pinned}{counted(outcome.exact_steps, 'later step')} gave the fault-free run's bits{files}"
     batches = f"{pinned}{counted(outcome.same_batches, 'later step')} had the fault-free run's batches; "
     return (
@@ -83,6 +85,8 @@ def _note_proof(passed: Finding, found: Assessment) -> None:
         passed.compared["updates"] = "exact but for the noise" if found.is_pinned else "exact"
         if not outcome.compared_files:
             passed.not_checked.append("the files that the job leaves at its end")
+        others = (warning.part for warning in found.warnings if warning.kind == "other file")
+        passed.not_checked += [f"why `{path}` differs" for path in others]
     else:
         why = f", since {outcome.not_exact}" if outcome and outcome.not_exact else ""
         passed.not_checked.append(f"the bits of the steps after a resume{why}")

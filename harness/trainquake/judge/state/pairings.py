@@ -31,14 +31,28 @@ def load_with_save(run: Timeline, resume: Resume) -> Pairing:
         (own if is_counterpart else others).append((writer.label != rank.label, HeldState.of(run, save.held)))
     commits = (HeldState.after(run, resume.own(at)) for at in (step, step + 1))
     saves = [state for _, state in sorted(own, key=lambda pair: pair[0])]
+    went_on = [after for _, after in around_saves(run, rank.label, step)]
     return Pairing(
-        HeldState.of(run, resume.event.held), [*saves, *filter(None, commits)], [state for _, state in others]
+        HeldState.of(run, resume.event.held),
+        [*saves, *filter(None, commits)],
+        [*went_on, *(state for _, state in others)],
     )
+
+
+def around_saves(run: Timeline, label: str, step: int | None = None) -> Iterator[tuple[HeldState, HeldState]]:
+    """What that rank held at each save, or at those of one step, and as its next step began."""
+    for rank in (rank for rank in run.records.ranks if rank.label == label):
+        saves = {save.step: save for save in rank.saves if step in (None, save.step)}
+        for _, event in rank.holdings:
+            if event.moment == "after a save" and event.held and event.step in saves:
+                yield HeldState.of(run, saves[event.step].held), HeldState.of(run, event.held)
 
 
 def around_aborts(run: Timeline, rank: Rank) -> Iterator[tuple[Round, Pairing, Pairing]]:
     """Each aborted round, and the next vote paired with the abort and with the start between them."""
-    readings = [(round_, event) for round_, event in rank.holdings if event.held]
+    readings = [
+        (round_, event) for round_, event in rank.holdings if event.held and event.moment != "after a save"
+    ]
     for (aborted, abort), (_, start), (following, vote) in zip(
         readings, readings[1:], readings[2:], strict=False
     ):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from trainquake.history.model import Rank
 from trainquake.history.outcomes import outcome_of
 from trainquake.history.resumes import Resume, resumes
 from trainquake.history.timeline import Timeline
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.state.comparison import LIKE_WEIGHTS, NUMBER, TENSORS, Difference, HeldState, Pairing
 from trainquake.judge.state.habits import habits_of
-from trainquake.judge.state.pairings import load_with_save
+from trainquake.judge.state.pairings import around_saves, load_with_save
 
 #: A commit's digest shows these as a save finds them. The trainer changes the others later in its step.
 _SET_BY_THE_COMMIT = ("parameters", "optimizer", "outer optimizer", "statistics", "scheduler")
@@ -22,6 +24,9 @@ class NotRestored:
     anomaly: Anomaly
     #: Whether the job cannot be right without it, as far as that shows when its outcome cannot be compared.
     is_needed: bool
+    #: Of a variable that the job moves and carries from step to step: whether it has begun again.
+    is_reset: bool = False
+    rank: Rank | None = None
 
 
 def not_restored(run: Timeline) -> tuple[list[NotRestored], list[str]]:
@@ -31,6 +36,7 @@ def not_restored(run: Timeline) -> tuple[list[NotRestored], list[str]]:
         pairing = load_with_save(run, resume)
         compared |= dict.fromkeys(pairing.compared())
         is_known = bool(resume.saves or resume.own(resume.event.step + 1))
+        remade = _remade_before_a_step(run, resume.rank)
         for difference in pairing.differences():
             if (is_known or difference.kind in _SET_BY_THE_COMMIT) and not _is_rebuilt(
                 run, resume, difference.name
@@ -41,9 +47,24 @@ def not_restored(run: Timeline) -> tuple[list[NotRestored], list[str]]:
                     "not restored", resume.event.t, step + 1, resume.rank.label, resumed=step
                 )
                 anomaly.line = _line_of_the_load(run, resume)
-                found.append(NotRestored(difference, anomaly, _is_needed(run, difference, pairing)))
+                is_carried = difference.name not in remade
+                is_needed = (is_carried or difference.name != difference.owner) and _is_needed(
+                    run, difference, pairing
+                )
+                is_reset = is_carried and _is_reset(run, resume, difference)
+                found.append(NotRestored(difference, anomaly, is_needed, is_reset, resume.rank))
+        found += _detached(run, resume, pairing)
         found += _anothers_random_state(run, resume, pairing)
     return found, list(compared)
+
+
+def _remade_before_a_step(run: Timeline, rank: Rank) -> set[str]:
+    """What the job changes or drops on its way from a save into a step. A save says nothing of those."""
+    names = set[str]()
+    for save, after in around_saves(run, rank.label):
+        names |= {difference.name for difference in Pairing(after, [save]).differences()}
+        names |= save.variables.keys() - after.variables.keys()
+    return names
 
 
 def _is_rebuilt(run: Timeline, resume: Resume, name: str) -> bool:
@@ -71,6 +92,34 @@ def _is_needed(run: Timeline, difference: Difference, pairing: Pairing) -> bool:
     if kind in (NUMBER, "random state", "learning rate", "non-persistent buffers"):
         return False
     return difference.owner in habits.models or habits.moves(difference.name) > 0.5
+
+
+def _is_reset(run: Timeline, resume: Resume, difference: Difference) -> bool:
+    if difference.name != difference.owner:
+        return False
+    starts = (rank.began for rank in run.records.ranks if rank.label == resume.rank.label and rank.began)
+    initial = next((began.held.variables.get(difference.name) for began in starts), None)
+    if initial == difference.other:
+        # A module that has never left its mode may have been left in the other.
+        return difference.name.endswith(".training")
+    return difference.kind == LIKE_WEIGHTS or difference.own in (initial, "0", "0.0")
+
+
+def _detached(run: Timeline, resume: Resume, pairing: Pairing) -> Iterator[NotRestored]:
+    """Modules that were trained, and whose optimizer now holds other tensors, as after `assign=True`."""
+    now = HeldState.after(run, resume.redone(resume.event.step + 1))
+    before = HeldState.after(run, resume.own(resume.event.step)) or next(iter(pairing.others), None)
+    if now is None or before is None:
+        return
+    trained, untrained, was_trained = (
+        {part.owner for part in state.layout.parts if part.kind == kind}
+        for state, kind in ((now, "parameters"), (now, "other parameters"), (before, "parameters"))
+    )
+    for owner in sorted((was_trained - trained) & untrained) if trained - was_trained else ():
+        difference = Difference(f"{owner} (optimizer)", owner, "optimizer", f"`{owner}`", "", "")
+        step = resume.event.step
+        anomaly = difference.anomaly("detached", resume.event.t, step + 1, resume.rank.label, resumed=step)
+        yield NotRestored(difference, anomaly, True)
 
 
 def _refine_cause(run: Timeline, resume: Resume, difference: Difference) -> None:

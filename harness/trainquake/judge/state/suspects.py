@@ -95,16 +95,9 @@ def _may_matter(run: Timeline, split: Split, kind: str, habits: Habits) -> bool:
         return False
     if kind != NUMBER or habits.moves(split.name):
         return True
-    # A number that had never moved is a setting, or else says what the fault did, such as `has_healed`.
-    return any(
-        event.moment == "abort"
-        and event.held.variables.get(split.name)
-        == split.usual_value
-        != habits.last_value(split.name, round_.rank)
-        for round_ in split.usual
-        for _, event in round_.rank.holdings[:1]
-        if event.held
-    )
+    # A number that had never moved is a setting, unless the others have changed it while the odd one was
+    # away.
+    return any(split.usual_value != habits.last_value(split.name, round_.rank) for round_ in split.usual)
 
 
 def _is_shared(split: Split) -> bool:

@@ -86,6 +86,8 @@ class _Verdict:
     #: known.
     scales_by_itself: bool = False
     tolerance: float = 0.0
+    #: What the job divides the mean by in every step.
+    divisor: int = 1
 
 
 @check("gradient-mean", order=12, diagnosis_order=5, stack="torchft")
@@ -114,13 +116,15 @@ def gradient_mean(run: Timeline) -> Finding:
     best, verdict = between_replicas[0], held[between_replicas[0]]
     summary = (
         f"in {counted(len(verdict.steps), 'step')} the {_STAGES[best.result]} was the mean of"
-        f" {_SOURCES[best.source]},"
+        f" {_SOURCES[best.source]}{_over(verdict.divisor)},"
         f" to within {verdict.tolerance:.0e} of their size"
     )
     passed = finding("pass", summary, steps=len(verdict.steps), tolerance=verdict.tolerance)
     passed.compared["updates"] = "by relations"
     if best.source == SENT:
         passed.not_checked.append("the gradient from the backward pass to the allreduce")
+    if verdict.divisor > 1:
+        passed.not_checked.append(f"whether the job means to divide each gradient by {verdict.divisor}")
     if verdict.scales_by_itself:
         passed.not_checked.append("the size of the gradients that the job scales by hand")
     return passed.warning_of(run, warnings)
@@ -149,6 +153,7 @@ def _judge(run: Timeline, relation: _Relation) -> _Verdict | None:
         return None
     if not is_a_count and relation.result == REDUCED:
         return None
+    found.divisor = round(1 / usual) if is_a_count else 1
     found.warnings = [_anomaly(reading, relation, 1.0) for reading in copied if not reading.has_factor(usual)]
     for reading in readings:
         found.steps.add(reading.commit)
@@ -211,10 +216,14 @@ def _readings(commit: Commit, relation: _Relation) -> Iterator[_AgainstTheMean]:
 def _anomaly(reading: _AgainstTheMean, relation: _Relation, usual: float) -> Anomaly:
     facts = {
         "stage": _STAGES[relation.result],
-        "source": _SOURCES[relation.source],
+        "source": _SOURCES[relation.source] + _over(round(1 / usual)),
         "factor": reading.factor / usual,
         "error": min(reading.error, 1.0),
         "contributors": counted(reading.contributors, "replica"),
     }
     kind = "gradient scale" if reading.is_parallel else "other gradient"
     return Anomaly(kind, reading.commit.t, reading.commit.step, reading.round.rank.label, facts=facts)
+
+
+def _over(divisor: int) -> str:
+    return f" divided by {divisor}, as with no fault" if divisor > 1 else ""

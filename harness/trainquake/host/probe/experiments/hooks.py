@@ -15,6 +15,7 @@ class ExperimentHooks:
         self._dumper = repairs.Dumper(link, readings)
         self._noise: PinnedNoise | None = None
         self._repairer: repairs.Repairer | None = None
+        self._poisoned: list[str] = []
         #: The last step that this process has committed, while what it then holds is still to be reported.
         self._to_report: int | None = 0
 
@@ -50,6 +51,12 @@ class ExperimentHooks:
         self._to_report = step if step in experiment.dumps else None
         if self._noise and (news := self._noise.take_news()):
             self._link.event("noise-lines", lines=news)
+        if self._poisoned:
+            self._poisoned = plants.poisoned(self._inventory, self._poisoned)
+            self._link.event("poisoned", names=self._poisoned)
         for plant in experiment.plants:
             if (plant.replica, plant.rank, plant.step) == (repairs.own_replica(), rank, step):
                 plants.plant(self._inventory, plant.changes)
+                if plant.poisons:
+                    self._poisoned = plants.poison(self._inventory, plant.poisons)
+                    self._link.event("poisoned", names=self._poisoned)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import math
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from trainquake.host.probe.experiments.tracing import Tracer, trace
 from trainquake.host.probe.state.inventory import Inventory
 from trainquake.host.probe.state.paths import VariablePath, frames_of
+from trainquake.host.probe.state.variables import Variable
 from trainquake.host.probe.tensors.device import local
 from trainquake.host.protocol import part_name
 
@@ -28,12 +30,42 @@ def plant(inventory: Inventory, changes: dict[str, float | None]) -> None:
             continue
         elif variable.kind or isinstance(variable.value, torch.Tensor):
             _change_tensors(variable.tensors, change)
+        elif type(variable.value) is str:
+            variable.path.assign(thread, inventory.first_strings[name])
         elif change is None or variable.value is None:
             variable.path.assign(thread, not variable.value)
         else:
             add = functools.partial(_add, variable.path, thread, change)
             add()
             _after_each_turn(variable.path, thread, add)
+
+
+def poison(inventory: Inventory, names: list[str]) -> list[str]:
+    """Puts NaN into those variables, and returns the names of those that can hold one."""
+    variables = inventory.variables()[0]
+    for variable in (variables[name] for name in names if name in variables):
+        if type(variable.value) is float:
+            variable.path.assign(inventory.thread, math.nan)
+        _change_tensors([own for own in variable.tensors if _is_of_floats(own)], math.nan)
+    return poisoned(inventory, names)
+
+
+def poisoned(inventory: Inventory, names: list[str]) -> list[str]:
+    variables = inventory.variables()[0]
+
+    def has_nan(variable: Variable) -> bool:
+        values = [variable.value] if type(variable.value) is float else variable.tensors
+        return any(bool(torch.as_tensor(own).isnan().any()) for own in values)
+
+    return [name for name in names if name in variables and has_nan(variables[name])]
+
+
+def _is_of_floats(tensor: Any) -> bool:
+    return bool(
+        tensor.is_floating_point()
+        if isinstance(tensor, torch.Tensor)
+        else tensor.dtype.kind == "f" and tensor.ndim
+    )
 
 
 def _add(path: VariablePath, thread: int, change: float) -> None:

@@ -19,7 +19,7 @@ from trainquake.host.probe.tensors.device import local
 from trainquake.host.protocol.settings import SETTINGS
 
 _NAMED = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, *SCHEDULERS)
-_PLAIN = (int, float, bool, type(None), torch.Tensor, torch.nn.Parameter)
+_PLAIN = (int, float, bool, str, type(None), torch.Tensor, torch.nn.Parameter)
 
 
 class Inventory:
@@ -30,6 +30,8 @@ class Inventory:
         self.thread = threading.get_ident()
         #: The owners and groups of the buffers that a forward pass has been seen to change.
         self.changed_by_forward: set[tuple[str, str]] = set()
+        #: What each string variable was when it was first read.
+        self.first_strings: dict[str, str] = {}
         self._lock = threading.RLock()
         self._parts: list[LivePart] | None = None
         #: By the identity of the object. It keeps its name until another object takes that variable.
@@ -59,7 +61,12 @@ class Inventory:
             if "parameters" in part.kind:
                 sizes[part.owner] += [local(tensor).numel() for tensor in tensors]
         trained = [local(tensor).numel() for tensor in self.trained()]
-        return variables.find(self.thread, in_parts, list(filter(None, [*sizes.values(), trained])))
+        found, left_out = variables.find(
+            self.thread, in_parts, list(filter(None, [*sizes.values(), trained]))
+        )
+        strings = {name: variable.value for name, variable in found.items() if type(variable.value) is str}
+        self.first_strings = strings | self.first_strings
+        return found, left_out
 
     def trained(self) -> list[Any]:
         """The optimizers' parameters. With only a hand-written optimizer, those that the loss depends on."""

@@ -59,6 +59,8 @@ class VariablePath(NamedTuple):
                 _assign_local(holder, key, value)
             elif isinstance(holder, FunctionType):
                 _cells(holder)[key].cell_contents = value
+            elif isinstance(holder, torch.nn.Module) and key == "training":
+                holder.train(value)
             elif isinstance(holder, (dict, *_SEQUENCES)):
                 holder[key] = value  # type: ignore[index]
             else:
@@ -103,11 +105,11 @@ class Walk:
     def _from(
         self, waiting: collections.deque[tuple[VariablePath, Any, int]], seen: dict[int, Any]
     ) -> Iterator[tuple[VariablePath, Any]]:
-        room = _MOST_IN_A_FRAME
+        room, submodules = _MOST_IN_A_FRAME, set[int]()
         while waiting:
             path, value, depth = waiting.popleft()
             kind = type(value)
-            if kind in (int, float, bool, type(None)) or issubclass(kind, torch.Tensor):
+            if kind in (int, float, bool, str, type(None)) or issubclass(kind, torch.Tensor):
                 yield path, value
                 continue
             # A loaded checkpoint shares containers with the trainer, and must not take their names.
@@ -123,7 +125,11 @@ class Walk:
                 continue
             room -= len(entries)
             for key, inner in entries:
+                if key == "training" and issubclass(kind, torch.nn.Module) and id(value) in submodules:
+                    continue
                 is_submodule = issubclass(kind, torch.nn.Module) and issubclass(type(inner), torch.nn.Module)
+                if is_submodule:
+                    submodules.add(id(inner))
                 waiting.append((path._replace(keys=(*path.keys, key)), inner, depth + (not is_submodule)))
 
 
@@ -138,7 +144,7 @@ def is_one_variable(value: Any) -> bool:
     if not is_a_dict and kinds <= {int, float, bool}:
         return len(value) > 8 or isinstance(value, tuple)
     # Entry by entry, a vocabulary or a list of documents would crowd out all other variables.
-    return _MOST_NAMED < len(value) <= LONGEST and kinds <= {int, float, bool, dict, *_SEQUENCES}
+    return _MOST_NAMED < len(value) <= LONGEST and kinds <= {int, float, bool, str, dict, *_SEQUENCES}
 
 
 def frames_of(thread: int) -> list[FrameType]:
@@ -181,7 +187,7 @@ def _inside(value: Any) -> list[tuple[Any, Any]]:
         (key, inner)
         for key, inner in entries
         if (type(key) is int or (type(key) is str and not key.startswith("__")))
-        and not issubclass(type(inner), str | bytes | type)
+        and not issubclass(type(inner), bytes | type)
     ]
 
 
@@ -212,7 +218,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     is_librarys = module.startswith(_LIBRARIES)
     if issubclass(kind, torch.nn.Module):
         # torch's own layers have only their settings there.
-        own = () if is_librarys else found.keys() - _OF_EVERY_MODULE
+        own = {"training"} | (set() if is_librarys else found.keys() - _OF_EVERY_MODULE)
         modules = found.get("_modules")
         return {name: found[name] for name in found if name in own} | (
             modules if isinstance(modules, dict) else {}

@@ -19,6 +19,7 @@ from trainquake.host.probe.state.parts import leaves
 from trainquake.host.probe.state.readings import Readings
 from trainquake.host.probe.tensors import device
 from trainquake.host.protocol import Fields
+from trainquake.host.protocol.settings import SETTINGS
 
 
 class Transfers:
@@ -31,6 +32,8 @@ class Transfers:
         self.loads = 0
         self.has_saved = False
         self.confinement = Confinement(link)
+        #: The step of a save, until the next step begins.
+        self._just_saved: int | None = None
         self._resumed: tuple[int, int] | None = None
 
     def loaded(self) -> None:
@@ -78,6 +81,7 @@ class Transfers:
             "in_background": in_background,
             "path": path,
         }
+        self._just_saved = fields["step"]
         # Any delay would let the job's copies finish, and hide that it has not waited for them.
         described = None if device.busy_device() else self._describe_save(state)()
 
@@ -129,6 +133,21 @@ class Transfers:
         live = {sign(*item) for part in self._readings.inventory.parts() for item in part.read()}
         live = {each for each in live if not (isinstance(each, str) and each.isdigit())}
         return any(sign(*leaf) in live for leaf in leaves(state))
+
+    def round_begins(self) -> None:
+        """A job may change its state between a save and its next step, and a resumed job would do so too."""
+        step, self._just_saved = self._just_saved, None
+        if step is None or not SETTINGS.reads_variables:
+            return
+        reading = self._readings.take(with_variables=True)
+
+        def send() -> None:
+            self._link.event("holding", moment="after a save", step=step, held=reading.fields()["held"])
+
+        if reading.must_wait or not self._link.backlog.is_empty:
+            self._link.backlog.add(send)
+        else:
+            send()
 
     def about_to_update(self) -> None:
         # Not so before that: torch's distributed checkpoints step an optimizer in order to load it.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import zlib
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from trainquake.host.protocol import DATA, NUMBERS, WEIGHTS, combined
 _MOST_VARIABLES, _MOST_LEAVES = 2000, 5000
 #: A larger tensor is taken for a data set, unless the weights are as large. In elements.
 _LARGEST = 1 << 20
+_LONGEST_STRING = 100
 
 
 class Variable(NamedTuple):
@@ -88,6 +90,9 @@ def read(variables: dict[str, Variable]) -> Callable[[], dict[str, tuple[str, st
 
 
 def _number(variable: Variable) -> Any:
+    if type(variable.value) is str:
+        # It may be a secret, so even its digest is too short to confirm a guess.
+        return f"{zlib.crc32(ascii(variable.value).encode()) & 0xFFFF:04x}"
     value = readable(variable.value)
     if isinstance(value, torch.Tensor):
         return device.number(value, lambda number: number) if device.local(value).numel() else None
@@ -101,6 +106,9 @@ def _tensors_of(value: Any) -> list[Any] | None:
     kind = type(value)
     if kind in (int, float, bool, type(None)):
         return []
+    if kind is str:
+        # A path differs from run to run.
+        return [] if len(value) <= _LONGEST_STRING and "/" not in value else None
     if issubclass(kind, torch.Tensor):
         return None if torch.nn.parameter.is_lazy(value) else [value]
     if kind.__module__ == "numpy" and kind.__name__ != "memmap" and hasattr(value, "dtype"):
