@@ -208,7 +208,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     module = str(kind.__module__)
     if module.partition(".")[0] in sys.stdlib_module_names and kind.__name__ not in _NAMESPACES:
         return {}
-    found |= _slots(value)
+    found = _defaults(kind) | found | _slots(value)
     if issubclass(kind, torch.optim.Optimizer):
         for name in ("state", "defaults"):
             found.pop(name, None)
@@ -224,6 +224,15 @@ def _attributes(value: Any) -> dict[str, Any]:
             modules if isinstance(modules, dict) else {}
         )
     return {name: inner for name, inner in found.items() if not (is_librarys and name.startswith("_"))}
+
+
+def _defaults(kind: type) -> dict[str, Any]:
+    """A class of the user's may give an attribute its first value."""
+    found: dict[str, Any] = {}
+    for base in reversed(kind.__mro__):
+        if is_users(str(getattr(sys.modules.get(base.__module__), "__file__", None) or _STANDARD_LIBRARY)):
+            found |= {name: own for name, own in vars(base).items() if type(own) in (int, float, bool, str)}
+    return found
 
 
 def _slots(value: Any) -> dict[str, Any]:
