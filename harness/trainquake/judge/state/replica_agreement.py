@@ -103,6 +103,8 @@ def _passed(run: Timeline, summary: str, found: StateFindings) -> Finding:
     parts = [name for name in found.peers.groups if name in labels]
     evidence = [f"compared: {named(parts)}"] if parts else []
     if variables := [name for name in found.peers.groups if name not in labels]:
+        # Most are settings, which never move.
+        variables.sort(key=lambda name: not habits_of(run).moves(name))
         evidence.append(f"variables compared: {named(variables)}")
     evidence += [f"not compared, {why}: {named(names)}" for why, names in found.peers.left_out.items()]
     return finding(
