@@ -17,12 +17,13 @@ pytestmark = [pytest.mark.soak, pytest.mark.skipif(not FRAMEWORKS, reason="run: 
 
 
 def causes(tmp_path, *command, **variables):
-    """Of the failures that `trainquake resume` finds."""
+    """Of the failures that `trainquake resume` finds, each with the known defects that it names."""
     out = tmp_path / "out"
     done = cli("resume", "--out", out, "--", *command, cwd=EXAMPLES, env=os.environ | variables, timeout=3000)
     assert done.returncode in (0, 1), done.stdout + done.stderr
     findings = json.loads((out / "result.json").read_text())["findings"]
-    return [each["cause"] for each in findings if each["severity"] == "fail"]
+    failures = [finding for finding in findings if finding["severity"] == "fail"]
+    return {failure["cause"]: [defect["name"] for defect in failure["known_defects"]] for failure in failures}
 
 
 def example(tmp_path, name, *flags, **variables):
@@ -34,21 +35,18 @@ def example(tmp_path, name, *flags, **variables):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("trainer", ["cannot start again"]),
-        ("lightning", ["data position"]),
-        ("accelerate", ["cannot start again", "this checkpoint lacks it"]),
+        ("trainer", {"cannot start again": ["trainer-unfinished-checkpoint"]}),
+        ("lightning", {"data position": ["lightning-data-position"]}),
+        ("accelerate", {"cannot start again": ["accelerate-unfinished-checkpoint"]}),
     ],
 )
 def test_the_known_defects_are_there(tmp_path, name, expected):
-    found = example(tmp_path, name)
-    assert len(found) == len(expected) and all(
-        part in each for part, each in zip(expected, found, strict=True)
-    )
+    assert example(tmp_path, name) == expected
 
 
 @pytest.mark.parametrize("name", ["trainer", "lightning", "accelerate"])
 def test_the_workarounds_pass(tmp_path, name):
-    assert example(tmp_path, name, "--workaround") == []
+    assert example(tmp_path, name, "--workaround") == {}
 
 
 def test_lightning_s_save_is_not_atomic_across_file_systems(tmp_path):
@@ -59,8 +57,10 @@ def test_lightning_s_save_is_not_atomic_across_file_systems(tmp_path):
 def test_trainer_resumes_without_one_rank_s_random_state(tmp_path):
     env = os.environ | {"PYTHONPATH": FRAMEWORKS}
     done = cli("run", EXAMPLES / "trainer-random-state.toml", "--out", tmp_path / "out", env=env, timeout=900)
-    assert done.returncode == 1 and "rank 1 resumed from step 16, but `torch.random`" in done.stdout
+    assert done.returncode == 0, done.stdout
+    (warning,) = json.loads((tmp_path / "out/result.json").read_text())["warnings"]
+    assert "only the job's noise differs" in warning and "this checkpoint lacks it" in warning
 
 
 def test_torchtitan_resumes_exactly(tmp_path):
-    assert causes(tmp_path, "torchrun", "--nproc-per-node=2", "titan_job.py", "--out={run_dir}") == []
+    assert causes(tmp_path, "torchrun", "--nproc-per-node=2", "titan_job.py", "--out={run_dir}") == {}

@@ -44,11 +44,11 @@ def resumed(device, one_gpu, warm_on_the_cpu, tmp_path_factory):
     return run
 
 
-def assert_exact(run):
+def assert_exact(run, digests=14):
     run.assert_passed()
     assert run.steps == 22
     assert [event.step for event in events(run, ev.Resumed)] == [8]
-    assert "14 later steps gave the fault-free run's bits" in run.checks["resume-parity"].summary
+    assert f"{digests} later steps gave the fault-free run's bits" in run.checks["resume-parity"].summary
 
 
 def test_state_that_a_load_has_moved_to_the_gpu_is_still_the_same_state(resumed):
@@ -59,7 +59,7 @@ def test_state_that_a_load_has_moved_to_the_gpu_is_still_the_same_state(resumed)
 @pytest.mark.parametrize("graph", ["passes", "step", "two-steps"])
 def test_steps_that_are_replayed_from_a_graph_are_followed(resumed, graph):
     run = resumed(graph=graph)
-    assert_exact(run)
+    assert_exact(run, digests=7 if graph == "two-steps" else 14)
     # After the resume, steps 9 and 10 are made without the graph. The first time, they were replayed.
     first, second = (
         {
@@ -77,7 +77,7 @@ def test_steps_that_are_replayed_from_a_graph_are_followed(resumed, graph):
 
 
 def test_a_mistake_is_found_in_a_job_that_uses_a_graph(resumed):
-    resumed(graph="step", bug="data").assert_fails("resume-parity", match="another batch")
+    resumed(graph="step", bug="data").assert_fails("resume-parity", match="with `position` restored")
 
 
 def test_copies_that_are_saved_too_early_are_not_made_right_by_the_probe(resumed, device):

@@ -169,15 +169,21 @@ def _anomaly(kind: str, step: int, resumed: int, who: str = "", **facts: Any) ->
 def _compare_saves(
     own: Outcome, twin: Outcome, second_twin: Outcome | None, steps: range, found: Departures
 ) -> None:
-    repeats: dict[str, bool] = {}
+    tensors_repeat, numbers_repeat = dict[str, bool](), dict[str, bool]()
     keeps_its_steps = True
     for other, until in ((own, steps.start - 1), (second_twin, twin.last_step - 1)):
         for step, saves in other.saves.items() if other else ():
             for name, save in saves.items() if step <= until else ():
                 if twins := twin.saves.get(step, {}).get(name):
-                    for key, value in (save.numbers | save.tensors).items():
-                        is_alike = value == twins.numbers.get(key, twins.tensors.get(key))
-                        repeats[key] = repeats.get(key, True) and is_alike
+                    # One key may have both numbers and tensors under it.
+                    for key, digest in save.tensors.items():
+                        tensors_repeat[key] = tensors_repeat.get(key, True) and digest == twins.tensors.get(
+                            key
+                        )
+                    for key, value in save.numbers.items():
+                        numbers_repeat[key] = numbers_repeat.get(key, True) and value == twins.numbers.get(
+                            key
+                        )
                 # A job may save by the clock.
                 keeps_its_steps &= twins is not None
     reported = set()
@@ -190,17 +196,17 @@ def _compare_saves(
                     found.warnings.append(Anomaly("extra save", step=step, who=who, part=save.file))
                 continue
             for key, digest in save.tensors.items():
-                if digest != twins.tensors.get(key) and repeats.get(key, True) and key not in reported:
+                if digest != twins.tensors.get(key) and tensors_repeat.get(key, True) and key not in reported:
                     reported.add(key)
                     found.failures.append(Anomaly("saved tensors", step=step, who=who, part=key))
             for key, value in save.numbers.items():
                 if (
                     value != (theirs := twins.numbers.get(key, value))
-                    and repeats.get(key, True)
+                    and numbers_repeat.get(key, True)
                     and key not in reported
                 ):
                     reported.add(key)
-                    found.needs_a_second_twin |= key not in repeats
+                    found.needs_a_second_twin |= key not in numbers_repeat
                     values = "" if "#" in value + theirs else f": {value} against {theirs}"
                     found.warnings.append(
                         Anomaly("saved number", step=step, who=who, part=key, facts={"values": values})
