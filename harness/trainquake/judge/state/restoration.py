@@ -123,7 +123,9 @@ def _detached(run: Timeline, resume: Resume, pairing: Pairing) -> Iterator[NotRe
 
 
 def _refine_cause(run: Timeline, resume: Resume, difference: Difference) -> None:
-    if difference.kind != "random state" or difference.cause == "not loaded":
+    # Another rank's save has that rank's generator, whatever its bits.
+    has_saved = any(writer.label == resume.rank.label for writer, _ in resume.saves)
+    if difference.kind != "random state" or (difference.cause == "not loaded" and has_saved):
         return
     saves = (save for rank in run.records.ranks if rank.label == resume.rank.label for save in rank.saves)
     others = (Pairing(HeldState.of(run, resume.event.held), [HeldState.of(run, save.held)]) for save in saves)
