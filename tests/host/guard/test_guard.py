@@ -18,6 +18,7 @@ from support import JOBS, eventually
 from trainquake import BadInput, Job, Profile, Scenario
 from trainquake.backends.interposer import SANITIZE
 from trainquake.controller.hosts import guard
+from trainquake.host.guard.caller import Caller
 from trainquake.scenario.plan import make_plan
 
 either_mechanism = pytest.mark.parametrize("mechanism", MECHANISMS)
@@ -101,6 +102,15 @@ def test_a_try_leaves_only_caches_and_none_if_a_fault_may_have_spoilt_them(work,
     left = {str(path.relative_to(work)) for path in inventory(work).keys() - before.keys()}
     assert left == (set() if faults else {"models", "models/m"})
     assert f"created {work}/a, {work}/logs/new and {work}/older" in (run.folder / "summary.md").read_text()
+
+
+@either_mechanism
+def test_a_try_that_is_killed_inside_a_call_leaves_nothing(work, mechanism):
+    """The new names of a large folder take long to record, and the job ends as soon as it is renamed."""
+    before = inventory(work)
+    script = "mkdir a; (cd a; seq 500 | xargs touch); mv a b & until [ -d b ]; do :; done"
+    run_guarded(work, "sh", "-c", script, mechanism=mechanism, is_a_try=True)
+    assert inventory(work) == before
 
 
 def test_the_job_has_a_folder_of_its_own(work):
@@ -282,3 +292,12 @@ def test_a_command_that_would_get_away_from_the_guard_is_refused(work, command, 
     plan = make_plan(Scenario(job=job), Profile(backend="slurm"))
     with pytest.raises(BadInput, match=said) if said else contextlib.nullcontext():
         guard.validate(plan)
+
+
+def test_a_caller_that_was_killed_is_not_taken_for_a_static_program():
+    with subprocess.Popen(["sleep", "60"]) as process:
+        assert not Caller(process.pid).has_the_library()
+        process.kill()
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        with pytest.raises(ProcessLookupError):
+            Caller(process.pid).has_the_library()

@@ -46,6 +46,8 @@ def subreaper(sock: socket.socket, become: Callable[[Execute], object]) -> NoRet
         while (ended := os.wait())[0] != child:
             pass
         linux.end_descendants()
+        if supervision:
+            supervision.finish()
         agent.send(ExitStatus(os.waitstatus_to_exitcode(ended[1])))
     finally:
         os._exit(0)

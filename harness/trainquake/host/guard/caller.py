@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import faulthandler
 import functools
 import os
@@ -32,6 +33,16 @@ class Caller:
     def __init__(self, thread: int) -> None:
         self.thread = thread
         self.proc = f"/proc/{thread}"
+        self._folders: list[int] = []
+
+    def hold_folder(self, link: str) -> str:
+        """A path to its "root", "cwd" or "fd/3" that works until `close`, even if it is killed meanwhile."""
+        self._folders.append(os.open(f"{self.proc}/{link}", os.O_PATH))
+        return f"/proc/self/fd/{self._folders[-1]}/."
+
+    def close(self) -> None:
+        while self._folders:
+            os.close(self._folders.pop())
 
     @functools.cached_property
     def _status(self) -> str:
@@ -51,7 +62,12 @@ class Caller:
         return int(self._field("Uid")[-1]), int(self._field("Gid")[-1])
 
     def has_the_library(self) -> bool:
-        return f"/{LIBRARY}".encode() in Path(self.proc, "maps").read_bytes()
+        maps = Path(self.proc, "maps")
+        if f"/{LIBRARY}".encode() in maps.read_bytes():
+            return True
+        if not maps.read_bytes():
+            raise ProcessLookupError(errno.ESRCH, "the caller has been killed")
+        return False
 
     def describe(self, let_signals_in: Callable[[], None]) -> str:
         """Where in the job it is, as "at train.py:7". `let_signals_in` is called once it has a signal."""

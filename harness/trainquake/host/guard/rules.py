@@ -49,6 +49,10 @@ class Rules:
             finally:
                 fcntl.flock(self.view.table, fcntl.LOCK_UN)
 
+    def close(self) -> None:
+        """Wait for the call that is being carried out, and begin no other. The process is about to exit."""
+        self._lock.acquire()
+
     def decide(self, caller: Caller, call: Call) -> CarriedOut | None:
         """None lets the call go ahead. Raises `Refusal`."""
         if call.path is None and call.action != "attributes":
@@ -56,7 +60,7 @@ class Rules:
         if call.new_path is None and call.action in ("rename", "link"):
             return None
         try:
-            with self.locked():
+            with self.locked(), contextlib.closing(caller):
                 answer: CarriedOut | None = getattr(_Decision(self, caller, call), call.action)()
                 return answer
         except OSError as problem:

@@ -129,7 +129,7 @@ class GuardServer:
 
     def _locate(self, caller: Caller, folder: int, path: str, follows: int) -> bytes:
         try:
-            with self._rules.locked():
+            with self._rules.locked(), contextlib.closing(caller):
                 place = self._rules.view.resolve(caller, folder, path, bool(follows) or path.endswith("/"))
                 found = place.location
                 if follows == wire.AS_THE_JOB_NAMES_IT:

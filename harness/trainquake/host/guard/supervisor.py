@@ -22,12 +22,13 @@ _PATH_MAX = 4096
 
 
 class Supervision:
-    """Made before a fork. The child calls `submit`, and its parent `take_charge`."""
+    """Made before a fork. The child calls `submit`, and its parent `take_charge` and `finish`."""
 
     def __init__(self, address: str) -> None:
         self._address = address
         self._settings = wire.read_settings(address)
         self._parents_end, self._childs_end = socket.socketpair()
+        self._rules: Rules | None = None
 
     def submit(self) -> None:
         self._parents_end.close()
@@ -57,7 +58,13 @@ class Supervision:
                 line.send(b".")
                 for listener in socket.recv_fds(line, 1, 1)[1]:
                     stop = functools.partial(wire.ask_to_stop, self._address)
-                    in_background(supervise, listener, Rules(self._settings), stop)
+                    self._rules = Rules(self._settings)
+                    in_background(supervise, listener, self._rules, stop)
+
+    def finish(self) -> None:
+        """Once the job has ended. A call that was cut short would leave files that are on no record."""
+        if self._rules:
+            self._rules.close()
 
 
 def can_supervise(pid: int) -> bool:

@@ -95,7 +95,7 @@ class PrivateView:
 
     def resolve(self, caller: Caller, folder: int, path: str, follows: bool) -> Place:
         """As the kernel would, in the view. The last part need not exist."""
-        root = Place("/", "/", f"{caller.proc}/root")
+        root = Place("/", "/", caller.hold_folder("root"))
         trail = [root if path.startswith("/") else self._start(caller, folder)]
         pending, links, is_diverted = path.split("/")[::-1], 0, False
         while pending:
@@ -124,12 +124,12 @@ class PrivateView:
         return trail[-1]._replace(is_diverted=is_diverted)
 
     def _start(self, caller: Caller, folder: int) -> Place:
-        path = f"{caller.proc}/cwd" if folder == calls.AT_FDCWD else f"{caller.proc}/fd/{folder}"
+        link = "cwd" if folder == calls.AT_FDCWD else f"fd/{folder}"
         try:
-            name = os.readlink(path)
+            name = os.readlink(path := f"{caller.proc}/{link}")
         except FileNotFoundError:
             raise error(errno.EBADF) from None
-        return Place(name, name, f"{path}/." if os.path.isdir(path) else path)
+        return Place(name, name, caller.hold_folder(link) if os.path.isdir(path) else path)
 
 
 def place_of_descriptor(caller: Caller, descriptor: int) -> Place | None:
