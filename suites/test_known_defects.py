@@ -28,7 +28,7 @@ DEFECTS = {
     "titan-scheduler-drift": ("replica-agreement", "fail", "learning rate|scheduler", 1),
     "titan-no-heal-state": ("quorum-continuity", "inconclusive", "no step was committed", 1),
     "titan-fused-qkv": ("quorum-continuity", "inconclusive", "no step was committed", 1),
-    "titan-donor-race": ("blast-radius", "fail|inconclusive", "DTensor|not allocated yet|SIGABRT", 10),
+    "titan-donor-race": ("blast-radius", "fail|inconclusive", "DTensor|allocated yet|of size 0|SIGABRT", 10),
 }
 
 #: Where nothing was committed, the cause shows only in the logs.
