@@ -56,6 +56,15 @@ def test_only_refused_fragments_can_put_a_job_behind_its_baseline(fragments, ref
     assert model.check("loss-parity", curves=[ahead]).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "verdict"), [(1.03, 1.07, "pass"), (1, 1.07, "fail"), (1.03, 1.2, "fail")]
+)
+def test_two_runs_that_differ_before_the_fault_may_differ_somewhat_more_after_it(before, after, verdict):
+    model = Model(orchestrator="none").train(20).kill(2).train(30).end()
+    other = Curve(0, {step: loss_at(step) * (before if step <= 20 else after) for step in range(1, 100)})
+    assert model.check("loss-parity", curves=[other]).verdict == verdict
+
+
 def test_min_loss_drop():
     verdicts = [Model(min_loss_drop=drop).train(50).end().check("loss-parity").verdict for drop in (0.4, 0.6)]
     assert verdicts == ["pass", "fail"]

@@ -22,6 +22,7 @@ from trainquake.errors import BadInput
 from trainquake.history import store
 from trainquake.history.store import Baseline, Curve
 from trainquake.history.timeline import Timeline
+from trainquake.judge.finding import Finding
 from trainquake.judge.loss.loss_parity import is_settled_by_the_outcome, too_little_loss
 from trainquake.judge.running import run_check
 from trainquake.runs import titan_log
@@ -87,14 +88,19 @@ def automatic_baseline(plan: Plan, run: Timeline, launch: Launch, twin: Timeline
         # A run with no faults may serve as a later one's baseline, and then gives the spread too.
         gathered.add(seeds[:1] if plan.faults else seeds)
         # Other seeds can only widen the band.
-        if run_check("loss-parity", run).figures.get("outside"):
+        if _left_the_band(run_check("loss-parity", run)):
             gathered.add([seed for seed in seeds if seed not in gathered.curves])
-        # No key covers all that a job may read, so a curve from the cache never fails a run.
-        if gathered.cached and run_check("loss-parity", run).verdict == "fail":
+        # No key covers all that a job may read, so a curve from the cache never fails or excuses a run.
+        found = run_check("loss-parity", run)
+        if gathered.cached and (found.verdict == "fail" or _left_the_band(found)):
             gathered.add(sorted(gathered.cached), anew=True)
     except _NoBaseline as error:
         return Baseline(problem=str(error))
     return run.baseline
+
+
+def _left_the_band(found: Finding) -> bool:
+    return bool(found.figures.get("outside") or found.figures.get("widened"))
 
 
 def needs_a_baseline(plan: Plan, run: Timeline) -> bool:

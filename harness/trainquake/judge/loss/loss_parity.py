@@ -87,6 +87,13 @@ def _against_the_baseline(run: Timeline, curve: Curve) -> Finding:
         for window, shift, mine in zip(windows, shifts, own, strict=True)
     ]
     gaps = list(map(_gap, own, targets))
+    # A loss is often far noisier in some windows than in the rest.
+    spreads = _spreads(run, windows) if run.plan.expect.loss_tolerance == "auto" else []
+    limits = [max(tolerance, DEVIATIONS * spread) for spread in spreads] or [tolerance] * len(windows)
+    apart = DEVIATIONS * _gap_before_the_faults(run, curve, reference)
+    if is_widened := any(limit < abs(gap) <= apart for gap, limit in zip(gaps, limits, strict=True)):
+        tolerance, origin = apart, f"{DEVIATIONS} times the widest gap before the first fault"
+        limits = [max(limit, apart) for limit in limits]
     lines = [
         f"steps {window[0]} to {window[-1]}: {mine:.4g} against {target:.4g} ({gap:+.1%})"
         for window, mine, target, gap in zip(windows, own, targets, gaps, strict=True)
@@ -101,10 +108,8 @@ def _against_the_baseline(run: Timeline, curve: Curve) -> Finding:
         "tolerance": tolerance,
         "drop": _drop(own),
         "inferred": curve.inferred,
+        "widened": is_widened,
     }
-    # A loss is often far noisier in some windows than in the rest.
-    spreads = _spreads(run, windows) if run.plan.expect.loss_tolerance == "auto" else []
-    limits = [max(tolerance, DEVIATIONS * spread) for spread in spreads] or [tolerance] * len(windows)
     if beyond := [index for index, gap in enumerate(gaps) if abs(gap) > limits[index]]:
         first, outside = lines[beyond[0]], windows[beyond[0]][0]
         step = windows[0][0]
@@ -265,6 +270,24 @@ def _gap(value: float, reference: float) -> float:
 
 def _drop(window_means: list[float]) -> float:
     return -_gap(window_means[-1], window_means[0])
+
+
+def _gap_before_the_faults(run: Timeline, curve: Curve, reference: Curve) -> float:
+    """How far two runs with no fault are apart, as those of a job that is seeded from the clock are."""
+    expect = run.plan.expect
+    if (
+        expect.loss_tolerance != "auto"
+        or expect.baseline
+        or not run.recoveries
+        or run.is_of_an_earlier_format
+    ):
+        return 0
+    steps = {commit.step for commit in run.surviving if commit.t < run.first_fault}
+    gaps = (
+        _gap(curve.loss[step], _loss_of(curve.by_replica[step], reference, step))
+        for step in steps & curve.loss.keys() & reference.loss.keys()
+    )
+    return max(map(abs, gaps), default=0)
 
 
 def _spreads(run: Timeline, windows: list[Window]) -> list[float]:
