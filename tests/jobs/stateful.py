@@ -58,6 +58,11 @@ def train():
         "seen": torch.zeros(STEPS + 9, 6),
     }
     run["queue"] = collections.deque(maxlen=3)
+    run |= {"since_decay": 0, "offset": time.time() % 1 * ("clock" in USES)}
+    # Too large for the probe to read.
+    run["bank"] = torch.zeros(1_100_000 if "bank" in USES else 1)
+    # A teacher's pass comes before the model's, and moves its statistics by the noise.
+    teacher = nn.BatchNorm1d(6).requires_grad_(False) if "teacher" in USES else None
     for _ in range(2 * ("warm-up" in USES)):
         model(inputs[:BATCH]).sum().backward()
         optimizer.step()
@@ -67,6 +72,8 @@ def train():
         model.train(BUG != "eval")
         if "unfreezing" in USES and state["run"]["step"] > 5:
             optimizer.add_param_group({"params": model[0].parameters()})
+        if teacher:
+            teacher.load_state_dict(state["teacher"])
         if optimizer:
             optimizer.load_state_dict(state["optimizer"])
         run |= {key: value for key, value in state["run"].items() if key not in BUG.split()}
@@ -78,7 +85,10 @@ def train():
         # As a replay buffer is, it is filled before the pass.
         run["seen"][run["step"]] = inputs[first]
         model.zero_grad()
-        output = model(inputs[rows])
+        if teacher:
+            with torch.no_grad():
+                teacher(inputs[rows] + torch.randn(BATCH, 6))
+        output = model(inputs[rows] + run["offset"] / 10) + run["bank"][0]
         loss = (
             getattr(nn.functional, run["objective"])(output, targets[rows])
             * run["scale"]
@@ -87,6 +97,8 @@ def train():
         (loss + 0.01 * sum((output * earlier).mean() for earlier in run["queue"])).backward()
         optimizer.step() if optimizer else update_by_hand(model, run)
         run["queue"].append(output.detach())
+        run["bank"][0] += 0.05 * ("bank" in USES)
+        run["since_decay"] += 1
         run["step"], run["updates"] = run["step"] + 1, run["updates"] + 1
         run["objective"], run["scale"] = (
             "mse_loss" if run["step"] == 3 else run["objective"],
@@ -102,6 +114,7 @@ def train():
             save(
                 {
                     "model": model.state_dict(),
+                    "teacher": teacher and teacher.state_dict(),
                     "optimizer": optimizer and optimizer.state_dict(),
                     "run": {key: value for key, value in run.items() if f"unsaved-{key}" != BUG},
                 },

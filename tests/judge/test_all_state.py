@@ -92,9 +92,7 @@ def test_data_that_starts_over_after_a_heal_fails_with_no_record_call(full, uses
 def test_batches_that_cannot_be_told_apart_raise_no_alarm(full):
     run = full(KILL, uses=["one-batch"])
     run.assert_passed()
-    assert "come again" in run.checks["data-accounting"].summary and run.summary.endswith(
-        "not checked: the data"
-    )
+    assert "come again" in run.checks["data-accounting"].summary and "not checked: the data" in run.summary
 
 
 @pytest.mark.slow

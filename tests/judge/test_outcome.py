@@ -78,7 +78,9 @@ def test_a_lost_counter_is_not_put_down_to_a_known_defect(job):
         ("unsaved-average", "fail", "`run.average` .* a NaN put there"),
         ("scale", "fail", "`run.scale` .* a NaN put there"),
         ("assign", "fail", "`model` is no longer trained"),
-        ("objective", "pass", "`run.objective` is not after a resume what it was"),
+        ("objective", "fail", "made step 9 again with the same input, .* is `run.objective`"),
+        ("updates", "fail", "made step 9 again with the same input, .* is `run.updates`"),
+        ("offset", "pass", "made step 9 again with another input, .* is `run.offset`"),
         ("eval", "pass", "`model.training` is not after a resume what it was"),
     ],
 )
@@ -86,3 +88,20 @@ def test_a_job_that_is_seeded_from_the_clock_is_judged_by_what_it_holds(job, bug
     run = job(KILL, uses="clock", bug=bug)
     assert run.verdict == verdict and re.search(said, " ".join([run.summary, *run.result.warnings]))
     assert bug or not run.result.warnings
+
+
+@pytest.mark.parametrize("bug", ["", "bank"])
+def test_state_that_is_too_large_to_read_shows_in_a_step_that_is_made_twice(job, bug):
+    run = job(KILL, uses="clock bank", bug=bug)
+    said = "again with the same input" if bug else "too deep to read, such as `run.bank`"
+    assert run.verdict == ("fail" if bug else "pass") and said in run.summary
+
+
+def test_statistics_that_noise_has_moved_since_their_load_are_not_taken_for_lost(job):
+    job(KILL, uses="clock teacher").assert_passed()
+
+
+def test_a_pass_names_a_lost_counter_that_has_not_acted(job):
+    run = job(KILL, bug="since_decay")
+    run.assert_passed()
+    assert run.summary.endswith("not checked: whether losing `run.since_decay` matters in a longer run")

@@ -32,7 +32,8 @@ def test_the_healthy_twin_says_what_it_proved(full, uses):
     run = full(uses=uses)
     run.assert_passed()
     run.assert_gradient_mean()
-    assert run.summary.endswith("proved by relations") and not run.result.warnings
+    assert "proved by relations" in run.summary and not run.result.warnings
+    assert run.proof.left_out == ["whether losing `attempts` matters in a longer run"]
     assert etree.parse(run.folder / "junit.xml").xpath("//property[@name='proof']/@value") == [str(run.proof)]
 
 

@@ -38,6 +38,14 @@ SENTENCES = {
     "data position": "{after} {who} was given another batch; are its position and its shuffling restored?",
     "learning rate": "{after} its learning rate was different ({rates})",
     "loss": "{after} its loss was {own:.6g} against {twin:.6g}, far more than two runs differ by",
+    "redone step": (
+        "after the resume from step {resumed}, {who} made step {step} again with the same input, and its loss"
+        " was {own:.6g} against {first:.6g} the first time{suspects}"
+    ),
+    "redone input": (
+        "after the resume from step {resumed}, {who} made step {step} again with another input, so the order"
+        " of its data may not be restored{suspects}"
+    ),
     "update": "{after} the update was different",
     "lost average": "after the resume from step {resumed}, {what} never came back to the fault-free run's",
     "saved tensors": (
@@ -165,6 +173,11 @@ def item_label(owner: str, kind: str, item: str) -> str:
 def owners(names: Iterable[str]) -> str:
     """The objects that those parts and variables belong to."""
     return few(dict.fromkeys(f"`{owner_of(name)}`" for name in names), 12)
+
+
+def may_act_later(names: Iterable[str]) -> str:
+    """For a list of what a pass has not checked."""
+    return f"whether losing {owners(names)} matters in a longer run"
 
 
 def owner_of(name: str) -> str:

@@ -124,7 +124,7 @@ class ReferenceRuns:
     def _repair(
         self, plan: Plan, run: Timeline, found: Assessment, launch: Launch, before: Callable[[], None]
     ) -> Repair | None:
-        if found.outcome is None or found.outcome.not_exact:
+        if found.outcome is None or found.outcome.not_exact or found.has_yet_to_act:
             return None
         # Tries of one job that fail in the same way have the same cause.
         first = found.failures[0]

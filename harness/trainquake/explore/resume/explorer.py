@@ -136,7 +136,10 @@ class Explorer:
             )
         if not survey.checkpoints:
             fix = "have it save more often" if survey.ends_by_itself else "give a longer --budget"
-            raise _CannotBeTried(f"the job saved no checkpoint before its last step, {run.steps}; {fix}")
+            raise _CannotBeTried(
+                f"the job saved no checkpoint before its last step, {run.steps}; {fix}."
+                " A file that it appends to counts as a log"
+            )
         for sentence in survey.sentences():
             self._learnt(sentence)
         patience = round(30 + 5 * survey.longest_pause)

@@ -17,6 +17,7 @@ from trainquake.judge import wording
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.data.repeats import repeated_data
 from trainquake.judge.outcome.departures import Departures, departures
+from trainquake.judge.outcome.redone import compare_redone_steps
 from trainquake.judge.state.comparison import DRIVES_UPDATES, NUMBER, Difference, as_number
 from trainquake.judge.state.habits import habits_of
 from trainquake.judge.state.restoration import NotRestored, not_restored
@@ -45,6 +46,12 @@ class Assessment:
     def is_exact(self) -> bool:
         return self.outcome is not None and not (self.outcome.not_exact or self.failures or self.doubt)
 
+    @property
+    def has_yet_to_act(self) -> bool:
+        """Whether it fails only for state that is lost, while its outcome is the twin's."""
+        is_the_twins = self.outcome is not None and not (self.outcome.not_exact or self.outcome.failures)
+        return is_the_twins and {failure.kind for failure in self.failures} == {"not restored"}
+
 
 def assess(run: Timeline) -> Assessment:
     found, own = Assessment(), outcome_of(run)
@@ -66,6 +73,9 @@ def assess(run: Timeline) -> Assessment:
         found.warnings += [lost.anomaly for lost in _lost_noise(run, found.lost)]
     if not (is_decided or found.failures or found.doubt):
         _weigh_reset_variables(run, found)
+        failures, warnings = compare_redone_steps(run, found.lost)
+        found.failures += failures
+        found.warnings += warnings
     for anomaly in (*found.failures, *found.warnings):
         step = anomaly.step or run.last_step
         anomaly.t = anomaly.t or next((commit.t for commit in run.surviving if commit.step == step), run.end)

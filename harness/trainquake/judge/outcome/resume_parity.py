@@ -9,6 +9,8 @@ from trainquake.host.plugins import check
 from trainquake.judge import wording
 from trainquake.judge.finding import Finding, failure, finding
 from trainquake.judge.outcome.assessment import Assessment, assess
+from trainquake.judge.state.comparison import NUMBER
+from trainquake.judge.state.restoration import NotRestored
 from trainquake.words import counted, few
 
 
@@ -39,7 +41,17 @@ def resume_parity(run: Timeline) -> Finding:
     summary = f"{counted(len(resumed), 'resume')} from disk; {_what_matched(found)}"
     passed = finding("pass", summary, evidence, resumes=len(resumed), bits_compared=found.is_exact)
     _note_proof(passed, found)
+    if left_out and not found.is_exact:
+        passed.not_checked.append(
+            f"state that is too large or too deep to read, such as `{next(iter(left_out))}`"
+        )
+    if counters := [lost.difference.name for lost in found.lost if _is_a_lost_count(lost)]:
+        passed.not_checked.append(wording.may_act_later(counters))
     return passed.warning_of(run, found.warnings)
+
+
+def _is_a_lost_count(lost: NotRestored) -> bool:
+    return lost.is_reset and lost.difference.kind == NUMBER and lost.difference.other.isdigit()
 
 
 def _failed(run: Timeline, found: Assessment, count: int) -> Finding:
@@ -48,6 +60,8 @@ def _failed(run: Timeline, found: Assessment, count: int) -> Finding:
     if repair is None:
         if run.references.effects.get(first.part) == "outcome":
             failed.summary += "; a NaN put there in a run with no fault shows that the job goes on using it"
+        elif found.has_yet_to_act:
+            failed.summary += "; the steps of this run were still the fault-free run's, but it may act later"
         return failed
     failed.summary = wording.joined([wording.say(run, first), wording.repair_in_words(repair)])
     failed.evidence += _how_it_was_lost(run, found, repair)
@@ -88,5 +102,5 @@ def _note_proof(passed: Finding, found: Assessment) -> None:
         others = (warning.part for warning in found.warnings if warning.kind == "other file")
         passed.not_checked += [f"why `{path}` differs" for path in others]
     else:
-        why = f", since {outcome.not_exact}" if outcome and outcome.not_exact else ""
+        why = f" ({outcome.not_exact})" if outcome and outcome.not_exact else ""
         passed.not_checked.append(f"the bits of the steps after a resume{why}")

@@ -107,11 +107,14 @@ def _passed(run: Timeline, summary: str, found: StateFindings) -> Finding:
         variables.sort(key=lambda name: not habits_of(run).moves(name))
         evidence.append(f"variables compared: {named(variables)}")
     evidence += [f"not compared, {why}: {named(names)}" for why, names in found.peers.left_out.items()]
-    return finding(
+    passed = finding(
         "pass",
         summary + (f"; compared {wording.owners(parts)}" if parts else ""),
         [*evidence, *_proofs(run, found)],
     )
+    if idle := [name for name in found.suspects if run.references.effects.get(name) == "none"]:
+        passed.not_checked.append(wording.may_act_later(idle))
+    return passed
 
 
 def _proofs(run: Timeline, found: StateFindings) -> Iterator[str]:

@@ -27,6 +27,8 @@ class NotRestored:
     #: Of a variable that the job moves and carries from step to step: whether it has begun again.
     is_reset: bool = False
     rank: Rank | None = None
+    #: Whether the job takes it from a save into the next step as it is.
+    is_carried: bool = False
 
 
 def not_restored(run: Timeline) -> tuple[list[NotRestored], list[str]]:
@@ -48,11 +50,13 @@ def not_restored(run: Timeline) -> tuple[list[NotRestored], list[str]]:
                 )
                 anomaly.line = _line_of_the_load(run, resume)
                 is_carried = difference.name not in remade
-                is_needed = (is_carried or difference.name != difference.owner) and _is_needed(
-                    run, difference, pairing
+                # A part that has moved since its load is still the save's, unless a pass's noise has gone in.
+                follows_its_save = is_carried or (
+                    difference.name != difference.owner and difference.name not in habits_of(run).own
                 )
+                is_needed = follows_its_save and _is_needed(run, difference, pairing)
                 is_reset = is_carried and _is_reset(run, resume, difference)
-                found.append(NotRestored(difference, anomaly, is_needed, is_reset, resume.rank))
+                found.append(NotRestored(difference, anomaly, is_needed, is_reset, resume.rank, is_carried))
         found += _detached(run, resume, pairing)
         found += _anothers_random_state(run, resume, pairing)
     return found, list(compared)

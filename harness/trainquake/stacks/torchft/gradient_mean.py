@@ -125,6 +125,8 @@ def gradient_mean(run: Timeline) -> Finding:
         passed.not_checked.append("the gradient from the backward pass to the allreduce")
     if verdict.divisor > 1:
         passed.not_checked.append(f"whether the job means to divide each gradient by {verdict.divisor}")
+    if run.recoveries and len({len(commit.contributors) for commit in verdict.steps if commit.step > 1}) == 1:
+        passed.not_checked.append("a step with fewer contributors")
     if verdict.scales_by_itself:
         passed.not_checked.append("the size of the gradients that the job scales by hand")
     return passed.warning_of(run, warnings)
