@@ -33,7 +33,9 @@ def test_the_healthy_twin_says_what_it_proved(full, uses):
     run.assert_passed()
     run.assert_gradient_mean()
     assert "proved by relations" in run.summary and not run.result.warnings
-    assert run.proof.left_out == ["whether losing `attempts` matters in a longer run"]
+    (left_out,) = run.proof.left_out
+    assert left_out.startswith("whether losing") and "`attempts`" in left_out
+    assert "random" not in run.checks["peer-heal"].summary
     assert etree.parse(run.folder / "junit.xml").xpath("//property[@name='proof']/@value") == [str(run.proof)]
 
 

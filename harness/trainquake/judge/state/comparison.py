@@ -86,11 +86,15 @@ class Pairing:
     #: More that it may be, such as another rank's save. These alone prove no difference.
     alternatives: Sequence[HeldState] = ()
 
-    def compared(self) -> list[str]:
-        """The labels of the parts that both sides have."""
+    def compared(self, but_for: str = "") -> list[str]:
+        """The labels of the parts that both sides have, but for those of one kind."""
         shared = {index for other in self.others for index in self.own.layout.places_in(other.layout)}
         parts = (self.own.layout.parts[index] for index in sorted(shared))
-        return [wording.label(part.owner, part.kind, part.group) for part in parts if part.items]
+        return [
+            wording.label(part.owner, part.kind, part.group)
+            for part in parts
+            if part.items and part.kind != but_for
+        ]
 
     def differences(self) -> Iterator[Difference]:
         own = self.own

@@ -112,7 +112,7 @@ def _inspect_heal(run: Timeline, round_: Round, notes: _Notes) -> None:
         return
     wrong = []
     if (pairing := healer_with_donor(run, round_)) and healed.held and sent.held:
-        notes.compared |= dict.fromkeys(pairing.compared())
+        notes.compared |= dict.fromkeys(pairing.compared(but_for="random state"))
         notes.unmatched |= dict.fromkeys(sent.held.absent)
         has_dropped_some = not set(healed.held.absent) <= set(sent.held.absent)
         wrong = [each for each in pairing.differences() if _is_wrong(run, each, has_dropped_some)]
