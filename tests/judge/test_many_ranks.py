@@ -5,6 +5,7 @@ import sys
 import msgspec
 import pytest
 
+from guarded_jobs import plant, run_guarded
 from support import ROOT
 from trainquake.history import events as ev
 from trainquake.history import store
@@ -223,3 +224,36 @@ def test_an_event_of_a_rank_that_never_joined_spoils_the_pass(generated):
     stranger = at_step(25, ev.Contribution, 1, with_(attempt=9))
     found = judged(generated, stranger)[1]["replica-agreement"]
     assert found.verdict == "inconclusive" and "lacks the events before it" in found.summary
+
+
+#: After a restart, rank 1 begins to train only once rank 0 has been killed at its load.
+LATE_SIBLING = """\
+import os, sys, time, torch
+path, model, step = sys.argv[1] + os.environ["RANK"], torch.nn.Linear(2, 1), 0
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+if os.path.exists(path):
+    time.sleep(int(os.environ["RANK"]))
+    weights, step = torch.load(path)
+    model.load_state_dict(weights)
+while (step := step + 1) <= 8:
+    time.sleep(0.05)
+    optimizer.zero_grad()
+    model(torch.full([2], float(step))).sum().backward()
+    optimizer.step()
+    if step == 2:
+        torch.save((model.state_dict(), step), path)
+    time.sleep(20 * (step == 3 and os.environ["TRAINQUAKE_ATTEMPT"].endswith("/1")))
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_joins_after_its_sibling_was_killed_is_no_crash_of_its_own(tmp_path):
+    work = plant(tmp_path / "work", {"train.py": LATE_SIBLING})
+    faults = [
+        {"kind": "kill", "target": "all", "at_step": 6},
+        {"kind": "kill", "target": "rank:0", "at_step": 6, "phase": "loading", "file_operation": 1},
+    ]
+    command = "torchrun", "--nproc-per-node=2", "--monitor-interval=4", "train.py", "{run_dir}/ck"
+    run = run_guarded(work, *command, faults=faults)
+    assert [fault.landed for fault in run.faults] == [True, True]
+    run.assert_blast_radius()

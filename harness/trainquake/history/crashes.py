@@ -109,10 +109,16 @@ def _was_stopped(attempt: Attempt) -> bool:
 
 def _crashes_of(attempt: Attempt, starts: list[list[Rank]], last_step: int, terms: Terms) -> Iterator[Crash]:
     exits = sorted((end for end in attempt.exits if not end.requested), key=lambda end: end.t)
+    # Such ranks join long after their start, so a sibling may have been killed before.
+    since = (
+        min((each.t for each in attempt.spawned), default=math.inf) if terms.joins_when_training else math.inf
+    )
     for ranks in starts[:-1]:
         # Its launcher restarted these, unless one process just joined a second time.
         if any(not rank.running for rank in ranks):
-            yield from _crash(attempt, ranks, None, early=True)
+            yield from _crash(attempt, ranks, None, since, early=True)
+        if terms.joins_when_training:
+            since = max((rank.ended.t for rank in ranks if rank.ended), default=math.inf)
     ranks = starts[-1] if starts else []
     # One that resumes from the job's last checkpoint has nothing left to do.
     finished_at = max(
@@ -120,7 +126,7 @@ def _crashes_of(attempt: Attempt, starts: list[list[Rank]], last_step: int, term
     )
     ended = next((end for end in exits if end.code != 0), exits[0] if exits else None)
     early = finished_at < last_step - _FINISH_SLACK or _mid_step(ranks)
-    for crash in _crash(attempt, ranks, ended, early):
+    for crash in _crash(attempt, ranks, ended, since, early):
         # A rank that had not joined yet could not report what it raised while it loaded.
         raised = error_in(crash.details) if terms.joins_when_training and not ranks else ""
         yield replace(crash, cause=raised or crash.cause)
@@ -134,7 +140,10 @@ def _mid_step(ranks: list[Rank]) -> bool:
     return any(round_.contribution and not round_.ended for round_ in last_rounds)
 
 
-def _crash(attempt: Attempt, ranks: list[Rank], ended: Exited | None, early: bool) -> Iterator[Crash]:
+def _crash(
+    attempt: Attempt, ranks: list[Rank], ended: Exited | None, since: float, early: bool
+) -> Iterator[Crash]:
+    """`since` is when those ranks were started, if that is known better than by when they joined."""
     raised = min((rank.crashed for rank in ranks if rank.crashed), key=lambda raised: raised.t, default=None)
     signs = [rank.ended.t for rank in ranks if rank.ended and (early or not rank.ended.clean)]
     if ended is not None and ended.code == 0 and not early and raised is None:
@@ -159,4 +168,4 @@ def _crash(attempt: Attempt, ranks: list[Rank], ended: Exited | None, early: boo
     born = min((rank.joined.t for rank in ranks), default=min((each.t for each in spawned), default=0.0))
     step = max((rank.step for rank in ranks if rank.rounds), default=None)
     log = spawned[0].log if spawned else ""
-    yield Crash(attempt.component, attempt.number, born, min(signs), cause, step, details, log)
+    yield Crash(attempt.component, attempt.number, min(born, since), min(signs), cause, step, details, log)
