@@ -6,6 +6,7 @@ What it draws only as it starts, such as a frozen layer or a split of its data, 
 
 from __future__ import annotations
 
+import atexit
 import collections
 import contextlib
 import functools
@@ -14,6 +15,7 @@ import random
 import re
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -49,6 +51,7 @@ class PinnedNoise:
         self._lock, self._is_drawing = threading.RLock(), False
         os.register_at_fork(after_in_child=self._reset_lock)
         torch._C._push_on_torch_function_stack(_TorchDraws(self))
+        atexit.register(_let_collectives_go)
         self._pin_methods(random.Random, _python_handle)
         _bind_again(random, vars(random)["_inst"])
         imports.after("numpy.random", self._pin_numpy)
@@ -149,6 +152,12 @@ class _TorchDraws(torch.overrides.TorchFunctionMode):
         handles: list[_Handle] = [(each.get_state, each.set_state, each.manual_seed) for each in generators]
         with self._noise.drawing(caller, handles):
             return function(*args, **kwargs)
+
+
+def _let_collectives_go() -> None:
+    """Gloo's threads hold the torch function mode, and abort if they drop it while Python shuts down."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        time.sleep(0.2)
 
 
 def _bind_again(module: Any, shared: Any, kind: type = random.Random) -> None:
