@@ -19,6 +19,8 @@ from trainquake.history.references import Outcome
 from trainquake.history.timeline import Timeline
 from trainquake.host.protocol import INDICES, INPUTS, LOADED, TARGETS
 from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.state.comparison import HeldState
+from trainquake.judge.state.habits import habits_of
 from trainquake.words import counted
 
 #: A healer takes its donor's position in the data, which may be this many of its own rounds back.
@@ -143,6 +145,24 @@ def _given_the_same_batch(run: Timeline, lens: Lens) -> dict[str, object]:
     return {each.rank.label: tuple(lens.ids(views_of(each), each.rank.label)) for each in rounds}
 
 
+def _replays_of_noise(run: Timeline) -> set[Round]:
+    """The rounds that left a generator as an earlier step had, as after a restart from the same seed.
+
+    If their samples came again too, then so did their inputs, which another lens sees.
+    """
+    habits, found, first_step = habits_of(run), set[Round](), dict[tuple[str, str], int]()
+    generators = [
+        name for name, kind in habits.kinds.items() if kind == "random state" and habits.moves(name) > 0.5
+    ]
+    for commit in run.lineage.commits if generators else ():
+        for round_ in commit.rounds:
+            values = held.by_name() if (held := HeldState.after(run, round_)) else {}
+            for name in values.keys() & generators:
+                if first_step.setdefault((name, values[name]), commit.step) < commit.step:
+                    found.add(round_)
+    return found
+
+
 def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
     """With no twin, each may come once. None if that lens cannot tell one sample from another."""
     allowance, counts = _Allowance(lens, twin), Counter[object]()
@@ -153,6 +173,9 @@ def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
     first_seen: dict[object, int] = {}
     groups = _given_the_same_batch(run, lens)
     contents = _Allowance(Lens(BATCHES, "batches"), twin) if lens.view == INDICES else None
+    # Targets that never come again with no fault may be noise, as a diffusion model's are.
+    may_be_noise = lens.view == TARGETS and twin is not None and not allowance.has_epochs
+    replays = _replays_of_noise(run) if may_be_noise else set()
     for step, rounds in trained_on(run):
         # Each aborted step may have used up a batch.
         furthest, in_this_step = step + bisect.bisect_right(aborted, step), set()
@@ -167,6 +190,8 @@ def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
             counts.update(ids)
             first_seen.setdefault(ids[0], step)
             holders[tuple(ids)].append(round_)
+            if round_ in replays:
+                continue
             # A data set may map the same indices to later samples after a resume.
             if contents and any(batch in contents for batch in own[-1].get(BATCHES, ())):
                 continue

@@ -9,10 +9,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainquake.history.outcomes import outcome_of
+from trainquake.history.outcomes import SAMPLES, outcome_of
 from trainquake.history.references import Outcome
 from trainquake.history.timeline import Timeline
-from trainquake.host.protocol import NUMBERS
+from trainquake.host.protocol import INDICES, LOADED, NUMBERS
 from trainquake.judge import wording
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.data.repeats import repeated_data
@@ -106,6 +106,12 @@ def _compare_outcome(run: Timeline, own: Outcome, found: Assessment) -> None:
             )
             return
         assert pinned[0] and pinned[1]
+        if _may_be_another_order(own, twin) and not departures(pinned[0], pinned[1]).failures:
+            found.doubt = (
+                f"{wording.say(run, outcome.failures[0])} Its samples cannot be recognised, so another order"
+                " cannot be told from other noise; call trainquake.record(samples=...)"
+            )
+            return
         own, twin, found.is_pinned = pinned[0], pinned[1], True
         second_twin = _as_a_twin_of(twin, second_twin, references.twin)
         outcome = departures(own, twin, second_twin)
@@ -142,6 +148,25 @@ def noise_differs(own: Outcome, twin: Outcome, by_inputs: bool = True) -> bool:
                     differing.add((rank, name))
     # One that is never drawn from has other entropy after any restart.
     return any(len(states[generator]) > 1 for generator in differing)
+
+
+def _may_be_another_order(own: Outcome, twin: Outcome) -> bool:
+    """Whether the inputs differ though no generator explains it, and no sample of them is the twin's.
+
+    Pinning the noise pins a shuffle too, so only the samples could show that an epoch was not covered.
+    """
+    known: dict[str, set[int]] = defaultdict(set)
+    for digests in (digests for ranks in twin.steps.values() for digests in ranks.values()):
+        for view, ids in digests.views.items():
+            known[view].update(ids)
+    is_recognised = (
+        view in (SAMPLES, LOADED, INDICES) or (len(set(ids)) > 1 and known[view].issuperset(ids))
+        for step, ranks in own.steps.items()
+        if step > min(own.disturbed_after)
+        for digests in ranks.values()
+        for view, ids in digests.views.items()
+    )
+    return not (noise_differs(own, twin, by_inputs=False) or any(is_recognised))
 
 
 def _as_a_twin_of(pinned: Outcome, second_twin: Outcome | None, twin: Outcome | None) -> Outcome | None:

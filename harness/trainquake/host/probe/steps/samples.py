@@ -73,10 +73,13 @@ class Samples:
         self._used: list[tuple[int, list[int], Rows]] = []
         self._passes = 0
         self._rows: dict[str, list[Rows]] = collections.defaultdict(list)
+        #: Of a call with several tensors. It stands for the targets where the graph does not show them.
+        self._last_argument: list[Any] = []
         self._watch_loaders()
 
     def model_is_called(self, tensors: list[Any]) -> None:
         self._add(INPUTS, tensors)
+        self._last_argument = tensors[1:][-1:]
 
     def pass_begins(self) -> None:
         """A loader may run ahead, or be skipped through, so a pass takes the batch that came last."""
@@ -85,8 +88,11 @@ class Samples:
         self._passes += 1
 
     def backward(self, loss: Any) -> None:
-        if self._is_wanted() and (targets := _targets_of(loss)) is not None:
-            self._add(TARGETS, tensors_in(targets))
+        last_argument, self._last_argument = self._last_argument, []
+        if self._is_wanted():
+            targets = _targets_of(loss)
+            if tensors := last_argument if targets is None else tensors_in(targets):
+                self._add(TARGETS, tensors)
 
     def of_the_round(self) -> tuple[dict[str, list[Rows]], list[int]]:
         """The rows in each view, and the indices."""
