@@ -33,18 +33,19 @@ if (folder / "last").exists():
     model.load_state_dict(state["model"])
     step, read = state["step"], 0 if BUG == "position" else state["step"]
     order_seed = order_seed if BUG == "order" else state["order_seed"]
-    if USES != "denoising":
+    if USES not in ("denoising", "in-order"):
         torch.set_rng_state(state["random"])
     del state
 while step < STEPS:
     epoch, place = divmod(read, EPOCH)
     order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(order_seed + epoch))
+    order = order.sort().values if USES == "in-order" else order
     rows, noise = order[place * BATCH :][:BATCH], torch.randn(BATCH, 6)
     noisy = inputs[rows] + 0.1 * noise
     optimizer.zero_grad()
     if USES == "denoising":
         nn.functional.mse_loss(model(noisy), noise).backward()
-    elif USES == "labelled":
+    elif USES in ("labelled", "in-order"):
         model(noisy, labels[rows]).backward()
     else:
         model(noisy).square().mean().backward()

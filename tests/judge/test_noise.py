@@ -32,3 +32,10 @@ def job(tmp_path_factory):
 def test_only_the_data_has_to_be_restored(job, uses, bug, verdict, said):
     run = job(KILL, uses=uses, bug=bug)
     assert run.verdict == verdict and said in run.summary, run.summary
+
+
+@pytest.mark.parametrize(("step", "bug", "verdict"), [(14, "", "pass"), (10, "position", "fail")])
+def test_an_epoch_that_gets_the_first_one_s_noise_again_is_no_repeat(job, step, bug, verdict):
+    """The save of step 12 is at an epoch's end, so the inputs that follow are those of step 1."""
+    run = job(Kill(target="all", at_step=step, phase="before-update"), uses="in-order", bug=bug)
+    assert run.verdict == run.checks["data-accounting"].verdict == verdict, run.summary

@@ -14,9 +14,8 @@ from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.data.repeats import (
     Lens,
     Tally,
-    lenses_of,
     repeated_data,
-    tally,
+    tallies_of,
     trained_on,
     wants_a_twin,
 )
@@ -37,7 +36,7 @@ def data_accounting(run: Timeline) -> Finding:
             "inconclusive",
             f"samples came again, and no fault-free run shows whether an epoch had ended: {why}",
         )
-    tallies = [own for lens in lenses_of(run) if (own := tally(run, lens, twin))]
+    tallies = tallies_of(run, twin)
     anomalies = repeated_data(run)
     if not tallies and not anomalies:
         return finding(

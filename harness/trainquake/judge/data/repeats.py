@@ -57,6 +57,8 @@ LENSES = (
     *(Lens(view, unit) for view in (LOADED, TARGETS, INPUTS, INDICES) for unit in ("batches", "samples")),
     Lens(INDICES, "samples", is_per_rank=True),
 )
+#: Not the indices, which begin again with each shard of the data too.
+_BATCHES_BEFORE_NOISE = (Lens(LOADED, "batches"), Lens(TARGETS, "batches"))
 
 
 @dataclass
@@ -220,6 +222,15 @@ def lenses_of(run: Timeline) -> list[Lens]:
     return found
 
 
+def tallies_of(run: Timeline, twin: Outcome | None) -> list[Tally]:
+    """By each lens that can tell one sample from another."""
+    tallies = [found for lens in lenses_of(run) if (found := tally(run, lens, twin))]
+    if any(found.has_epochs and found.lens in _BATCHES_BEFORE_NOISE for found in tallies):
+        # Each epoch has the same batches, so what never comes again in the twin has noise in it.
+        return [found for found in tallies if found.has_epochs]
+    return tallies
+
+
 def wants_a_twin(run: Timeline) -> bool:
     """Whether any samples have come again since a fault, so that it matters where an epoch ends."""
     if run.plan.expect.max_repeated is not None:
@@ -239,8 +250,8 @@ def repeated_data(run: Timeline) -> list[Anomaly]:
         return [_anomaly(found, f"max_repeated is {budget:.1%}")] if found and is_over else []
     if twin is None or twin.problem:
         return []
-    for found in (tally(run, lens, twin) for lens in lenses_of(run)):
-        if found and (reason := _too_many(run, found, found.has_epochs)):
+    for found in tallies_of(run, twin):
+        if reason := _too_many(run, found, found.has_epochs):
             return [_anomaly(found, reason)]
     return list(itertools.islice(_uneven_epochs(outcome_of(run), twin), 1))
 
