@@ -25,7 +25,7 @@ class Model(nn.Linear):
         return output if targets is None else (output - targets).square().mean()
 
 
-model = Model(6, 6)
+model, sampler = Model(6, 6), torch.Generator().manual_seed(1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 step, read, order_seed = 0, 0, random.randrange(2**31)
 if (folder / "last").exists():
@@ -33,6 +33,8 @@ if (folder / "last").exists():
     model.load_state_dict(state["model"])
     step, read = state["step"], 0 if BUG == "position" else state["step"]
     order_seed = order_seed if BUG == "order" else state["order_seed"]
+    if BUG != "sampler":
+        sampler.set_state(state["sampler"])
     if USES not in ("denoising", "in-order"):
         torch.set_rng_state(state["random"])
     del state
@@ -41,11 +43,12 @@ while step < STEPS:
     order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(order_seed + epoch))
     order = order.sort().values if USES == "in-order" else order
     rows, noise = order[place * BATCH :][:BATCH], torch.randn(BATCH, 6)
+    rows = torch.randint(len(inputs), [BATCH], generator=sampler) if USES == "sampling" else rows
     noisy = inputs[rows] + 0.1 * noise
     optimizer.zero_grad()
     if USES == "denoising":
         nn.functional.mse_loss(model(noisy), noise).backward()
-    elif USES in ("labelled", "in-order"):
+    elif USES in ("labelled", "in-order", "sampling"):
         model(noisy, labels[rows]).backward()
     else:
         model(noisy).square().mean().backward()
@@ -54,5 +57,5 @@ while step < STEPS:
     if step % EVERY == 0:
         folder.mkdir(exist_ok=True)
         saved = {"step": step, "order_seed": order_seed, "random": torch.get_rng_state()}
-        torch.save(saved | {"model": model.state_dict()}, folder / "next")
+        torch.save(saved | {"model": model.state_dict(), "sampler": sampler.get_state()}, folder / "next")
         os.replace(folder / "next", folder / "last")

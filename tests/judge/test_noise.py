@@ -24,6 +24,8 @@ def job(tmp_path_factory):
         ("labelled", "order", "fail", "with `order_seed` restored"),
         ("unlabelled", "", "pass", "proved exact"),
         ("unlabelled", "order", "inconclusive", "samples cannot be recognised"),
+        ("sampling", "", "pass", "proved exact"),
+        ("sampling", "sampler", "fail", "with `sampler` restored"),
         # Its targets are noise, which a restart draws again from its seed.
         ("denoising", "", "pass", "exact but for the noise"),
         ("denoising", "position", "fail", "repeats"),

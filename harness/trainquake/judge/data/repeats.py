@@ -148,20 +148,24 @@ def _given_the_same_batch(run: Timeline, lens: Lens) -> dict[str, object]:
 
 
 def _replays_of_noise(run: Timeline) -> set[Round]:
-    """The rounds that left a generator as an earlier step had, as after a restart from the same seed.
+    """The rounds that drew an earlier step's random numbers, and whose samples another lens would know.
 
-    If their samples came again too, then so did their inputs, which another lens sees.
+    That is a loader's, or the inputs' if every generator has gone back, since those then come again too.
     """
     habits, found, first_step = habits_of(run), set[Round](), dict[tuple[str, str], int]()
     generators = [
-        name for name, kind in habits.kinds.items() if kind == "random state" and habits.moves(name) > 0.5
+        name for name, kind in habits.kinds.items() if kind == "random state" and habits.moves(name)
     ]
     for commit in run.lineage.commits if generators else ():
         for round_ in commit.rounds:
             values = held.by_name() if (held := HeldState.after(run, round_)) else {}
-            for name in values.keys() & generators:
-                if first_step.setdefault((name, values[name]), commit.step) < commit.step:
-                    found.add(round_)
+            went_back = [
+                first_step.setdefault((name, values[name]), commit.step) < commit.step
+                and habits.moves(name) > 0.5
+                for name in values.keys() & generators
+            ]
+            if any(went_back) and (all(went_back) or INDICES in views_of(round_)):
+                found.add(round_)
     return found
 
 
