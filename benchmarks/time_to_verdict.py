@@ -19,6 +19,7 @@ from pathlib import Path
 
 import tomlkit
 from targets import leave, report
+from torch.distributed import TCPStore
 
 ROOT = Path(__file__).parents[1]
 REPLICAS, STEPS = 3, 50
@@ -56,16 +57,19 @@ def plain(command: list[str]) -> None:
         f"--join_timeout_ms={JOIN_SECONDS * 1000}",
         "--quorum_tick_ms=20",
     ]
+    # As torchrun would serve them.
+    stores = [TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) for _ in range(REPLICAS)]
     with ExitStack() as stack:
         stack.enter_context(started(lighthouse, {}))
         replicas = [
-            stack.enter_context(started(argv, variables(replica, address))) for replica in range(REPLICAS)
+            stack.enter_context(started(argv, variables(replica, address, store.port)))
+            for replica, store in enumerate(stores)
         ]
         if any(replica.wait(LONGEST_SECONDS) for replica in replicas):
             sys.exit("the plain run failed")
 
 
-def variables(replica: int, lighthouse: str) -> dict[str, str]:
+def variables(replica: int, lighthouse: str, store_port: int) -> dict[str, str]:
     return {
         "TORCHFT_LIGHTHOUSE": f"http://{lighthouse}",
         "REPLICA_GROUP_ID": str(replica),
@@ -75,7 +79,9 @@ def variables(replica: int, lighthouse: str) -> dict[str, str]:
         "WORLD_SIZE": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         **dict.fromkeys(("MASTER_ADDR", "PET_MASTER_ADDR"), "127.0.0.1"),
-        **dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), str(free_port())),
+        "MASTER_PORT": str(store_port),
+        "PET_MASTER_PORT": str(free_port()),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
 
 
