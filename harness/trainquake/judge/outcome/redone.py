@@ -38,7 +38,9 @@ def compare_redone_steps(run: Timeline, lost: list[NotRestored]) -> tuple[list[A
         order = INDICES if INDICES in common else BATCHES
         if all(views[name] == views_again[name] for name in common):
             if losses := _differing_losses(run, first, again):
-                failures.append(
+                # With all its state restored, the job has noise of a source that cannot be read.
+                may_have_lost_state = facts["suspects"] or resume.event.held.left_out
+                (failures if may_have_lost_state else warnings).append(
                     Anomaly("redone step", step=step, who=resume.rank.label, facts=facts | losses)
                 )
         elif set(views[order]).isdisjoint(views_again[order]):
