@@ -151,10 +151,11 @@ def test_a_lost_counter_is_named_by_its_repair(resumed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("bug", ["", "unsaved-warm_up"])
-def test_a_job_that_does_not_repeat_its_bits_says_so_and_fails_for_a_lost_counter(resumed, bug):
+def test_a_job_that_does_not_repeat_its_bits_says_so_and_is_warned_of_a_lost_counter(resumed, bug):
     run = resumed(bug=bug, uses=["warm-up", "nondeterministic"])
-    assert run.verdict == ("fail" if bug else "pass"), run.summary
-    assert ("at the save is `warm_up`" if bug else "does not repeat its bits") in run.summary
+    assert ("`warm_up` is not after a resume what it was" in "".join(run.result.warnings)) == bool(bug)
+    run.assert_passed()
+    assert "does not repeat its bits" in run.summary
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from __future__ import annotations
 import statistics
 
 from trainquake.history.model import Round
-from trainquake.history.outcomes import BATCHES, views_of
+from trainquake.history.outcomes import BATCHES, outcome_of, views_of
 from trainquake.history.resumes import Resume, resumes
 from trainquake.history.timeline import Timeline
 from trainquake.host.protocol import INDICES
@@ -25,7 +25,7 @@ _CPU_TOLERANCE, _GPU_TOLERANCE = 1e-3, 2e-2
 def compare_redone_steps(run: Timeline, lost: list[NotRestored]) -> tuple[list[Anomaly], list[Anomaly]]:
     """The failures and the warnings of the first step after each resume. `lost` has the suspects."""
     failures, warnings = [], []
-    for resume in resumes(run) if run.sync == "ddp" else ():
+    for resume in resumes(run) if run.sync == "ddp" and not _has_unreadable_noise(run) else ():
         step = resume.event.step + 1
         first, again = resume.own(step), resume.redone(step)
         if first is None or again is None or first.started.peer or not _drew_alike(run, first, again):
@@ -46,6 +46,19 @@ def compare_redone_steps(run: Timeline, lost: list[NotRestored]) -> tuple[list[A
         elif set(views[order]).isdisjoint(views_again[order]):
             warnings.append(Anomaly("redone input", step=step, who=resume.rank.label, facts=facts))
     return failures, warnings
+
+
+def _has_unreadable_noise(run: Timeline) -> bool:
+    """Whether the twin's first step had the same input and random state, and yet another loss."""
+    twin = run.references.twin
+    twins = twin.steps.get(1, {}) if twin else {}
+    return any(
+        own.loss != other.loss
+        and own.views == other.views
+        and all(other.parts.get(name) == own.parts[name] for name in own.parts if "(random state)" in name)
+        for rank, own in outcome_of(run).steps.get(1, {}).items()
+        if (other := twins.get(rank))
+    )
 
 
 def _drew_alike(run: Timeline, first: Round, again: Round) -> bool:
