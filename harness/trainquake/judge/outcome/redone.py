@@ -24,7 +24,7 @@ _CPU_TOLERANCE, _GPU_TOLERANCE = 1e-3, 2e-2
 
 def compare_redone_steps(run: Timeline, lost: list[NotRestored]) -> tuple[list[Anomaly], list[Anomaly]]:
     """The failures and the warnings of the first step after each resume. `lost` has the suspects."""
-    failures, warnings = [], []
+    failures, warnings = list[Anomaly](), list[Anomaly]()
     for resume in resumes(run) if run.sync == "ddp" and not _has_unreadable_noise(run) else ():
         step = resume.event.step + 1
         first, again = resume.own(step), resume.redone(step)
