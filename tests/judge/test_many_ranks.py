@@ -231,8 +231,10 @@ LATE_SIBLING = """\
 import os, sys, time, torch
 path, model, step = sys.argv[1] + os.environ["RANK"], torch.nn.Linear(2, 1), 0
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+is_second_start = os.environ["TRAINQUAKE_ATTEMPT"].endswith("/1")
 if os.path.exists(path):
-    time.sleep(int(os.environ["RANK"]))
+    # In the third start, rank 0 has finished by then.
+    time.sleep(int(os.environ["RANK"]) * (1 if is_second_start else 6))
     weights, step = torch.load(path)
     model.load_state_dict(weights)
 while (step := step + 1) <= 8:
@@ -242,12 +244,12 @@ while (step := step + 1) <= 8:
     optimizer.step()
     if step == 2:
         torch.save((model.state_dict(), step), path)
-    time.sleep(20 * (step == 3 and os.environ["TRAINQUAKE_ATTEMPT"].endswith("/1")))
+    time.sleep(20 * (step == 3 and is_second_start))
 """
 
 
 @pytest.mark.slow
-def test_a_rank_that_joins_after_its_sibling_was_killed_is_no_crash_of_its_own(tmp_path):
+def test_a_rank_that_joins_after_its_sibling_was_killed_or_has_finished_is_no_crash(tmp_path):
     work = plant(tmp_path / "work", {"train.py": LATE_SIBLING})
     faults = [
         {"kind": "kill", "target": "all", "at_step": 6},

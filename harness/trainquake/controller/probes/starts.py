@@ -52,6 +52,11 @@ class Starts:
             current = self._records.current(node)
             # Until a member's own event has arrived, the rank of that number is the last start's.
             rank = current.ranks.get(number)
-            if current.number != attempt or (rank and rank.start == str(self._number) and not rank.running):
+            if current.number != attempt or (rank and rank.start == str(self._number) and _has_died(rank)):
                 return True
         return False
+
+
+def _has_died(rank: Rank) -> bool:
+    """Not so one that has finished. Ranks that do not wait for each other may do so before the last joins."""
+    return rank.crashed is not None or (rank.ended is not None and not rank.ended.clean)
