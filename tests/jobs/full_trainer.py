@@ -212,6 +212,8 @@ class Trainer:
             self.save()
         self.scheduler.step()
         self.warm_up += 1
+        if "decay" in self.args.uses and self.warm_up == 500:
+            self.optimizer.param_groups[0]["weight_decay"] = 0.5
         self.average()
         if saves and self.args.bug != "saves-too-soon":
             self.save()

@@ -165,7 +165,7 @@ if whole := list(filter(is_whole, checkpoints())):
         set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
     else:
         for name, part in {"model": model, "optimizer": optimizer}.items():
-            if name != BUG:
+            if name not in BUG.split():
                 part.load_state_dict(saved[name])
     if BUG != "scheduler":
         scheduler.load_state_dict(saved["scheduler"])

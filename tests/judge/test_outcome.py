@@ -101,7 +101,7 @@ def test_statistics_that_noise_has_moved_since_their_load_are_not_taken_for_lost
     job(KILL, uses="clock teacher").assert_passed()
 
 
-def test_a_pass_names_a_lost_counter_that_has_not_acted(job):
+def test_a_pass_names_a_lost_counter_that_no_update_depends_on(job):
     run = job(KILL, bug="since_decay")
     run.assert_passed()
     assert run.summary.endswith("not checked: whether losing `run.since_decay` matters in a longer run")

@@ -104,7 +104,7 @@ def test_a_restart_from_step_0_fails_although_its_loss_matches(quake):
 
 def test_an_optimizer_step_after_a_refused_commit_fails(quake):
     run = quake(CollectiveAbort(target="replica:1", at_step=6), bug="steps-anyway")
-    run.assert_fails("replica-agreement", match="stepped its optimizer after step [67] was aborted")
+    run.assert_fails("replica-agreement", match="stepped `.*optimizer` after step [67] was aborted")
 
 
 @pytest.mark.slow

@@ -81,6 +81,11 @@ def test_a_mistake_in_a_resume_is_named(alone, bug, check, said):
     run.assert_fails(check, match=said)
 
 
+def test_a_job_that_reads_its_checkpoint_and_begins_afresh_is_told_what_it_lacks(alone):
+    said = "at step 0.* It read that checkpoint, but does not hold `model`: it was saved, and not loaded"
+    alone(kill(10), bug="model optimizer").assert_fails("lost-work", match=said)
+
+
 def test_a_number_that_is_saved_and_not_loaded_is_a_warning(alone):
     (warning,) = alone(kill(10), bug="best").result.warnings
     assert "`best`" in warning and "8.5 against 0.5" in warning

@@ -25,7 +25,7 @@ def full(quake):
     "uses",
     [
         ["warm-up", "counts-rounds"],
-        pytest.param(["accumulation", "amp", "clipping"], marks=pytest.mark.slow),
+        pytest.param(["accumulation", "amp", "clipping", "decay"], marks=pytest.mark.slow),
     ],
 )
 def test_the_healthy_twin_says_what_it_proved(full, uses):
@@ -59,6 +59,7 @@ def test_a_wrong_gradient_fails_on_all_replicas_alike(full, bug, uses, said):
         ("schedules-on-abort", [], "`scheduler.last_epoch`.* changed when step [56] was aborted"),
         ("counts-on-abort", ["warm-up"], "`warm_up`.* changed when step [56] was aborted"),
         ("unsaved-warm_up", ["warm-up"], "`warm_up` on replica 2 differs .* after its heal"),
+        ("unsaved-warm_up", ["decay"], "`warm_up` on replica 2 differs .* it had not acted yet"),
     ],
 )
 def test_state_that_moves_on_an_abort_or_is_not_healed_fails_if_it_matters(full, bug, uses, said):

@@ -41,7 +41,7 @@ def step_held(records: Records, rank: Rank, held: ev.Held, now: float) -> int:
     # Weights may stay as they were for a while, as under a learning rate of 0.
     weights = set() if is_initial else weights
     saved = {save.step for other in earlier for save in other.saves}
-    read = _steps_read(records, earlier, now)
+    read = steps_read(records, earlier, now)
     for known in (set(read), saved):
         if steps := (weights & known) or (moments & known):
             return max(steps)
@@ -93,7 +93,7 @@ def _indexes(layout: PartIndex, kind: str) -> list[int]:
     return [index for index, part in enumerate(layout.parts) if part.kind == kind and part.items]
 
 
-def _steps_read(records: Records, earlier: list[Rank], now: float) -> list[int]:
+def steps_read(records: Records, earlier: list[Rank], now: float) -> list[int]:
     """Of the files that have been read since the last start trained, the step at which each was written."""
     since = max((rank.rounds[0].started.t for rank in earlier if rank.rounds), default=0.0)
     saved = {save.path: save.step for rank in earlier for save in rank.saves}

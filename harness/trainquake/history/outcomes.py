@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 
 from trainquake.history.checkpoints import final_names
@@ -11,6 +12,7 @@ from trainquake.history.layouts import digest_at, name_of
 from trainquake.history.model import Commit, Rank, Round
 from trainquake.history.references import Outcome, SaveDigests, StepDigests
 from trainquake.history.timeline import Timeline
+from trainquake.host.protocol import INDICES, LOADED
 
 #: The views of a round's samples, besides those in `host/protocol`.
 SAMPLES, BATCHES = "samples", "batches"
@@ -104,3 +106,18 @@ def _regular_until(run: Timeline) -> int:
         if not is_whole or order(commit) != order(run.surviving[0]):
             return commit.step - 1
     return run.last_step
+
+
+def are_samples_known(own: Outcome, other: Outcome, until: float = math.inf) -> bool:
+    """Whether a batch after a resume has ids, or consists of what `other` trained on up to that step."""
+    known: dict[str, set[int]] = defaultdict(set)
+    for digests in (each for step, ranks in other.steps.items() if step <= until for each in ranks.values()):
+        for view, ids in digests.views.items():
+            known[view].update(ids)
+    return any(
+        view in (SAMPLES, LOADED, INDICES) or (len(set(ids)) > 1 and known[view].issuperset(ids))
+        for step, ranks in own.steps.items()
+        if step > min(own.disturbed_after, default=0)
+        for digests in ranks.values()
+        for view, ids in digests.views.items()
+    )

@@ -80,4 +80,6 @@ class References(msgspec.Struct, kw_only=True):
     repair: Repair | None = None
     #: By the name of a variable or a part.
     effects: dict[str, Effect] = {}
+    #: For each lost counter that had not acted yet, whether it does once it meets its thresholds.
+    acts_later: dict[str, bool] = {}
     problem: str = ""

@@ -32,7 +32,7 @@ SENTENCES = {
     "changed by an abort": (
         "{what} on {who} changed when step {step} was aborted, as only a commit should make it"
     ),
-    "update after an aborted step": "{who} stepped its optimizer after step {step} was aborted",
+    "update after an aborted step": "{who} stepped {what} after step {step} was aborted",
     "effect unknown": "{what} {how}, and whether the job's outcome depends on that could not be tested",
     # Outcome
     "data position": "{after} {who} was given another batch; are its position and its shuffling restored?",
@@ -45,6 +45,10 @@ SENTENCES = {
     "redone input": (
         "after the resume from step {resumed}, {who} made step {step} again with another input, so the order"
         " of its data may not be restored{suspects}"
+    ),
+    "redone copy": (
+        "after the resume from step {resumed}, {who} made step {step} again with the same weights, and {what}"
+        " was not what it was the first time{suspects}"
     ),
     "update": "{after} the update was different",
     "lost average": "after the resume from step {resumed}, {what} never came back to the fault-free run's",
@@ -92,6 +96,7 @@ SENTENCES = {
     # Progress
     "went back too far": (
         "the job began again at step {resumed}{since}, though the checkpoint of step {complete} was complete"
+        "{lost}"
     ),
     "failed save": "the job carried on after its save of step {saved} had failed ({operation})",
     "carried on after a failed save": (
@@ -116,6 +121,11 @@ SENTENCES = {
     ),
     "no recovery": "no recovery from {fault} {waited}: nothing was committed afterwards",
 }
+UNKNOWN_SAMPLES = (
+    "Its samples cannot be recognised, so another order cannot be told from other noise; call"
+    " trainquake.record(samples=...)"
+)
+ACTS_LATER = "it had not acted yet, but it changes the updates once it has counted far enough"
 #: These are told apart by the state that they are about.
 _OF_A_PART = (
     "detached",

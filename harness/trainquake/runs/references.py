@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 
 from trainquake.history.outcomes import outcome_of
@@ -16,7 +17,8 @@ from trainquake.judge.outcome.assessment import Assessment, assess, may_hold_a_n
 from trainquake.judge.outcome.departures import departures
 from trainquake.judge.running import run_check
 from trainquake.judge.state.restoration import NotRestored
-from trainquake.judge.state.suspects import examine
+from trainquake.judge.state.suspects import examine, idle_counters
+from trainquake.runs.lost_counters import AfterAResume, splits_the_replicas, those_that_act
 from trainquake.runs.making import Launch, with_the_same_faults, without_faults
 from trainquake.runs.poisoning import follow_nans
 from trainquake.runs.repairs import find_repair
@@ -43,6 +45,7 @@ class ReferenceRuns:
         self._pinned: dict[Hashable, Timeline] = {}
         self._repairs: dict[Hashable, Repair] = {}
         self._of_nans: dict[str, Effect] = {}
+        self._acts_later: dict[str, bool] = {}
 
     def take_twin(self, twin: Timeline) -> None:
         self.twin, self._twins["twin"] = twin, outcome_of(twin)
@@ -62,6 +65,9 @@ class ReferenceRuns:
             references.twin = self._twin("twin", plan, _whole_length(run), launch)
         if "replica-agreement" not in skipped and plan.reads_variables and examine(run).suspects:
             references.effects = self._effects(plan, run, launch)
+            if (losses := idle_counters(run)) and run_check("replica-agreement", run).verdict == "pass":
+                splits = functools.partial(splits_the_replicas, plan, run, launch)
+                references.acts_later = those_that_act(losses, splits)
         if "resume-parity" in skipped or not resumes(run):
             return
         while (found := assess(run)).wants:
@@ -71,6 +77,8 @@ class ReferenceRuns:
                 references.second_twin = self._twin("second-twin", plan, _length_for_resumes(run), launch)
             elif found.wants == "poisoned":
                 references.effects |= self._effects_of_nans(plan, run, found.lost, launch)
+            elif found.wants == "thresholds":
+                references.acts_later |= self._counters(plan, run, found, launch, before_experiments)
             else:
                 references.pinned_twin = self._pinned_twin(plan, run, launch)
                 if fingerprint(run) not in self._pinned and not references.pinned_twin.problem:
@@ -144,6 +152,15 @@ class ReferenceRuns:
         if new := [each for name, each in suspects.items() if name not in self._of_nans]:
             self._of_nans |= follow_nans(plan, new, _whole_length(run), launch)
         return {name: self._of_nans[name] for name in suspects}
+
+    def _counters(
+        self, plan: Plan, run: Timeline, found: Assessment, launch: Launch, before: Callable[[], None]
+    ) -> dict[str, bool]:
+        if new := {name: loss for name, loss in found.lost_counts.items() if name not in self._acts_later}:
+            experiment = self._pinning() if found.is_pinned else Experiment()
+            resumed = AfterAResume(plan, run, found.twins[0], experiment, launch, before)
+            self._acts_later |= those_that_act(new, resumed.changes_the_updates)
+        return {name: self._acts_later[name] for name in found.lost_counts}
 
     def _effects(self, plan: Plan, run: Timeline, launch: Launch) -> dict[str, Effect]:
         """Most suspects are harmless, so they are tried together first."""

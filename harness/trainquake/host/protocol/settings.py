@@ -37,6 +37,9 @@ class Experiment:
     repairs: list[str] = field(default_factory=list)
     repaired_starts: dict[str, int] = field(default_factory=dict)
     plants: list[Plant] = field(default_factory=list)
+    #: Counters that meet their far thresholds every so often, from that step on. Negative if one counts down.
+    threshold_periods: dict[str, int] = field(default_factory=dict)
+    counted_from: int = 0
 
 
 @dataclass

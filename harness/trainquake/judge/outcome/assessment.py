@@ -9,10 +9,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainquake.history.outcomes import SAMPLES, outcome_of
+from trainquake.history.outcomes import are_samples_known, outcome_of
 from trainquake.history.references import Outcome
 from trainquake.history.timeline import Timeline
-from trainquake.host.protocol import INDICES, LOADED, NUMBERS
+from trainquake.host.protocol import NUMBERS
 from trainquake.judge import wording
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.data.repeats import repeated_data
@@ -23,7 +23,9 @@ from trainquake.judge.state.habits import habits_of
 from trainquake.judge.state.restoration import NotRestored, not_restored
 from trainquake.words import listed
 
-Reference = Literal["twin", "second twin", "pinned", "poisoned"]
+Reference = Literal["twin", "second twin", "pinned", "poisoned", "thresholds"]
+#: A counter is tried at its thresholds if at least this many steps follow the last resume.
+_STEPS_FOR_THRESHOLDS = 3
 
 
 @dataclass
@@ -41,6 +43,8 @@ class Assessment:
     #: The reference run that is still needed, and why there can be no verdict without it.
     wants: Reference | None = None
     doubt: str = ""
+    #: How far the last resume set back each counter that the job carries from step to step.
+    lost_counts: dict[str, int] = field(default_factory=dict)
 
     @property
     def is_exact(self) -> bool:
@@ -73,9 +77,12 @@ def assess(run: Timeline) -> Assessment:
         found.warnings += [lost.anomaly for lost in _lost_noise(run, found.lost)]
     if not (is_decided or found.failures or found.doubt):
         _weigh_reset_variables(run, found)
-        failures, warnings = compare_redone_steps(run, found.lost)
-        found.failures += failures
-        found.warnings += warnings
+        redone = compare_redone_steps(run, found.lost)
+        found.failures += redone.failures
+        found.warnings += redone.warnings
+        found.doubt = redone.doubt
+    if found.outcome and not (found.failures or found.doubt or found.wants):
+        _weigh_lost_counts(run, own, found)
     for anomaly in (*found.failures, *found.warnings):
         step = anomaly.step or run.last_step
         anomaly.t = anomaly.t or next((commit.t for commit in run.surviving if commit.step == step), run.end)
@@ -107,10 +114,7 @@ def _compare_outcome(run: Timeline, own: Outcome, found: Assessment) -> None:
             return
         assert pinned[0] and pinned[1]
         if _may_be_another_order(own, twin) and not departures(pinned[0], pinned[1]).failures:
-            found.doubt = (
-                f"{wording.say(run, outcome.failures[0])} Its samples cannot be recognised, so another order"
-                " cannot be told from other noise; call trainquake.record(samples=...)"
-            )
+            found.doubt = f"{wording.say(run, outcome.failures[0])} {wording.UNKNOWN_SAMPLES}"
             return
         own, twin, found.is_pinned = pinned[0], pinned[1], True
         second_twin = _as_a_twin_of(twin, second_twin, references.twin)
@@ -155,18 +159,7 @@ def _may_be_another_order(own: Outcome, twin: Outcome) -> bool:
 
     Pinning the noise pins a shuffle too, so only the samples could show that an epoch was not covered.
     """
-    known: dict[str, set[int]] = defaultdict(set)
-    for digests in (digests for ranks in twin.steps.values() for digests in ranks.values()):
-        for view, ids in digests.views.items():
-            known[view].update(ids)
-    is_recognised = (
-        view in (SAMPLES, LOADED, INDICES) or (len(set(ids)) > 1 and known[view].issuperset(ids))
-        for step, ranks in own.steps.items()
-        if step > min(own.disturbed_after)
-        for digests in ranks.values()
-        for view, ids in digests.views.items()
-    )
-    return not (noise_differs(own, twin, by_inputs=False) or any(is_recognised))
+    return not (noise_differs(own, twin, by_inputs=False) or are_samples_known(own, twin))
 
 
 def _as_a_twin_of(pinned: Outcome, second_twin: Outcome | None, twin: Outcome | None) -> Outcome | None:
@@ -225,6 +218,18 @@ def _weigh_reset_variables(run: Timeline, found: Assessment) -> None:
             found.warnings.append(
                 Anomaly("effect unknown", lost.anomaly.t, part=difference.name, facts=facts)
             )
+
+
+def _weigh_lost_counts(run: Timeline, own: Outcome, found: Assessment) -> None:
+    resumed = max(own.disturbed_after)
+    for lost in (lost for lost in found.lost if lost.count and lost.anomaly.facts["resumed"] == resumed):
+        found.lost_counts[lost.difference.name] = lost.count
+        if (acts := run.references.acts_later.get(lost.difference.name)) is None:
+            has_steps = min(own.regular_until, own.last_step) >= resumed + _STEPS_FOR_THRESHOLDS
+            found.wants = "thresholds" if has_steps and run.plan.reads_variables else None
+        elif acts:
+            found.failures.append(lost.anomaly)
+            found.warnings = [each for each in found.warnings if each.part != lost.difference.name]
 
 
 def may_hold_a_nan(difference: Difference) -> bool:

@@ -9,8 +9,6 @@ from trainquake.host.plugins import check
 from trainquake.judge import wording
 from trainquake.judge.finding import Finding, failure, finding
 from trainquake.judge.outcome.assessment import Assessment, assess
-from trainquake.judge.state.comparison import NUMBER
-from trainquake.judge.state.restoration import NotRestored
 from trainquake.words import counted, few
 
 
@@ -45,13 +43,9 @@ def resume_parity(run: Timeline) -> Finding:
         passed.not_checked.append(
             f"state that is too large or too deep to read, such as `{next(iter(left_out))}`"
         )
-    if counters := [lost.difference.name for lost in found.lost if _is_a_lost_count(lost)]:
+    if counters := [lost.difference.name for lost in found.lost if lost.count]:
         passed.not_checked.append(wording.may_act_later(counters))
     return passed.warning_of(run, found.warnings)
-
-
-def _is_a_lost_count(lost: NotRestored) -> bool:
-    return lost.is_reset and lost.difference.kind == NUMBER and lost.difference.other.isdigit()
 
 
 def _failed(run: Timeline, found: Assessment, count: int) -> Finding:
@@ -60,6 +54,8 @@ def _failed(run: Timeline, found: Assessment, count: int) -> Finding:
     if repair is None:
         if run.references.effects.get(first.part) == "outcome":
             failed.summary += "; a NaN put there in a run with no fault shows that the job goes on using it"
+        elif run.references.acts_later.get(first.part):
+            failed.summary += f"; {wording.ACTS_LATER}"
         elif found.has_yet_to_act:
             failed.summary += "; the steps of this run were still the fault-free run's, but it may act later"
         return failed

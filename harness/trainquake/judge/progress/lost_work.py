@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from trainquake.history.alignment import steps_read
 from trainquake.history.checkpoints import FailedSave, failed_saves, last_complete, saves_of
 from trainquake.history.events import FileOperation
 from trainquake.history.model import InjectionRecord
 from trainquake.history.resumes import JobRestart, restarts, resumes
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
+from trainquake.judge import wording
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.finding import Finding, failure, finding
-from trainquake.judge.state.comparison import DRIVES_UPDATES
+from trainquake.judge.state.comparison import DRIVES_UPDATES, HeldState, Pairing
 from trainquake.judge.state.pairings import load_with_save
 from trainquake.words import counted
 
@@ -62,7 +64,8 @@ def _anomalies(run: Timeline, restart: JobRestart, failed: list[FailedSave]) -> 
     if _could_not_read(run, restart):
         complete = last_complete(records, restart.t, step, unread=complete)
     if step < complete:
-        yield Anomaly("went back too far", restart.t, facts={"resumed": step, "complete": complete})
+        facts = {"resumed": step, "complete": complete, "lost": _read_in_vain(run, restart, complete)}
+        yield Anomaly("went back too far", restart.t, facts=facts)
     for save in failed:
         if save.operation.t < restart.t and max(step, complete) < save.operation.step:
             yield _failed_save("carried on after a failed save", save, restart.t, resumed=step)
@@ -72,6 +75,25 @@ def _anomalies(run: Timeline, restart: JobRestart, failed: list[FailedSave]) -> 
             yield Anomaly(
                 "trained on from a damaged checkpoint", restart.t, part=damage.path, facts={"resumed": step}
             )
+
+
+def _read_in_vain(run: Timeline, restart: JobRestart, complete: int) -> str:
+    """As the end of a sentence: what a job that has read its checkpoint, and begun afresh, lacks of it."""
+    rank = restart.ranks[0]
+    earlier = [other for other in run.records.ranks if other.joined.t < restart.t]
+    if rank.began is None or complete not in steps_read(run.records, earlier, rank.began.t):
+        return ""
+    saves = (save.held for other in earlier for save in other.saves if save.step == complete)
+    rounds = (round_ for other in earlier for round_ in other.rounds if round_.step == complete)
+    commits = filter(None, (HeldState.after(run, round_) for round_ in rounds))
+    held = [HeldState.of(run, save) for save in saves] or list(commits)
+    differences = Pairing(HeldState.of(run, rank.began.held), held).differences()
+    lost = [
+        f"{wording.owners([each.owner])}: {wording.cause_in_words(each.anomaly('', 0, 0, ''))}"
+        for each in differences
+        if each.kind in ("parameters", "optimizer")
+    ]
+    return f". It read that checkpoint, but does not hold {'; nor '.join(lost[:3])}" if lost else ""
 
 
 def _is_trained_on(run: Timeline, restart: JobRestart, damage: FileOperation) -> bool:

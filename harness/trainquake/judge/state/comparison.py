@@ -134,6 +134,11 @@ def as_number(value: str) -> float | None:
     return float(value)
 
 
+def distance(value: str, other: str) -> int:
+    """From one whole number to another, and 0 for any other values."""
+    return int(other) - int(value) if all(each.lstrip("-").isdigit() for each in (value, other)) else 0
+
+
 def _of_a_part(own: HeldState, index: int, other: HeldState, at: int) -> Difference:
     part, names = other.layout.parts[at], own.layout.parts[index].items
     whole = wording.label(part.owner, part.kind, part.group)
@@ -152,6 +157,9 @@ def _of_a_part(own: HeldState, index: int, other: HeldState, at: int) -> Differe
     positions, causes = {name: position for position, name in enumerate(names)}, dict[str, str]()
     for position, name in enumerate(part.items):
         mine = positions.get(name)
+        if name.endswith(".step") and went[position : position + 1] == "=" and "-" in went:
+            # A job's own count of steps looks like that of an optimizer which it never saved.
+            continue
         if mine is None or digest_at(held, mine) != digest_at(wanted, position):
             has_what_came = came[mine] == "=" if came and mine is not None else None
             causes.setdefault(_cause(went[position : position + 1], has_what_came), name)

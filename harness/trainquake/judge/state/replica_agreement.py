@@ -32,7 +32,8 @@ def replica_agreement(run: Timeline) -> Finding:
     found, (compared, splits) = examine(run), _compare_synced(run)
     warnings, anomalies = [], list(found.anomalies)
     for name, suspect in found.suspects.items():
-        if (effect := run.references.effects.get(name, "unknown")) == "outcome":
+        effect = run.references.effects.get(name, "unknown")
+        if effect == "outcome" or run.references.acts_later.get(name):
             anomalies.append(suspect.anomaly)
         elif effect == "unknown":
             how = (
@@ -77,6 +78,8 @@ def _failed(run: Timeline, parts: list[Anomaly], splits: list[Anomaly], found: S
     leading = causes + splits[:1] if not (causes and run.records.ranks[0].start) else causes
     failed = failure(run, [*leading, *parts, *splits], _proofs(run, found))
     failed.summary = wording.joined(wording.say(run, anomaly) for anomaly in leading)
+    if run.references.acts_later.get(leading[0].part):
+        failed.summary += f"; {wording.ACTS_LATER}"
     return failed
 
 
@@ -124,8 +127,9 @@ def _proofs(run: Timeline, found: StateFindings) -> Iterator[str]:
         "noise": "changed only the noise",
         "outcome": "changed the job's outcome",
     }
+    acts_later = run.references.acts_later
     for name in found.suspects:
-        if (effect := run.references.effects.get(name, "")) in said:
+        if (effect := run.references.effects.get(name, "")) in said and not acts_later.get(name):
             yield f"making `{wording.owner_of(name)}` just as wrong in a run with no fault {said[effect]}"
 
 

@@ -10,7 +10,15 @@ from trainquake.history.outcomes import outcome_of
 from trainquake.history.resumes import Resume, resumes
 from trainquake.history.timeline import Timeline
 from trainquake.judge.anomaly import Anomaly
-from trainquake.judge.state.comparison import LIKE_WEIGHTS, NUMBER, TENSORS, Difference, HeldState, Pairing
+from trainquake.judge.state.comparison import (
+    LIKE_WEIGHTS,
+    NUMBER,
+    TENSORS,
+    Difference,
+    HeldState,
+    Pairing,
+    distance,
+)
 from trainquake.judge.state.habits import habits_of
 from trainquake.judge.state.pairings import around_saves, load_with_save
 
@@ -29,6 +37,11 @@ class NotRestored:
     rank: Rank | None = None
     #: Whether the job takes it from a save into the next step as it is.
     is_carried: bool = False
+
+    @property
+    def count(self) -> int:
+        """Of a counter that has begun again, how far it had got. Otherwise 0."""
+        return distance(self.difference.own, self.difference.other) if self.is_reset else 0
 
 
 def not_restored(run: Timeline) -> tuple[list[NotRestored], list[str]]:

@@ -24,6 +24,7 @@ from trainquake.judge.state.comparison import (
     HeldState,
     Pairing,
     as_number,
+    distance,
     kind_of,
 )
 from trainquake.judge.state.habits import Habits, habits_of
@@ -41,6 +42,8 @@ class Suspect:
     anomaly: Anomaly
     #: What makes it just as wrong in a run with no fault.
     plant: Plant
+    #: Of a counter that differs between replicas, how far it is behind the others'.
+    count: int = 0
 
 
 @dataclass
@@ -54,25 +57,41 @@ class StateFindings:
 def examine(run: Timeline) -> StateFindings:
     found, habits = StateFindings(Peers(run)), habits_of(run)
     reported = set()
-    for split in found.peers.splits():
+    splits = found.peers.splits()
+    # From here on any copy of the weights differs too, as an effect.
+    diverged = min(
+        (split.commit.step for split in splits if split.is_synced and not split.closed), default=math.inf
+    )
+    for split in splits:
         kind = habits.kinds.get(split.name) or kind_of(split.usual_value)
         # A trainer may work something out anew after the digest of the step in which it has healed.
         lasts = split.is_synced or split.closed is None or split.still_differs > 0
         if not lasts or split.name in reported:
             continue
-        if _is_surely_wrong(split, kind, habits):
+        is_an_effect = kind in _COPIES and split.commit.step >= diverged
+        if _is_surely_wrong(split, kind, habits) and not is_an_effect:
             reported.add(split.name)
             found.anomalies.append(_disagreement(run, split, kind))
         elif _may_matter(run, split, kind, habits):
             plant = _plant(split.odd[0], split.commit.step, split.name, split.odd_value, split.usual_value)
-            found.suspects.setdefault(split.name, Suspect(_disagreement(run, split, kind), plant))
+            count = distance(split.odd_value, split.usual_value) if kind == NUMBER else 0
+            found.suspects.setdefault(split.name, Suspect(_disagreement(run, split, kind), plant, count))
     for rank in run.records.ranks:
         found.anomalies += [
-            Anomaly("update after an aborted step", t, step, rank.label) for t, step in rank.stray_updates
+            Anomaly("update after an aborted step", t, step, rank.label, facts={"what": _optimizer(habits)})
+            for t, step in rank.stray_updates
         ]
         for aborted, since_the_abort, in_the_next_round in around_aborts(run, rank):
             _examine_abort(aborted, since_the_abort, in_the_next_round, habits, found)
     return found
+
+
+def idle_counters(run: Timeline) -> dict[str, int]:
+    """Those that differ between replicas, and have been shown to change nothing within this run."""
+    suspects, effects = examine(run).suspects.items(), run.references.effects
+    return {
+        name: suspect.count for name, suspect in suspects if suspect.count and effects.get(name) == "none"
+    }
 
 
 def _is_surely_wrong(split: Split, kind: str, habits: Habits) -> bool:
@@ -98,6 +117,11 @@ def _may_matter(run: Timeline, split: Split, kind: str, habits: Habits) -> bool:
     # A number that had never moved is a setting, unless the others have changed it while the odd one was
     # away.
     return any(split.usual_value != habits.last_value(split.name, round_.rank) for round_ in split.usual)
+
+
+def _optimizer(habits: Habits) -> str:
+    names = [name for name, kind in habits.kinds.items() if kind == "optimizer"]
+    return wording.owners(names) if len(names) == 1 else "its optimizer"
 
 
 def _is_shared(split: Split) -> bool:

@@ -150,7 +150,8 @@ def _follow_learning_rate(run: Timeline, round_: Round, donor: Round, heal: str,
         shared = 0
         for mine, theirs in _in_lockstep(round_, reference):
             if mine.learning_rates != theirs:
-                facts = {"heal": heal, "rates": learning_rate_pair(mine.learning_rates, theirs)}
+                rates = learning_rate_pair(mine.learning_rates, theirs)
+                facts = {"heal": heal, "rates": rates, "what": _lost_scheduler(run, round_)}
                 notes.anomalies.append(
                     Anomaly("learning rate after a heal", mine.t, mine.step, round_.rank.label, facts=facts)
                 )
@@ -164,6 +165,12 @@ def _follow_learning_rate(run: Timeline, round_: Round, donor: Round, heal: str,
     notes.cut_short.append(
         f"{heal}, but its learning rate could be followed for only {counted(followed, 'step')}"
     )
+
+
+def _lost_scheduler(run: Timeline, heal: Round) -> str:
+    pairing = healer_with_donor(run, heal)
+    lost = [each.name for each in (pairing.differences() if pairing else ()) if each.kind == "scheduler"]
+    return owners(lost[:1]) if lost else "what sets it"
 
 
 def _references(run: Timeline, round_: Round, donor: Round) -> Iterator[Round]:

@@ -23,7 +23,7 @@ SENTENCES = {
     "no heal": "{who} went on from step {own} while a peer held step {held}, without healing",
     "not healed": "{heal}, but {what} differs from the donor's{why}",
     "learning rate after a heal": (
-        "{heal}, but at step {step} its learning rate left the donor's ({rates}): is the scheduler in"
-        " the state dict?"
+        "{heal}, but at step {step} its learning rate left the donor's ({rates}): is {what} in the"
+        " state dict?"
     ),
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from trainquake.host.probe.agent_link.link import Link
 from trainquake.host.probe.experiments import entropy, plants, repairs
 from trainquake.host.probe.experiments.noise import PinnedNoise
+from trainquake.host.probe.experiments.thresholds import NearThresholds
 from trainquake.host.probe.state.readings import Readings
 from trainquake.host.protocol.settings import SETTINGS
 
@@ -16,12 +17,15 @@ class ExperimentHooks:
         self._noise: PinnedNoise | None = None
         self._repairer: repairs.Repairer | None = None
         self._poisoned: list[str] = []
+        self._thresholds: NearThresholds | None = None
         #: The last step that this process has committed, while what it then holds is still to be reported.
         self._to_report: int | None = 0
 
     def process_begins(self) -> None:
         if SETTINGS.experiment.pins_noise:
             self._noise = PinnedNoise()
+        if SETTINGS.experiment.threshold_periods:
+            self._thresholds = NearThresholds(self._inventory, SETTINGS.experiment.threshold_periods)
         if entropy.start_name() in SETTINGS.experiment.repaired_starts:
             self._repairer = repairs.Repairer(self._link, self._inventory)
 
@@ -54,6 +58,8 @@ class ExperimentHooks:
         if self._poisoned:
             self._poisoned = plants.poisoned(self._inventory, self._poisoned)
             self._link.event("poisoned", names=self._poisoned)
+        if self._thresholds and step >= experiment.counted_from:
+            self._thresholds.renew()
         for plant in experiment.plants:
             if (plant.replica, plant.rank, plant.step) == (repairs.own_replica(), rank, step):
                 plants.plant(self._inventory, plant.changes)

@@ -99,6 +99,10 @@ class Walk:
                 (VariablePath(code.co_filename, function, (name,)), value, 1)
                 for function, scope in scopes
                 for name, value in _inside(scope)
+                # A function that was defined here shares this frame's own variables.
+                if not (
+                    type(value) is FunctionType and value.__closure__ and value.__code__ in code.co_consts
+                )
             )
             yield from self._from(collections.deque(roots), seen)
 

@@ -1,0 +1,112 @@
+"""Tells whether a lost counter that has not acted yet would change the updates of a longer run."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+
+import msgspec
+
+from trainquake.history.outcomes import outcome_of
+from trainquake.history.references import Outcome
+from trainquake.history.timeline import Timeline
+from trainquake.host.protocol.settings import Experiment, Plant
+from trainquake.judge.outcome.assessment import noise_differs
+from trainquake.judge.outcome.departures import departures
+from trainquake.judge.state.comparison import distance
+from trainquake.judge.state.suspects import examine
+from trainquake.runs.making import Launch, with_the_same_faults, without_faults
+from trainquake.scenario.plan import Plan
+
+#: If counters act together, this many are tried alone.
+_MOST_ALONE = 3
+_STEPS_AT_THRESHOLDS, _PERIODS = 15, (11, 13, 7)
+
+
+def those_that_act(losses: dict[str, int], acts: Callable[[dict[str, int]], bool]) -> dict[str, bool]:
+    """Most only count for a log, so they are tried together first."""
+    if not (together := acts(losses)) or len(losses) == 1:
+        return dict.fromkeys(losses, together)
+    tried = list(losses)[:_MOST_ALONE]
+    return {name: name in tried and acts({name: loss}) for name, loss in losses.items()}
+
+
+def splits_the_replicas(plan: Plan, run: Timeline, launch: Launch, losses: dict[str, int]) -> bool:
+    """Of counters that differ between the replicas of a run whose synced state agrees."""
+    # A threshold may act only once, so none is met until the heals are over. They may take longer this time.
+    end = run.last_step if run.ended_by_itself else run.last_step * 5 // 4 + 2 * _STEPS_AT_THRESHOLDS
+    healed = max((round_.step for round_ in run.lineage.heals), default=0)
+    first = max(healed, end - _STEPS_AT_THRESHOLDS)
+    for period in _PERIODS:
+        periods = {name: period if loss > 0 else -period for name, loss in losses.items()}
+        near = Experiment(threshold_periods=periods, counted_from=first)
+        again = with_the_same_faults(plan, run, "thresholds near", near)
+        if not run.ended_by_itself:
+            again = again.model_copy(update={"job": again.job.model_copy(update={"steps": end})})
+        made = launch(again, "thresholds").timeline
+        splits = examine(made).peers.splits() if made.surviving else []
+        if any(split.is_synced for split in splits):
+            return True
+        # How far a replica falls behind depends on timing. By a whole number of periods, it would not show.
+        if all(distance(each.odd_value, each.usual_value) % period for each in splits if each.name in losses):
+            break
+    return False
+
+
+@dataclasses.dataclass
+class AfterAResume:
+    """Of counters that a run lost at its last resume. `twin` and `experiment` are what it is judged by."""
+
+    plan: Plan
+    run: Timeline
+    twin: Outcome
+    experiment: Experiment
+    launch: Launch
+    before_the_faults: Callable[[], None]
+
+    def changes_the_updates(self, losses: dict[str, int]) -> bool:
+        periods = {name: _shortest_period(loss) for name, loss in losses.items()}
+        near = dataclasses.replace(self.experiment, threshold_periods=periods, counted_from=self._resumed + 1)
+        fault_free = self._without_faults("thresholds near", near)
+        if not self._differ(fault_free, self.twin) or self._acts_already(losses):
+            return False
+        self.before_the_faults()
+        again = with_the_same_faults(self.plan, self.run, "thresholds near", near)
+        resumed = outcome_of(self.launch(again, "thresholds").timeline)
+        is_the_same_run = resumed.disturbed_after == outcome_of(self.run).disturbed_after
+        return is_the_same_run and self._differ(resumed, fault_free)
+
+    @property
+    def _resumed(self) -> int:
+        return max(outcome_of(self.run).disturbed_after)
+
+    def _acts_already(self, losses: dict[str, int]) -> bool:
+        """Then the resume has made up for the loss, as by saving only the unread part of a buffer."""
+        changes: dict[str, float | None] = {name: -loss for name, loss in losses.items()}
+        ranks = dict.fromkeys((rank.replica, rank.joined.rank) for rank in self.run.records.ranks)
+        # A commit comes before the end of its step, so the resumed step's would be too early.
+        plants = [Plant(replica, rank, self._resumed + 1, changes) for replica, rank in ranks]
+        planted = self._without_faults("planted", dataclasses.replace(self.experiment, plants=plants))
+        return bool(planted.problem) or any(
+            failure.kind not in ("length", "saved tensors", "final file", "missing file")
+            for failure in departures(planted, self.twin).failures
+        )
+
+    def _without_faults(self, purpose: str, experiment: Experiment) -> Outcome:
+        plan = without_faults(self.plan, purpose, self.run.last_step, experiment)
+        return outcome_of(self.launch(plan, purpose.split()[0]).timeline)
+
+    def _differ(self, one: Outcome, other: Outcome) -> bool:
+        """A counter may also decide when the job evaluates, which only draws other noise."""
+        if one.problem or other.problem:
+            return False
+        one = msgspec.structs.replace(one, disturbed_after=[self._resumed])
+        kinds = {failure.kind for failure in departures(one, other).failures}
+        return "learning rate" in kinds or ("update" in kinds and not noise_differs(one, other))
+
+
+def _shortest_period(loss: int) -> int:
+    """Two counts that are `loss` apart must not meet a threshold in the same step."""
+    period = next(number for number in itertools.count(2) if loss % number)
+    return period if loss > 0 else -period

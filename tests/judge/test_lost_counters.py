@@ -1,0 +1,42 @@
+"""A lost counter fails if a longer run would have other updates for it, and only then."""
+
+import sys
+
+import pytest
+
+from trainquake import Kill
+from warm_jobs import warm_job
+
+pytestmark = pytest.mark.slow
+KILL = Kill(target="all", at_step=12, phase="before-update")
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    with warm_job([sys.executable, "counting.py", "{run_dir}/ck"], tmp_path_factory.mktemp("job")) as job:
+        yield job
+
+
+@pytest.mark.parametrize("uses", ["threshold", "period", "milestones", "stages", "countdown", "clock stages"])
+def test_a_counter_that_would_move_the_learning_rate_later_fails(job, uses):
+    name = "left" if uses == "countdown" else "count"
+    job(KILL, uses=uses).assert_fails("resume-parity", match=f"`{name}` is not what .* had not acted yet")
+
+
+@pytest.mark.parametrize("uses", ["saved threshold", "offset", "remainder", "ring", "evaluation", "limit"])
+def test_one_that_is_made_up_for_or_moves_no_update_passes(job, uses):
+    run = job(KILL, uses=uses)
+    run.assert_passed()
+    assert "proved exact" in run.summary
+
+
+@pytest.mark.parametrize(
+    ("uses", "said"),
+    [
+        ("queue", "made step 10 again with the same input, .* `count`"),
+        ("average", "made step 10 again with the same weights, and `average` .* `count`"),
+    ],
+)
+def test_with_no_twin_s_bits_the_steps_that_are_made_twice_show_it(job, uses, said):
+    job(KILL, uses=f"clock {uses}").assert_fails("resume-parity", match=said)
+    job(KILL, uses=f"clock saved {uses}").assert_passed()
