@@ -19,11 +19,15 @@ inputs = torch.randn(32, 6, generator=torch.Generator().manual_seed(0))
 def is_due(count, first):
     """Whether the learning rate is halved now. No test runs for that long."""
     if "threshold" in USES:
-        return count >= 5000
+        return count >= 5e3
     if "period" in USES:
         return count % 750 == 0
     if "milestones" in USES:
         return count in [300, 600]
+    if "negation" in USES:
+        return not count % 750
+    if "phase" in USES:
+        return count % 750 == -first % 750
     if "offset" in USES:
         return (first + count) % 750 == 0
     return "remainder" in USES and count >= 5000 - first
@@ -46,6 +50,9 @@ def train():
     first = step
     while step < 22:
         batch = inputs[step % 8 * 4 :][:4]
+        if "curriculum" in USES and count >= 300:
+            # A longer batch also draws more for its dropout.
+            batch = batch.repeat(2, 1) if "longer" in USES else batch * 2
         optimizer.zero_grad()
         output = model(batch)
         loss = torch.nn.functional.mse_loss(output, batch)

@@ -66,6 +66,8 @@ class Trainer:
         self.weights = [each for each in self.model.parameters() if each.requires_grad]
         self.optimizer = torch.optim.AdamW(self.weights, lr=0.01)
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: 1 / (1 + step / 50))
+        if "late-decay" in uses:
+            self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 100_000)
         self.scaler = torch.amp.GradScaler("cpu", growth_interval=4, enabled="amp" in uses)
         self.parts = {name: getattr(self, name) for name in ("model", "optimizer", "scheduler", "scaler")}
         if "ema" in uses:

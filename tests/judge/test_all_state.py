@@ -67,6 +67,15 @@ def test_what_a_heal_leaves_out_is_named_with_its_cause(full, bug, agreement, he
             assert run.checks[name].verdict == "pass"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("bug", ["", "unsaved-scheduler"])
+def test_an_inner_scheduler_has_to_be_sent_even_if_it_has_not_acted(full, bug):
+    run = full(KILL, bug=bug, sync="diloco", uses=["late-decay"])
+    if not bug:
+        return run.assert_passed()
+    run.assert_fails("peer-heal", match=r"`scheduler\.last_epoch` differs from the donor's: it was not sent")
+
+
 @pytest.mark.parametrize("bug", ["", "unloaded-outer"])
 def test_an_outer_optimizer_is_named_as_such(full, bug):
     run = full(KILL, bug=bug, sync="diloco", uses=["batch-norm", "dropout"])

@@ -17,13 +17,28 @@ def job(tmp_path_factory):
         yield job
 
 
-@pytest.mark.parametrize("uses", ["threshold", "period", "milestones", "stages", "countdown", "clock stages"])
-def test_a_counter_that_would_move_the_learning_rate_later_fails(job, uses):
+@pytest.mark.parametrize(
+    "uses",
+    [
+        "threshold",
+        "period",
+        "negation",
+        "milestones",
+        "stages",
+        "countdown",
+        "clock stages",
+        "curriculum",
+        "longer curriculum",
+    ],
+)
+def test_a_counter_that_would_move_the_updates_later_fails(job, uses):
     name = "left" if uses == "countdown" else "count"
     job(KILL, uses=uses).assert_fails("resume-parity", match=f"`{name}` is not what .* had not acted yet")
 
 
-@pytest.mark.parametrize("uses", ["saved threshold", "offset", "remainder", "ring", "evaluation", "limit"])
+@pytest.mark.parametrize(
+    "uses", ["saved threshold", "offset", "phase", "remainder", "ring", "evaluation", "limit"]
+)
 def test_one_that_is_made_up_for_or_moves_no_update_passes(job, uses):
     run = job(KILL, uses=uses)
     run.assert_passed()

@@ -125,7 +125,7 @@ UNKNOWN_SAMPLES = (
     "Its samples cannot be recognised, so another order cannot be told from other noise; call"
     " trainquake.record(samples=...)"
 )
-ACTS_LATER = "it had not acted yet, but it changes the updates once it has counted far enough"
+_ACTS_LATER = "; it had not acted yet, but it changes the updates once it has counted far enough"
 #: These are told apart by the state that they are about.
 _OF_A_PART = (
     "detached",
@@ -146,9 +146,10 @@ _SAYS_WHAT_IT_IS = ("optimizer", "outer optimizer", "scheduler", "gradient scale
 def say(run: Timeline, anomaly: Anomaly, sentences: Mapping[str, str] = SENTENCES) -> str:
     why = cause_in_words(anomaly)
     fields = {"step": anomaly.step, "who": anomaly.who, "part": anomaly.part, "why": why and f": {why}"}
-    return {**SENTENCES, **sentences}[anomaly.kind].format(
+    sentence = {**SENTENCES, **sentences}[anomaly.kind].format(
         **fields | {"since": run.since_fault(anomaly.t)} | anomaly.facts
     )
+    return sentence + _ACTS_LATER if anomaly.facts.get("acts_later") else sentence
 
 
 def joined(sentences: Iterable[str]) -> str:

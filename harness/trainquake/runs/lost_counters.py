@@ -21,6 +21,7 @@ from trainquake.scenario.plan import Plan
 
 #: If counters act together, this many are tried alone.
 _MOST_ALONE = 3
+_OF_A_STEP = ("data position", "learning rate", "update")
 _STEPS_AT_THRESHOLDS, _PERIODS = 15, (11, 13, 7)
 
 
@@ -64,12 +65,20 @@ class AfterAResume:
     experiment: Experiment
     launch: Launch
     before_the_faults: Callable[[], None]
+    #: Gives both with the noise pinned.
+    pin_noise: Callable[[], tuple[Outcome, Experiment]]
 
     def changes_the_updates(self, losses: dict[str, int]) -> bool:
         periods = {name: _shortest_period(loss) for name, loss in losses.items()}
         near = dataclasses.replace(self.experiment, threshold_periods=periods, counted_from=self._resumed + 1)
         fault_free = self._without_faults("thresholds near", near)
-        if not self._differ(fault_free, self.twin) or self._acts_already(losses):
+        if not self._differ(fault_free, self.twin):
+            return False
+        # A counter may only decide when the job evaluates, which draws random numbers too.
+        if noise_differs(fault_free, self.twin, by_inputs=False) and not self.experiment.pins_noise:
+            twin, experiment = self.pin_noise()
+            return dataclasses.replace(self, twin=twin, experiment=experiment).changes_the_updates(losses)
+        if self._acts_already(losses):
             return False
         self.before_the_faults()
         again = with_the_same_faults(self.plan, self.run, "thresholds near", near)
@@ -89,8 +98,7 @@ class AfterAResume:
         plants = [Plant(replica, rank, self._resumed + 1, changes) for replica, rank in ranks]
         planted = self._without_faults("planted", dataclasses.replace(self.experiment, plants=plants))
         return bool(planted.problem) or any(
-            failure.kind not in ("length", "saved tensors", "final file", "missing file")
-            for failure in departures(planted, self.twin).failures
+            failure.kind in (*_OF_A_STEP, "loss") for failure in departures(planted, self.twin).failures
         )
 
     def _without_faults(self, purpose: str, experiment: Experiment) -> Outcome:
@@ -98,12 +106,10 @@ class AfterAResume:
         return outcome_of(self.launch(plan, purpose.split()[0]).timeline)
 
     def _differ(self, one: Outcome, other: Outcome) -> bool:
-        """A counter may also decide when the job evaluates, which only draws other noise."""
         if one.problem or other.problem:
             return False
         one = msgspec.structs.replace(one, disturbed_after=[self._resumed])
-        kinds = {failure.kind for failure in departures(one, other).failures}
-        return "learning rate" in kinds or ("update" in kinds and not noise_differs(one, other))
+        return any(failure.kind in _OF_A_STEP for failure in departures(one, other).failures)
 
 
 def _shortest_period(loss: int) -> int:

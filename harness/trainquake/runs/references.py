@@ -158,7 +158,11 @@ class ReferenceRuns:
     ) -> dict[str, bool]:
         if new := {name: loss for name, loss in found.lost_counts.items() if name not in self._acts_later}:
             experiment = self._pinning() if found.is_pinned else Experiment()
-            resumed = AfterAResume(plan, run, found.twins[0], experiment, launch, before)
+
+            def pin_noise() -> tuple[Outcome, Experiment]:
+                return self._pinned_twin(plan, run, launch), self._pinning()
+
+            resumed = AfterAResume(plan, run, found.twins[0], experiment, launch, before, pin_noise)
             self._acts_later |= those_that_act(new, resumed.changes_the_updates)
         return {name: self._acts_later[name] for name in found.lost_counts}
 

@@ -228,6 +228,7 @@ def _weigh_lost_counts(run: Timeline, own: Outcome, found: Assessment) -> None:
             has_steps = min(own.regular_until, own.last_step) >= resumed + _STEPS_FOR_THRESHOLDS
             found.wants = "thresholds" if has_steps and run.plan.reads_variables else None
         elif acts:
+            lost.anomaly.facts["acts_later"] = True
             found.failures.append(lost.anomaly)
             found.warnings = [each for each in found.warnings if each.part != lost.difference.name]
 

@@ -8,7 +8,9 @@ from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
 from trainquake.judge import wording
 from trainquake.judge.finding import Finding, failure, finding
-from trainquake.judge.outcome.assessment import Assessment, assess
+from trainquake.judge.outcome.assessment import Assessment, assess, may_hold_a_nan
+from trainquake.judge.state.comparison import NUMBER
+from trainquake.judge.state.restoration import NotRestored
 from trainquake.words import counted, few
 
 
@@ -43,9 +45,18 @@ def resume_parity(run: Timeline) -> Finding:
         passed.not_checked.append(
             f"state that is too large or too deep to read, such as `{next(iter(left_out))}`"
         )
-    if counters := [lost.difference.name for lost in found.lost if lost.count]:
-        passed.not_checked.append(wording.may_act_later(counters))
+    if reset := [lost.difference.name for lost in found.lost if _may_act_later(run, lost)]:
+        passed.not_checked.append(wording.may_act_later(reset))
+    if tried := [name for name in found.lost_counts if name in run.references.acts_later]:
+        passed.evidence.append(f"meeting their thresholds changed no update: {wording.owners(tried)}")
     return passed.warning_of(run, found.warnings)
+
+
+def _may_act_later(run: Timeline, lost: NotRestored) -> bool:
+    """A number, or a container of numbers, that has begun again."""
+    is_shown_idle = run.references.effects.get(lost.difference.name) == "none"
+    is_numeric = lost.difference.kind == NUMBER and may_hold_a_nan(lost.difference)
+    return bool(lost.count) or (lost.is_reset and is_numeric and not is_shown_idle)
 
 
 def _failed(run: Timeline, found: Assessment, count: int) -> Finding:
@@ -54,9 +65,7 @@ def _failed(run: Timeline, found: Assessment, count: int) -> Finding:
     if repair is None:
         if run.references.effects.get(first.part) == "outcome":
             failed.summary += "; a NaN put there in a run with no fault shows that the job goes on using it"
-        elif run.references.acts_later.get(first.part):
-            failed.summary += f"; {wording.ACTS_LATER}"
-        elif found.has_yet_to_act:
+        elif found.has_yet_to_act and not first.facts.get("acts_later"):
             failed.summary += "; the steps of this run were still the fault-free run's, but it may act later"
         return failed
     failed.summary = wording.joined([wording.say(run, first), wording.repair_in_words(repair)])

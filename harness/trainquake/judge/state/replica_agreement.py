@@ -6,6 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from trainquake.history.events import State
 from trainquake.history.model import Commit, Round
 from trainquake.history.timeline import Timeline
@@ -32,9 +34,10 @@ def replica_agreement(run: Timeline) -> Finding:
     found, (compared, splits) = examine(run), _compare_synced(run)
     warnings, anomalies = [], list(found.anomalies)
     for name, suspect in found.suspects.items():
-        effect = run.references.effects.get(name, "unknown")
-        if effect == "outcome" or run.references.acts_later.get(name):
+        if (effect := run.references.effects.get(name, "unknown")) == "outcome":
             anomalies.append(suspect.anomaly)
+        elif run.references.acts_later.get(name):
+            anomalies.append(replace(suspect.anomaly, facts=suspect.anomaly.facts | {"acts_later": True}))
         elif effect == "unknown":
             how = (
                 "changes at an abort"
@@ -78,8 +81,6 @@ def _failed(run: Timeline, parts: list[Anomaly], splits: list[Anomaly], found: S
     leading = causes + splits[:1] if not (causes and run.records.ranks[0].start) else causes
     failed = failure(run, [*leading, *parts, *splits], _proofs(run, found))
     failed.summary = wording.joined(wording.say(run, anomaly) for anomaly in leading)
-    if run.references.acts_later.get(leading[0].part):
-        failed.summary += f"; {wording.ACTS_LATER}"
     return failed
 
 

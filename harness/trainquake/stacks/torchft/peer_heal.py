@@ -14,7 +14,7 @@ from trainquake.host.plugins import check
 from trainquake.host.protocol import is_service
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.finding import Finding, failure, finding, first_of
-from trainquake.judge.state.comparison import DRIVES_UPDATES, NUMBER, Difference
+from trainquake.judge.state.comparison import DRIVES_UPDATES, NUMBER, Difference, HeldState
 from trainquake.judge.state.habits import habits_of
 from trainquake.judge.state.pairings import healer_with_donor
 from trainquake.judge.wording import learning_rate_pair, owners
@@ -115,7 +115,11 @@ def _inspect_heal(run: Timeline, round_: Round, notes: _Notes) -> None:
         notes.compared |= dict.fromkeys(pairing.compared(but_for="random state"))
         notes.unmatched |= dict.fromkeys(sent.held.absent)
         has_dropped_some = not set(healed.held.absent) <= set(sent.held.absent)
-        wrong = [each for each in pairing.differences() if _is_wrong(run, each, has_dropped_some)]
+        wrong = [
+            each
+            for each in pairing.differences()
+            if _is_wrong(run, each, has_dropped_some) or _stays_behind(run, each, round_, donor)
+        ]
     if not wrong and healed.state != sent.state:
         wrong = [Difference("", "", "parameters", "the state of its weights and optimizer", "", "")]
     # What was sent and dropped comes before what was never sent.
@@ -142,6 +146,22 @@ def _is_wrong(run: Timeline, difference: Difference, has_dropped_some: bool) -> 
         or is_of_the_model
         or (was_sent and habits_of(run).moves(difference.name) > 0.5)
     )
+
+
+def _stays_behind(run: Timeline, difference: Difference, heal: Round, donor: Round) -> bool:
+    """Of a scheduler that moves between syncs, which `replica-agreement` cannot follow.
+
+    A trainer may set it from the step, and so catch up in the next round.
+    """
+    if run.sync == "ddp" or difference.kind != "scheduler":
+        return False
+    rounds = itertools.islice(zip(_from(heal), _from(donor), strict=False), 1, FOLLOWED_STEPS + 1)
+    states = [[HeldState.after(run, each) for each in both] for both in rounds if both[0].key == both[1].key]
+    return {
+        mine.by_name().get(difference.name) != theirs.by_name().get(difference.name)
+        for mine, theirs in states
+        if mine and theirs
+    } == {True}
 
 
 def _follow_learning_rate(run: Timeline, round_: Round, donor: Round, heal: str, notes: _Notes) -> None:

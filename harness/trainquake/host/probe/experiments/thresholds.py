@@ -7,6 +7,7 @@ agree if a job makes up for a lost counter, as with `first_step + steps_since_st
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -35,39 +36,52 @@ class NearThresholds:
 def counter_type(period: int) -> type[int]:
     """`period` is negative for one that counts down."""
 
-    def compare(operation: Callable[[Any, Any], Any]) -> Callable[[int, Any], Any]:
-        def method(self: int, other: Any) -> Any:
-            distance = other - int(self) if type(other) is int else 0
+    def compare(operation: Callable[[Any, Any], Any]) -> Callable[[Counter, Any], Any]:
+        is_equality = operation in (operator.eq, operator.ne)
+
+        def method(self: Counter, other: Any) -> Any:
+            is_a_threshold = type(other) is int or (type(other) is float and other.is_integer())
+            distance = int(other) - int(self) if is_a_threshold else 0
+            if self.modulus and is_equality:
+                distance %= self.modulus if period > 0 else -self.modulus
             if distance * period <= 0 or distance % period:
                 return operation(int(self), int(other) if isinstance(other, Counter) else other)
-            is_equality = operation in (operator.eq, operator.ne)
-            return operation(other if is_equality else other + period, other)
+            return operation(int(other) if is_equality else int(other) + period, int(other))
 
         return method
 
-    def shift(operation: Callable[[Any, Any], Any]) -> Callable[[int, Any], Any]:
-        def method(self: int, other: Any) -> Any:
+    def shift(operation: Callable[[Any, Any], Any]) -> Callable[[Counter, Any], Any]:
+        def method(self: Counter, other: Any) -> Any:
             return Counter(operation(int(self), other)) if type(other) is int else operation(int(self), other)
 
         return method
 
-    def remainder(self: int, other: Any) -> Any:
-        return int(self) % other % abs(period) if type(other) is int else int(self) % other
-
-    def quotient(self: int, other: Any) -> Any:
-        return int(self) // other + (type(other) is int and int(self) % other % abs(period))
-
     class Counter(int):
         __slots__ = ()
+        modulus = 0
         __hash__ = int.__hash__
         __eq__, __ne__ = compare(operator.eq), compare(operator.ne)
         __lt__, __le__ = compare(operator.lt), compare(operator.le)
         __gt__, __ge__ = compare(operator.gt), compare(operator.ge)
         __add__ = __radd__ = shift(operator.add)
         __sub__ = shift(operator.sub)
-        __mod__, __floordiv__ = remainder, quotient
+
+        def __mod__(self, other: Any) -> Any:
+            rest = int(self) % other
+            return remainder_type(other)(rest) if type(other) is int else rest
+
+        def __floordiv__(self, other: Any) -> Any:
+            return int(self) // other + (type(other) is int and int(self) % other % abs(period))
+
+        def __bool__(self) -> bool:
+            return bool(self != 0)
 
         def __reduce__(self) -> tuple[Any, ...]:
             return int, (int(self),)
+
+    @functools.cache
+    def remainder_type(modulus: int) -> Callable[[int], int]:
+        """Any other remainder lies ahead of one, since it comes round again."""
+        return type("Remainder", (Counter,), {"__slots__": (), "modulus": modulus})
 
     return Counter

@@ -123,7 +123,9 @@ class Walk:
                 continue
             seen[id(value)] = value
             yield path, value
-            entries = [] if is_one_variable(value) else _inside(value)
+            # An optimizer's group has its weights there, or in a state dict their numbers.
+            is_known = path.keys[-3::2] == ("param_groups", "params")
+            entries = [] if is_known or is_one_variable(value) else _inside(value)
             if entries and (depth >= _DEEPEST or len(entries) > LONGEST or room <= 0):
                 self.left_out.append(path.name)
                 continue
