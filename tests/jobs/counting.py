@@ -47,7 +47,12 @@ def train():
         step, ring = state["step"], state["ring"]
         count = state["step"] if "saved" in USES else 0
         torch.set_rng_state(state["random"])
-    first = step
+    first, norms = step, [1.0] * 10
+    model.train(not (first and "left-in-eval" in USES))
+    if "shifted" in USES or "unshifted" in USES:
+        optimizer.param_groups[0] |= {"lr": 0.01, "initial_lr": 0.01}
+        rate = (lambda at: 0.99 ** (first + at)) if "shifted" in USES else (lambda at: 0.1 ** (at > 500))
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
     while step < 22:
         batch = inputs[step % 8 * 4 :][:4]
         if "curriculum" in USES and count >= 300:
@@ -63,7 +68,11 @@ def train():
             loss = loss + (output[:1] * ring[:12].clone()).square().mean()
             ring[count % 12] = output[0].detach()
         loss.backward()
+        if "clipping" in USES:
+            norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 99 * sum(norms)).item())
         optimizer.step()
+        if "shifted" in USES or "unshifted" in USES:
+            scheduler.step()
         step, count, left = step + 1, count + 1, left - 1
         if is_due(count, first) or ("countdown" in USES and left <= 0):
             optimizer.param_groups[0]["lr"] /= 2

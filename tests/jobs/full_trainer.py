@@ -74,6 +74,7 @@ class Trainer:
             self.ema = self.parts["ema"] = copy.deepcopy(self.model).requires_grad_(False)
         self.shadow = [each.detach().clone() for each in self.weights if "shadow" in uses]
         self.position, self.batches, self.warm_up, self.rounds = 0, None, 0, 0
+        self.keeps_its_own = False
         torch.manual_seed(1000 * args.seed + self.replica)
         self.manager = torchft.Manager(
             pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=1)),
@@ -130,6 +131,7 @@ class Trainer:
         self.shadow = [each.clone() for each in state.get("shadow", self.shadow)]
         self.position, self.batches = state.get("position", self.position), None
         self.warm_up = state.get("warm_up", self.warm_up)
+        self.keeps_its_own = self.args.bug == "keeps-its-own" and self.position > 0
         if "shard" in state:
             self.dataset = TensorDataset(*state["shard"])
 
@@ -187,6 +189,10 @@ class Trainer:
         self.manager.allreduce(flat).wait()
         if self.args.bug == "divides-by-all":
             flat *= self.manager.num_participants() / int(os.environ["NUM_REPLICA_GROUPS"])
+        if "hand-clipping" in self.args.uses:
+            # It takes the mean of its micro-batches only now, and one early step is clipped.
+            flat /= self.micro_batches
+            flat *= 0.0137 / flat.norm() if self.manager.current_step() == 2 else 1
         self.rounds += "counts-rounds" in self.args.uses
         step = self.manager.current_step()
         if self.replica == 2 and step >= {"never-commits": 0, "stops-committing": 8}.get(
@@ -233,6 +239,19 @@ class Trainer:
             average.lerp(weight, share) for average, weight in zip(self.shadow, self.weights, strict=False)
         ]
 
+    def average_by_hand(self):
+        self.manager.start_quorum()
+        for _ in range(2):
+            self.backward()
+            self.optimizer.step()
+        flat = nn.utils.parameters_to_vector(self.weights).detach()
+        self.manager.allreduce(flat).wait()
+        if self.manager.should_commit() and not self.keeps_its_own:
+            for weight, part in zip(
+                self.weights, flat.split([each.numel() for each in self.weights]), strict=True
+            ):
+                weight.data.copy_(part.view_as(weight))
+
     def train(self):
         if self.args.sync == "diloco":
             outer = torch.optim.SGD(self.weights, lr=0.7, momentum=0.5, nesterov=True)
@@ -244,6 +263,8 @@ class Trainer:
                     self.optimizer.step()
                     self.scheduler.step()
             return
+        while "hand-averaging" in self.args.uses and self.manager.current_step() < self.args.steps:
+            self.average_by_hand()
         attempts = 0
         while (
             attempts if self.args.bug == "counts-attempts" else self.manager.current_step()

@@ -120,6 +120,8 @@ def train():
                 },
                 "last",
             )
+    if "text" in USES:
+        (folder / "average.txt").write_text("".join(f"{number:+.6e}\n" for number in run["average"]))
 
 
 train()

@@ -55,3 +55,16 @@ def test_one_that_is_made_up_for_or_moves_no_update_passes(job, uses):
 def test_with_no_twin_s_bits_the_steps_that_are_made_twice_show_it(job, uses, said):
     job(KILL, uses=f"clock {uses}").assert_fails("resume-parity", match=said)
     job(KILL, uses=f"clock saved {uses}").assert_passed()
+
+
+def test_a_scheduler_that_is_built_anew_passes_only_if_it_is_shifted(job):
+    job(KILL, uses="shifted").assert_passed()
+    job(KILL, uses="unshifted").assert_fails("resume-parity", match="`scheduler.last_epoch`.* may act later")
+
+
+@pytest.mark.parametrize(
+    ("uses", "said"),
+    [("left-in-eval", "`model.training` is not"), ("clipping", "`norms` .* a NaN put there")],
+)
+def test_with_no_twin_s_bits_a_mode_or_a_list_that_is_in_use_fails(job, uses, said):
+    job(KILL, uses=f"clock {uses}").assert_fails("resume-parity", match=said)

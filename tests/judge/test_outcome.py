@@ -105,3 +105,9 @@ def test_a_pass_names_a_lost_counter_that_no_update_depends_on(job):
     run = job(KILL, bug="since_decay")
     run.assert_passed()
     assert run.summary.endswith("not checked: whether losing `run.since_decay` matters in a longer run")
+
+
+@pytest.mark.parametrize("bug", ["", "unsaved-average"])
+def test_a_lost_average_that_is_exported_as_text_fails(job, bug):
+    run = job(KILL, uses="text", bug=bug)
+    assert run.verdict == ("fail" if bug else "pass") and ("`run.average`" in run.summary) == bool(bug)

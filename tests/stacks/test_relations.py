@@ -78,3 +78,19 @@ def test_a_counter_that_nothing_reads_may_be_lost(full):
 @pytest.mark.slow
 def test_a_healer_that_takes_its_donor_s_shard_repeats_its_samples(full):
     full("takes-the-shard").assert_fails("data-accounting", match="it had the same batch as replica [01]")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bug", ["", "divides-by-all"])
+def test_micro_batches_and_clipping_by_hand_go_together(full, bug):
+    run = full(bug, ["accumulation", "hand-clipping"])
+    assert run.checks["gradient-mean"].verdict == ("fail" if bug else "pass")
+    assert ("0.6667 times" if bug else "divided by 2") in run.checks["gradient-mean"].summary
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bug", ["", "keeps-its-own"])
+def test_local_sgd_by_hand_is_held_to_equal_weights(quake, bug):
+    job = {"workload": "full", "min_replicas": 2, "steps": 14, "restart_delay": 1.5}
+    run = quake(FAULTS[1], bug=bug, options={"uses": ["hand-averaging"]}, **job)
+    assert failed(run) == ({"replica-agreement"} if bug else set()), run.summary

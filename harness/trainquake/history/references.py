@@ -82,4 +82,6 @@ class References(msgspec.Struct, kw_only=True):
     effects: dict[str, Effect] = {}
     #: For each lost counter that had not acted yet, whether it does once it meets its thresholds.
     acts_later: dict[str, bool] = {}
+    #: For each scheduler that began again and gave the twin's rates, whether the job has made up for that.
+    is_rebuilt: dict[str, bool] = {}
     problem: str = ""

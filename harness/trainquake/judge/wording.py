@@ -186,9 +186,9 @@ def owners(names: Iterable[str]) -> str:
     return few(dict.fromkeys(f"`{owner_of(name)}`" for name in names), 12)
 
 
-def may_act_later(names: Iterable[str]) -> str:
+def may_act_later(names: Iterable[str], is_idle_so_far: bool = True) -> str:
     """For a list of what a pass has not checked."""
-    return f"whether losing {owners(names)} matters in a longer run"
+    return f"whether losing {owners(names)} matters" + " in a longer run" * is_idle_so_far
 
 
 def owner_of(name: str) -> str:

@@ -13,7 +13,7 @@ from trainquake.history.references import Outcome
 from trainquake.history.timeline import Timeline
 from trainquake.host.protocol.settings import Experiment, Plant
 from trainquake.judge.outcome.assessment import noise_differs
-from trainquake.judge.outcome.departures import departures
+from trainquake.judge.outcome.departures import departures, has_the_same_rates
 from trainquake.judge.state.comparison import distance
 from trainquake.judge.state.suspects import examine
 from trainquake.runs.making import Launch, with_the_same_faults, without_faults
@@ -93,9 +93,7 @@ class AfterAResume:
     def _acts_already(self, losses: dict[str, int]) -> bool:
         """Then the resume has made up for the loss, as by saving only the unread part of a buffer."""
         changes: dict[str, float | None] = {name: -loss for name, loss in losses.items()}
-        ranks = dict.fromkeys((rank.replica, rank.joined.rank) for rank in self.run.records.ranks)
-        # A commit comes before the end of its step, so the resumed step's would be too early.
-        plants = [Plant(replica, rank, self._resumed + 1, changes) for replica, rank in ranks]
+        plants = _on_every_rank(self.run, changes)
         planted = self._without_faults("planted", dataclasses.replace(self.experiment, plants=plants))
         return bool(planted.problem) or any(
             failure.kind in (*_OF_A_STEP, "loss") for failure in departures(planted, self.twin).failures
@@ -110,6 +108,25 @@ class AfterAResume:
             return False
         one = msgspec.structs.replace(one, disturbed_after=[self._resumed])
         return any(failure.kind in _OF_A_STEP for failure in departures(one, other).failures)
+
+
+def is_rebuilt(plan: Plan, run: Timeline, twin: Outcome, scheduler: str, launch: Launch) -> bool:
+    """Of a scheduler that began again, and yet gave the twin's rates.
+
+    If rewinding it in a run with no fault gives other rates, then the resume has made up for its count.
+    """
+    rewinding = Experiment(plants=_on_every_rank(run, {scheduler: None}))
+    rewound = outcome_of(
+        launch(without_faults(plan, "planted", run.last_step, rewinding), "planted").timeline
+    )
+    return not rewound.problem and not has_the_same_rates(rewound, twin)
+
+
+def _on_every_rank(run: Timeline, changes: dict[str, float | None]) -> list[Plant]:
+    # A commit comes before the end of its step, so the resumed step's would be too early.
+    step = max(outcome_of(run).disturbed_after) + 1
+    ranks = dict.fromkeys((rank.replica, rank.joined.rank) for rank in run.records.ranks)
+    return [Plant(replica, rank, step, changes) for replica, rank in ranks]
 
 
 def _shortest_period(loss: int) -> int:

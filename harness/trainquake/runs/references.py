@@ -13,12 +13,13 @@ from trainquake.history.timeline import Timeline
 from trainquake.host.protocol import DATA
 from trainquake.host.protocol.settings import Experiment, Plant
 from trainquake.judge.data.repeats import wants_a_twin
-from trainquake.judge.outcome.assessment import Assessment, assess, may_hold_a_nan, noise_differs
+from trainquake.judge.outcome.assessment import Assessment, assess, noise_differs
 from trainquake.judge.outcome.departures import departures
+from trainquake.judge.outcome.lost_state import may_hold_a_nan, schedulers_to_rewind
 from trainquake.judge.running import run_check
 from trainquake.judge.state.restoration import NotRestored
 from trainquake.judge.state.suspects import examine, idle_counters
-from trainquake.runs.lost_counters import AfterAResume, splits_the_replicas, those_that_act
+from trainquake.runs.lost_counters import AfterAResume, is_rebuilt, splits_the_replicas, those_that_act
 from trainquake.runs.making import Launch, with_the_same_faults, without_faults
 from trainquake.runs.poisoning import follow_nans
 from trainquake.runs.repairs import find_repair
@@ -46,6 +47,7 @@ class ReferenceRuns:
         self._repairs: dict[Hashable, Repair] = {}
         self._of_nans: dict[str, Effect] = {}
         self._acts_later: dict[str, bool] = {}
+        self._rebuilt: dict[str, bool] = {}
 
     def take_twin(self, twin: Timeline) -> None:
         self.twin, self._twins["twin"] = twin, outcome_of(twin)
@@ -77,6 +79,11 @@ class ReferenceRuns:
                 references.second_twin = self._twin("second-twin", plan, _length_for_resumes(run), launch)
             elif found.wants == "poisoned":
                 references.effects |= self._effects_of_nans(plan, run, found.lost, launch)
+            elif found.wants == "rewound":
+                for name in schedulers_to_rewind(run, found.lost):
+                    if name not in self._rebuilt and references.twin:
+                        self._rebuilt[name] = is_rebuilt(plan, run, references.twin, name, launch)
+                    references.is_rebuilt[name] = self._rebuilt[name]
             elif found.wants == "thresholds":
                 references.acts_later |= self._counters(plan, run, found, launch, before_experiments)
             else:

@@ -10,9 +10,9 @@ from trainquake.history.references import Outcome, References, Repair
 from trainquake.history.resumes import resumes
 from trainquake.history.timeline import Timeline
 from trainquake.host.protocol.settings import Experiment
-from trainquake.judge.outcome.assessment import lost_averages
 from trainquake.judge.outcome.causes import suspects
 from trainquake.judge.outcome.departures import departures
+from trainquake.judge.outcome.lost_state import lost_averages
 from trainquake.judge.state.comparison import DRIVES_UPDATES
 from trainquake.judge.state.restoration import not_restored
 from trainquake.judge.wording import owner_of

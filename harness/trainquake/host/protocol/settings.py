@@ -17,7 +17,7 @@ class Plant:
     replica: int
     rank: int
     step: int
-    #: What to add to each, by its name. None halves a tensor, inverts a flag, or resets a string.
+    #: What to add to each, by its name. None halves a tensor, inverts a flag, or resets anything else.
     changes: dict[str, float | None]
     #: These get a NaN, which shows where their values go even if the job does not repeat its bits.
     poisons: list[str] = field(default_factory=list)

@@ -12,18 +12,24 @@ from typing import Literal
 from trainquake.history.outcomes import are_samples_known, outcome_of
 from trainquake.history.references import Outcome
 from trainquake.history.timeline import Timeline
-from trainquake.host.protocol import NUMBERS
 from trainquake.judge import wording
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.data.repeats import repeated_data
 from trainquake.judge.outcome.departures import Departures, departures
+from trainquake.judge.outcome.lost_state import (
+    lost_averages,
+    may_hold_a_nan,
+    passes_have_changed,
+    schedulers_to_rewind,
+    seems_to_be_state,
+)
 from trainquake.judge.outcome.redone import compare_redone_steps
-from trainquake.judge.state.comparison import DRIVES_UPDATES, NUMBER, Difference, as_number
+from trainquake.judge.state.comparison import DRIVES_UPDATES, LIKE_WEIGHTS
 from trainquake.judge.state.habits import habits_of
 from trainquake.judge.state.restoration import NotRestored, not_restored
 from trainquake.words import listed
 
-Reference = Literal["twin", "second twin", "pinned", "poisoned", "thresholds"]
+Reference = Literal["twin", "second twin", "pinned", "poisoned", "thresholds", "rewound"]
 #: A counter is tried at its thresholds if at least this many steps follow the last resume.
 _STEPS_FOR_THRESHOLDS = 3
 
@@ -59,7 +65,8 @@ class Assessment:
 
 def assess(run: Timeline) -> Assessment:
     found, own = Assessment(), outcome_of(run)
-    found.lost, found.compared = not_restored(run)
+    lost_at_all, found.compared = not_restored(run)
+    found.lost = [lost for lost in lost_at_all if not run.references.is_rebuilt.get(lost.difference.name)]
     if own.disturbed_after and own.regular_until > min(own.disturbed_after) and run.sync == "ddp":
         _compare_outcome(run, own, found)
     is_decided = found.outcome is not None and not found.outcome.not_exact
@@ -75,14 +82,21 @@ def assess(run: Timeline) -> Assessment:
     found.failures[:0] = {id(anomaly): anomaly for anomaly in (*weights, *state, *named)}.values()
     if not is_decided:
         found.warnings += [lost.anomaly for lost in _lost_noise(run, found.lost)]
+    if is_decided and not found.failures and any(each.kind == "other file" for each in found.warnings):
+        # That file may be an average of the weights, as text.
+        _weigh_reset_variables(
+            run, found, [each for each in found.lost if each.difference.kind == LIKE_WEIGHTS]
+        )
     if not (is_decided or found.failures or found.doubt):
-        _weigh_reset_variables(run, found)
+        _weigh_reset_variables(run, found, found.lost)
         redone = compare_redone_steps(run, found.lost)
         found.failures += redone.failures
         found.warnings += redone.warnings
         found.doubt = redone.doubt
     if found.outcome and not (found.failures or found.doubt or found.wants):
         _weigh_lost_counts(run, own, found)
+    if schedulers_to_rewind(run, found.lost):
+        found.wants = "rewound"
     for anomaly in (*found.failures, *found.warnings):
         step = anomaly.step or run.last_step
         anomaly.t = anomaly.t or next((commit.t for commit in run.surviving if commit.step == step), run.end)
@@ -127,7 +141,8 @@ def _compare_outcome(run: Timeline, own: Outcome, found: Assessment) -> None:
     found.warnings += outcome.warnings
     if not (outcome.failures or outcome.not_exact):
         # Where the job's end is seen, its files show whether such a copy is shipped.
-        (found.warnings if twin.ended_by_itself else found.failures).extend(lost_averages(run, own, twin))
+        is_unshipped = twin.ended_by_itself and all(each.kind != "other file" for each in outcome.warnings)
+        (found.warnings if is_unshipped else found.failures).extend(lost_averages(run, own, twin))
 
 
 def _only_the_noise(generators: list[NotRestored]) -> Anomaly:
@@ -205,15 +220,15 @@ def _lost_noise(run: Timeline, lost: list[NotRestored]) -> list[NotRestored]:
     ]
 
 
-def _weigh_reset_variables(run: Timeline, found: Assessment) -> None:
+def _weigh_reset_variables(run: Timeline, found: Assessment, suspects: list[NotRestored]) -> None:
     """With no bits to compare, a NaN in a run with no fault shows whether a variable's value is ever used."""
-    for lost in (lost for lost in found.lost if lost.is_reset):
+    for lost in (lost for lost in suspects if lost.is_reset):
         difference, effect = lost.difference, run.references.effects.get(lost.difference.name)
         if effect is None and may_hold_a_nan(difference) and run.plan.reads_variables:
             found.wants = "poisoned"
-        if effect == "outcome":
+        if effect == "outcome" or (difference.name.endswith(".training") and passes_have_changed(run, lost)):
             found.failures.append(lost.anomaly)
-        elif effect != "none" and _seems_to_be_state(lost):
+        elif effect != "none" and seems_to_be_state(lost):
             facts = {"what": difference.what, "how": "is not after a resume what it was at the save"}
             found.warnings.append(
                 Anomaly("effect unknown", lost.anomaly.t, part=difference.name, facts=facts)
@@ -231,41 +246,3 @@ def _weigh_lost_counts(run: Timeline, own: Outcome, found: Assessment) -> None:
             lost.anomaly.facts["acts_later"] = True
             found.failures.append(lost.anomaly)
             found.warnings = [each for each in found.warnings if each.part != lost.difference.name]
-
-
-def may_hold_a_nan(difference: Difference) -> bool:
-    saved = difference.other
-    is_a_float = (
-        difference.kind == NUMBER and as_number(saved) is not None and not saved.lstrip("-").isdigit()
-    )
-    return is_a_float or difference.kind != NUMBER or saved.startswith(NUMBERS)
-
-
-def _seems_to_be_state(lost: NotRestored) -> bool:
-    """Not so a flag, or the index of an inner loop."""
-    difference, saved = lost.difference, lost.difference.other
-    if saved.isdigit():
-        return difference.cause == "not loaded" or int(saved) >= max(2, lost.anomaly.facts["resumed"])
-    return saved not in ("True", "False", "None") or difference.name.endswith(".training")
-
-
-def lost_averages(run: Timeline, own: Outcome, twin: Outcome) -> list[Anomaly]:
-    """Copies of the weights, and buffers, that move at most steps, and that still differ at the last."""
-    habits, resumed = habits_of(run), min(own.disturbed_after)
-    steps = [step for step in own.steps if step in twin.steps and step > resumed + 1]
-    found = {}
-    for rank, mine in own.steps[steps[-1]].items() if steps else ():
-        theirs = twin.steps[steps[-1]].get(rank)
-        for name, digest in mine.parts.items() if theirs else ():
-            kind, owner = habits.kinds.get(name, ""), wording.owner_of(name)
-            if (
-                kind in ("other parameters", "copy", "statistics", "buffers")
-                and theirs
-                and digest != theirs.parts.get(name, digest)
-                and habits.moves(name) > 0.5
-            ):
-                facts = {"what": wording.label(owner, kind), "resumed": resumed}
-                found[name] = Anomaly(
-                    "lost average", step=resumed + 1, who=rank, part=owner, part_kind=kind, facts=facts
-                )
-    return list(found.values())

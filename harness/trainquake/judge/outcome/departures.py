@@ -112,6 +112,10 @@ def repeatability(own: Outcome, twin: Outcome) -> tuple[bool, bool]:
     return _all_equal(_states(*pair) for pair in pairs), _all_equal(_batches(*pair) for pair in pairs)
 
 
+def has_the_same_rates(own: Outcome, twin: Outcome) -> bool:
+    return _all_equal(_rates(*pair) for _, *pair in _pairs(own, twin, 1, own.last_step))
+
+
 def _pairs(own: Outcome, twin: Outcome, first: int, last: int) -> Iterator[tuple[int, _Step, _Step]]:
     steps = (step for step in own.steps if first <= step <= last and step in twin.steps)
     return ((step, own.steps[step], twin.steps[step]) for step in steps)

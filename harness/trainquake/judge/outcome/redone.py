@@ -45,7 +45,7 @@ def _compare_after(run: Timeline, resume: Resume, lost: list[NotRestored], found
     resumed, who = resume.event.step, resume.rank.label
     facts = {"resumed": resumed, "suspects": _suspects(resume, lost)}
     # With all its state restored, a job that differs has noise of a source that cannot be read.
-    may_have_lost_state = bool(facts["suspects"] or resume.event.held.left_out)
+    may_have_lost_state = bool(facts["suspects"])
     is_on_a_cpu = resume.rank.ready is not None and resume.rank.ready.device == "cpu"
     steps_left = _STEPS_OF_DRIFT if is_on_a_cpu and not outcome_of(run).sums_in_any_order else 0
     has_equal_bits = True
@@ -139,4 +139,6 @@ def _suspects(resume: Resume, lost: list[NotRestored]) -> str:
         for each in sorted(own, key=lambda each: (not each.is_reset, each.difference.kind != NUMBER))
         if each.difference.kind != "random state" and each.difference.own != str(resume.event.step)
     ]
-    return f"; what is not as it was at the save is {wording.owners(names[:4])}" if names else ""
+    said = f"; what is not as it was at the save is {wording.owners(names[:4])}" if names else ""
+    unread = resume.event.held.left_out
+    return said + (f"; what could not be read is {wording.owners(unread[:4])}" if unread else "")

@@ -8,7 +8,7 @@ from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
 from trainquake.judge import wording
 from trainquake.judge.finding import Finding, failure, finding
-from trainquake.judge.outcome.assessment import Assessment, assess, may_hold_a_nan
+from trainquake.judge.outcome.assessment import Assessment, assess
 from trainquake.judge.state.comparison import NUMBER
 from trainquake.judge.state.restoration import NotRestored
 from trainquake.words import counted, few
@@ -46,17 +46,18 @@ def resume_parity(run: Timeline) -> Finding:
             f"state that is too large or too deep to read, such as `{next(iter(left_out))}`"
         )
     if reset := [lost.difference.name for lost in found.lost if _may_act_later(run, lost)]:
-        passed.not_checked.append(wording.may_act_later(reset))
+        passed.not_checked.append(wording.may_act_later(reset, found.is_exact))
+    if rebuilt := [name for name, is_rebuilt in run.references.is_rebuilt.items() if is_rebuilt]:
+        passed.evidence.append(f"built anew, and with the fault-free run's rates: {wording.owners(rebuilt)}")
     if tried := [name for name in found.lost_counts if name in run.references.acts_later]:
         passed.evidence.append(f"meeting their thresholds changed no update: {wording.owners(tried)}")
     return passed.warning_of(run, found.warnings)
 
 
 def _may_act_later(run: Timeline, lost: NotRestored) -> bool:
-    """A number, or a container of numbers, that has begun again."""
+    """A number, a flag, a string or a container of such that has begun again."""
     is_shown_idle = run.references.effects.get(lost.difference.name) == "none"
-    is_numeric = lost.difference.kind == NUMBER and may_hold_a_nan(lost.difference)
-    return bool(lost.count) or (lost.is_reset and is_numeric and not is_shown_idle)
+    return lost.is_reset and lost.difference.kind == NUMBER and not is_shown_idle
 
 
 def _failed(run: Timeline, found: Assessment, count: int) -> Finding:

@@ -18,6 +18,7 @@ _SYNCED = {"ddp": ("parameters", "optimizer", "learning rate"), "diloco": ("oute
 _LOCAL = ("parameters", "optimizer", "learning rate", "scheduler", "gradient scaler")
 #: A difference is followed for this many commits.
 _FOLLOWED = 200
+_STEPS_TO_TELL = 3
 
 
 @dataclass
@@ -53,7 +54,10 @@ class Peers:
             everyone[key].add(label)
         is_data_parallel = all(rank.joined.ddp or not rank.start for rank in ranks.values())
         has_replicas = not any(rank.start for rank in ranks.values())
-        synced = _SYNCED.get(run.sync, ()) if has_replicas else ("parameters",) * is_data_parallel
+        #: Whether it is local SGD that the job has written by hand.
+        self.averages_weights = has_replicas and run.sync == "ddp" and _has_local_optimizers(run)
+        sync = "local-sgd" if self.averages_weights else run.sync
+        synced = _SYNCED.get(sync, ()) if has_replicas else ("parameters",) * is_data_parallel
         self.synced = {name for name, kind in self._habits.kinds.items() if kind in synced}
         #: For each name, the groups of ranks that are to hold it alike; and the others, by the reason.
         self.groups: dict[str, list[set[str]]] = {}
@@ -63,7 +67,7 @@ class Peers:
                 self.groups[name] = [group for group in everyone.values() if len(group) > 1]
             elif name in self._habits.own:
                 self.left_out["since each rank's own passes move them"].append(name)
-            elif run.sync != "ddp" and self._habits.kinds.get(name) in _LOCAL:
+            elif sync != "ddp" and self._habits.kinds.get(name) in _LOCAL:
                 self.left_out["since each replica trains by itself between syncs"].append(name)
             elif groups := self._habits.alike(name, keys):
                 self.groups[name] = groups
@@ -128,6 +132,17 @@ class Peers:
         )
         odd = [round_ for value in others for round_ in holders[value]]
         return Split(name, commit, odd, holders[usual], others[0], usual, name in self.synced)
+
+
+def _has_local_optimizers(run: Timeline) -> bool:
+    """Under DDP, optimizers that differ would make the weights differ."""
+    early = (commit for commit in run.lineage.commits[:_STEPS_TO_TELL] if commit.t < run.first_fault)
+    count = 0
+    for commit in early:
+        digests = (round_.digest for round_ in commit.rounds)
+        states = [digest.state for digest in digests if digest and digest.state and digest.rank == 0]
+        count += len({state.parameters for state in states}) == 1 < len({state.optimizer for state in states})
+    return count == _STEPS_TO_TELL
 
 
 def _has_closed(split: Split, commit: Commit, holders: dict[str, list[Round]]) -> bool:

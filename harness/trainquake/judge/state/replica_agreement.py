@@ -31,7 +31,8 @@ _MOST_SPLITS = 200
 
 @check("replica-agreement", order=5, diagnosis_order=5)
 def replica_agreement(run: Timeline) -> Finding:
-    found, (compared, splits) = examine(run), _compare_synced(run)
+    found = examine(run)
+    compared, splits = _compare_synced(run, found.peers.averages_weights)
     warnings, anomalies = [], list(found.anomalies)
     for name, suspect in found.suspects.items():
         if (effect := run.references.effects.get(name, "unknown")) == "outcome":
@@ -66,7 +67,8 @@ def replica_agreement(run: Timeline) -> Finding:
     is_sampled = any(
         round_.digest and round_.digest.sampled_out for commit in run.surviving for round_ in commit.rounds
     )
-    summary = f"equal {_COMPARED[run.sync]} at all {counted(compared, 'shared commit')}"
+    synced = _COMPARED["local-sgd" if found.peers.averages_weights else run.sync]
+    summary = f"equal {synced} at all {counted(compared, 'shared commit')}"
     return _passed(run, summary + (" that were sampled" if is_sampled else ""), found).warning_of(
         run, warnings
     )
@@ -134,7 +136,7 @@ def _proofs(run: Timeline, found: StateFindings) -> Iterator[str]:
             yield f"making `{wording.owner_of(name)}` just as wrong in a run with no fault {said[effect]}"
 
 
-def _compare_synced(run: Timeline) -> tuple[int, list[Anomaly]]:
+def _compare_synced(run: Timeline, only_weights: bool) -> tuple[int, list[Anomaly]]:
     """At how many commits two replicas reported what they sync, and where that differed."""
     compared, split_commits = list[Commit](), list[Commit]()
     for commit in () if run.records.ranks[0].start else run.lineage.commits:
@@ -142,7 +144,7 @@ def _compare_synced(run: Timeline) -> tuple[int, list[Anomaly]]:
         count, is_alike = 0, True
         for round_ in commit.rounds:
             if (digest := round_.digest) is not None and (state := digest.state) is not None:
-                count += 1
+                count, state = count + 1, State(state.parameters, "") if only_weights else state
                 if (other := first.setdefault(digest.rank, state)) is not state and other != state:
                     is_alike = False
         if count > len(first):
@@ -154,7 +156,7 @@ def _compare_synced(run: Timeline) -> tuple[int, list[Anomaly]]:
         lasts = not splits and _lasts(split_commits[-1], compared)
         splits += _splits(commit, _states(commit), lasts)
     at_exit = {
-        round_: event.state
+        round_: State(event.state.parameters, "") if only_weights else event.state
         for rank in run.records.ranks
         for round_, event in rank.holdings
         if round_ and event.state and event.step == run.last_step and (rank.joined.ddp or not rank.start)

@@ -76,7 +76,7 @@ def examine(run: Timeline) -> StateFindings:
             plant = _plant(split.odd[0], split.commit.step, split.name, split.odd_value, split.usual_value)
             count = distance(split.odd_value, split.usual_value) if kind == NUMBER else 0
             found.suspects.setdefault(split.name, Suspect(_disagreement(run, split, kind), plant, count))
-    for rank in run.records.ranks:
+    for rank in () if found.peers.averages_weights else run.records.ranks:
         found.anomalies += [
             Anomaly("update after an aborted step", t, step, rank.label, facts={"what": _optimizer(habits)})
             for t, step in rank.stray_updates

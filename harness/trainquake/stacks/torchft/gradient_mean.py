@@ -125,11 +125,16 @@ def gradient_mean(run: Timeline) -> Finding:
         passed.not_checked.append("the gradient from the backward pass to the allreduce")
     if verdict.divisor > 1:
         passed.not_checked.append(f"whether the job means to divide each gradient by {verdict.divisor}")
-    if run.recoveries and len({len(commit.contributors) for commit in verdict.steps if commit.step > 1}) == 1:
+    if run.recoveries and len({_summands(commit) for commit in verdict.steps if commit.step > 1}) == 1:
         passed.not_checked.append("a step with fewer contributors")
     if verdict.scales_by_itself:
         passed.not_checked.append("the size of the gradients that the job scales by hand")
     return passed.warning_of(run, warnings)
+
+
+def _summands(commit: Commit) -> int:
+    """Under a synchronous quorum, a replica that heals in that step is one too."""
+    return sum(bool(round_.contribution and round_.contribution.counts) for round_ in commit.rounds)
 
 
 def _judge(run: Timeline, relation: _Relation) -> _Verdict | None:
@@ -146,7 +151,7 @@ def _judge(run: Timeline, relation: _Relation) -> _Verdict | None:
     if not readings or not all(reading.is_parallel for reading in fault_free or readings[:1]):
         return None
     found = _Verdict(tolerance=max(reading.tolerance for reading in readings))
-    usual = _usual_factor(fault_free)
+    usual = _usual_factor(fault_free) or _unclipped_factor(fault_free) or _unclipped_factor(readings) or 1.0
     ranks = len({rank.label for rank in run.records.ranks})
     # A job may divide by a count of its own, such as of its micro-batches or its tokens.
     is_a_count = usual <= 1 and abs(usual * round(1 / usual) - 1) <= min(each.slack for each in readings)
@@ -168,14 +173,21 @@ def _judge(run: Timeline, relation: _Relation) -> _Verdict | None:
     return found
 
 
-def _usual_factor(readings: Sequence[_AgainstTheMean]) -> float:
-    """1, unless every step with no fault has one other factor."""
+def _usual_factor(readings: Sequence[_AgainstTheMean]) -> float | None:
+    """The one that every step has, if there is one."""
     if len({reading.commit for reading in readings}) < 2 or all(
         reading.has_factor(1) for reading in readings
     ):
         return 1.0
     factor = statistics.median(reading.factor for reading in readings)
-    return factor if factor > 0 and all(reading.has_factor(factor) for reading in readings) else 1.0
+    return factor if factor > 0 and all(reading.has_factor(factor) for reading in readings) else None
+
+
+def _unclipped_factor(readings: Sequence[_AgainstTheMean]) -> float | None:
+    """Where the job clips by hand, the largest, if that is the mean over a round's micro-batches."""
+    largest = max(readings, key=lambda reading: reading.factor)
+    passes = len(largest.round.ended.batches) if largest.round.ended else 0
+    return next((1 / count for count in range(1, max(1, passes) + 1) if largest.has_factor(1 / count)), None)
 
 
 def _is_clipped(reading: _AgainstTheMean, usual: float, ranks: int) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import math
+from collections import deque
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -24,7 +25,9 @@ def plant(inventory: Inventory, changes: dict[str, float | None]) -> None:
     variables, thread = inventory.variables()[0], inventory.thread
     parts = {part_name(part.owner, part.kind, part.group): part for part in inventory.parts()}
     for name, change in changes.items():
-        if name in parts:
+        if name in parts and parts[name].kind == "scheduler":
+            parts[name].restore({"last_epoch": 0})
+        elif name in parts:
             _change_tensors([value for _, value in parts[name].read()], change)
         elif (variable := variables.get(name)) is None:
             continue
@@ -46,6 +49,8 @@ def poison(inventory: Inventory, names: list[str]) -> list[str]:
     for variable in (variables[name] for name in names if name in variables):
         if type(variable.value) is float:
             variable.path.assign(inventory.thread, math.nan)
+        for index in _places_of_floats(variable.value):
+            variable.value[index] = math.nan
         _change_tensors([own for own in variable.tensors if _is_of_floats(own)], math.nan)
     return poisoned(inventory, names)
 
@@ -55,9 +60,16 @@ def poisoned(inventory: Inventory, names: list[str]) -> list[str]:
 
     def has_nan(variable: Variable) -> bool:
         values = [variable.value] if type(variable.value) is float else variable.tensors
+        values = [*values, *(variable.value[index] for index in _places_of_floats(variable.value))]
         return any(bool(torch.as_tensor(own).isnan().any()) for own in values)
 
     return [name for name in names if name in variables and has_nan(variables[name])]
+
+
+def _places_of_floats(value: Any) -> list[int]:
+    return (
+        [at for at, each in enumerate(value) if type(each) is float] if type(value) in (list, deque) else []
+    )
 
 
 def _is_of_floats(tensor: Any) -> bool:
