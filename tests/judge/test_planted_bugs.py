@@ -77,7 +77,7 @@ def test_a_slow_replica_that_goes_wrong_at_the_very_last_step_is_waited_for(quak
 
 def test_an_unsaved_scheduler_hides_from_agreement_under_diloco_but_not_from_peer_heal(quake):
     run = quake(KILL, bug="unsaved-scheduler", sync="diloco")
-    run.assert_fails("peer-heal", match="learning rate left the donor's")
+    run.assert_fails("peer-heal", match="scheduler.last_epoch` differs from the donor's: it was not sent")
     # This trainer also picks its batches by the scheduler's count.
     assert failed(run) == {"peer-heal", "data-accounting"}
 
