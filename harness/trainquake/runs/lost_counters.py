@@ -119,7 +119,7 @@ def is_rebuilt(plan: Plan, run: Timeline, twin: Outcome, scheduler: str, launch:
     rewound = outcome_of(
         launch(without_faults(plan, "planted", run.last_step, rewinding), "planted").timeline
     )
-    return not rewound.problem and not has_the_same_rates(rewound, twin)
+    return bool(rewound.steps) and not rewound.problem and not has_the_same_rates(rewound, twin)
 
 
 def _on_every_rank(run: Timeline, changes: dict[str, float | None]) -> list[Plant]:

@@ -50,7 +50,7 @@ def resume_parity(run: Timeline) -> Finding:
     if rebuilt := [name for name, is_rebuilt in run.references.is_rebuilt.items() if is_rebuilt]:
         passed.evidence.append(f"built anew, and with the fault-free run's rates: {wording.owners(rebuilt)}")
     if tried := [name for name in found.lost_counts if name in run.references.acts_later]:
-        passed.evidence.append(f"meeting their thresholds changed no update: {wording.owners(tried)}")
+        passed.evidence.append(f"no experiment showed an update to depend on: {wording.owners(tried)}")
     return passed.warning_of(run, found.warnings)
 
 
