@@ -55,8 +55,9 @@ def find_repair(
         return tried.get(frozenset(names), False)
 
     moving = [*carried, *derived][:_MOST_SUSPECTS]
-    alone = ([name] for name in [*moving[1:_MOST_ALONE], *constant[:2]])
-    first = [name for name in moving if owner_of(name) == blamed] or moving[:1]
+    alone = ([name] for name in [*moving[:_MOST_ALONE], *constant[:2]])
+    by_owner = _by_owner(moving)
+    first = by_owner.get(blamed) or next(iter(by_owner.values()), [])
     working = next((names for names in (first, moving, *alone) if is_exact_with(names)), [])
     return Repair(
         suspects=(carried or derived or constant)[:_MOST_SUSPECTS], restored=_fewest(working, is_exact_with)
@@ -74,12 +75,17 @@ def _is_exact(repaired: Timeline, twins: tuple[Outcome, Outcome | None]) -> bool
     return bool(found.exact_steps) and not (found.failures or found.not_exact or is_lost)
 
 
+def _by_owner(names: list[str]) -> dict[str, list[str]]:
+    return {owner: [name for name in names if owner_of(name) == owner] for owner in map(owner_of, names)}
+
+
 def _fewest(names: list[str], is_enough: Callable[[list[str]], bool]) -> list[str]:
-    """Leaves out ever smaller groups, the least likely first."""
-    size = len(names) // 2
+    """Leaves out ever smaller groups of objects, the least likely first. A report names no smaller part."""
+    size = len(_by_owner(names)) // 2
     while size:
-        for group in [names[max(0, end - size) : end] for end in range(len(names), 0, -size)]:
-            if is_enough(rest := [name for name in names if name not in group]):
+        owners = list(_by_owner(names))
+        for group in [owners[max(0, end - size) : end] for end in range(len(owners), 0, -size)]:
+            if is_enough(rest := [name for name in names if owner_of(name) not in group]):
                 names = rest
         size //= 2
     return names

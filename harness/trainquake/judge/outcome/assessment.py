@@ -163,7 +163,8 @@ def noise_differs(own: Outcome, twin: Outcome, by_inputs: bool = True) -> bool:
                 return True
             for name in (name for name in theirs.parts if name.endswith("(random state)")):
                 states[rank, name].add(theirs.parts[name])
-                if mine.parts.get(name) != theirs.parts[name]:
+                # A step has no parts if its digest was sampled out, or the job was stopped before that.
+                if mine.parts and mine.parts.get(name) != theirs.parts[name]:
                     differing.add((rank, name))
     # One that is never drawn from has other entropy after any restart.
     return any(len(states[generator]) > 1 for generator in differing)
