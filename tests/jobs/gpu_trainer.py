@@ -55,7 +55,7 @@ def train(batches, updates=True):
 
 
 def captured():
-    graph = torch.cuda.CUDAGraph()
+    graph = torch.cuda.CUDAGraph() if IS_REAL else stand_in_gpu.new_graph()
     with torch.cuda.graph(graph) if IS_REAL else contextlib.ExitStack() as stack:
         if not IS_REAL:
             graph.capture_begin()

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from trainquake.host.probe.tensors import device, digest
 
+_NATIVE = torch.cuda.CUDAGraph.__base__
 #: Whether Adam's step counters are on the device, as they are after a load with `map_location`.
 counters_moved = False
 #: While the stream is busy: the copies that wait behind its work.
@@ -103,10 +104,11 @@ def install():
     stream = types.SimpleNamespace(query=lambda: _queue is None, record_event=_record_event)
     torch.cuda.current_stream = lambda device=None: stream
     torch.cuda.is_current_stream_capturing = lambda: _capture is not None
-    # torch's own class stays, on a native half that is replaced.
-    native = type(
-        "Native", (), {"capture_begin": _capture_begin, "capture_end": _capture_end, "replay": _replay}
-    )
-    torch.cuda.CUDAGraph.__bases__ = (native,)
-    torch.cuda.CUDAGraph.__new__ = lambda kind: object.__new__(kind)
+    # torch's own class stays, and its native methods are replaced.
+    _NATIVE.capture_begin, _NATIVE.capture_end, _NATIVE.replay = _capture_begin, _capture_end, _replay
     torch.cuda.CUDAGraph._tracker = None
+
+
+def new_graph():
+    """Without the native constructor, which needs a GPU."""
+    return super(_NATIVE, _NATIVE).__new__(torch.cuda.CUDAGraph)
