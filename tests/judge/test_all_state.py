@@ -6,6 +6,10 @@ import pytest
 
 from support import failed
 from trainquake import BitFlip, CollectiveAbort, Freeze, Kill
+from trainquake.history import events as ev
+from trainquake.history import store
+from trainquake.history.timeline import Timeline
+from trainquake.judge.outcome.assessment import assess
 
 EVERYTHING = ["dropout", "batch-norm", "ema", "shadow", "frozen", "amp", "accumulation", "counter"]
 CHECKED = ("replica-agreement", "peer-heal")
@@ -140,7 +144,6 @@ def test_a_right_resume_redoes_its_steps_bit_for_bit(resumed):
                 ),
                 ("unsaved-scheduler", "`scheduler.last_epoch`.*: it was not saved"),
                 ("unloaded-scaler", r"\(gradient scaler\).*: it was saved, and not loaded"),
-                ("unloaded-buffers", "`model.2.running_mean`"),
                 ("unsaved-shadow", "`shadow.0`.*: it was not saved"),
                 ("frozen-unseeded", "`model` restored"),
                 ("unsaved-position", "were repeats, from step 11 .* with `position` restored"),
@@ -150,6 +153,19 @@ def test_a_right_resume_redoes_its_steps_bit_for_bit(resumed):
 )
 def test_what_a_resume_leaves_out_is_named_with_its_cause(resumed, bug, message):
     resumed(bug=bug).assert_fails("resume-parity", match=message)
+
+
+@pytest.mark.slow
+def test_lost_statistics_fail_even_if_the_job_is_stopped_before_its_last_digest(resumed):
+    run = resumed(bug="unloaded-buffers")
+    run.assert_fails("resume-parity", match="`model.2.running_mean`")
+    history = list(store.read_history(run.folder))
+    last = {each.replica: each for each in history if isinstance(each, ev.Digest)}.values()
+    cut = Timeline(
+        run.timeline.plan, [each for each in history if all(each is not one for one in last)], None
+    )
+    cut.references = run.timeline.references
+    assert "lost average" in {failure.kind for failure in assess(cut).failures}
 
 
 @pytest.mark.slow

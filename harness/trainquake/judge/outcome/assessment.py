@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from trainquake.history.outcomes import are_samples_known, outcome_of
-from trainquake.history.references import Outcome
+from trainquake.history.references import Outcome, StepDigests
 from trainquake.history.timeline import Timeline
 from trainquake.judge import wording
 from trainquake.judge.anomaly import Anomaly
@@ -189,7 +189,7 @@ def _as_a_twin_of(pinned: Outcome, second_twin: Outcome | None, twin: Outcome | 
         files=pinned.files,
     )
     for step in found.steps.keys() & twin.steps.keys() & second_twin.steps.keys():
-        if _results(twin, step) != _results(second_twin, step):
+        if _differ(twin.steps[step], second_twin.steps[step]):
             found.steps[step] = second_twin.steps[step]
     for step in found.saves.keys() & twin.saves.keys() & second_twin.saves.keys():
         found.saves[step] = dict(found.saves[step])
@@ -205,8 +205,13 @@ def _as_a_twin_of(pinned: Outcome, second_twin: Outcome | None, twin: Outcome | 
     return found
 
 
-def _results(outcome: Outcome, step: int) -> object:
-    return {rank: (own.views, own.state, own.learning_rates) for rank, own in outcome.steps[step].items()}
+def _differ(one: dict[str, StepDigests], other: dict[str, StepDigests]) -> bool:
+    """In a rank's step, as far as both have reported it."""
+    return any(
+        (first.views, first.learning_rates) != (second.views, second.learning_rates)
+        or (first.state and second.state and first.state != second.state)
+        for first, second in ((one[rank], other[rank]) for rank in one.keys() & other.keys())
+    )
 
 
 def _where_equal(values: dict[str, str], one: dict[str, str], other: dict[str, str]) -> dict[str, str]:

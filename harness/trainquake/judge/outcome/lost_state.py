@@ -35,8 +35,8 @@ def passes_have_changed(run: Timeline, lost: NotRestored) -> bool:
     twin, own, resumed = run.references.twin, outcome_of(run), lost.anomaly.facts["resumed"]
 
     def values(outcome: Outcome, name: str) -> list[str | None]:
-        steps = (outcome.steps.get(step, {}) for step in range(resumed + 1, resumed + 4))
-        return [ranks[lost.anomaly.who].parts.get(name) for ranks in steps if lost.anomaly.who in ranks]
+        later = (ranks.get(lost.anomaly.who) for step, ranks in outcome.steps.items() if step > resumed)
+        return [digests.parts.get(name) for digests in later if digests and digests.parts][:3]
 
     return twin is not None and any(
         len(set(values(twin, name))) == len(values(own, name)) == 3 and len(set(values(own, name))) == 1
@@ -56,16 +56,23 @@ def schedulers_to_rewind(run: Timeline, lost: list[NotRestored]) -> list[str]:
 def lost_averages(run: Timeline, own: Outcome, twin: Outcome) -> list[Anomaly]:
     """Copies of the weights, and buffers, that move at most steps, and that still differ at the last."""
     habits, resumed = habits_of(run), min(own.disturbed_after)
-    steps = [step for step in own.steps if step in twin.steps and step > resumed + 1]
+    # The last steps may have no digest, since a job can be stopped at any point.
+    latest = {
+        rank: (mine.parts, theirs.parts)
+        for step, ranks in own.steps.items()
+        for rank, mine in ranks.items()
+        if step > resumed + 1
+        and mine.parts
+        and (theirs := twin.steps.get(step, {}).get(rank))
+        and theirs.parts
+    }
     found = {}
-    for rank, mine in own.steps[steps[-1]].items() if steps else ():
-        theirs = twin.steps[steps[-1]].get(rank)
-        for name, digest in mine.parts.items() if theirs else ():
+    for rank, (parts, twins) in latest.items():
+        for name, digest in parts.items():
             kind, owner = habits.kinds.get(name, ""), wording.owner_of(name)
             if (
                 kind in ("other parameters", "copy", "statistics", "buffers")
-                and theirs
-                and digest != theirs.parts.get(name, digest)
+                and digest != twins.get(name, digest)
                 and habits.moves(name) > 0.5
             ):
                 facts = {"what": wording.label(owner, kind), "resumed": resumed}
