@@ -6,6 +6,7 @@ ARGS ?=
 
 LABS := test-docker test-slurm test-kubernetes test-ssh
 NIGHTLY := $(abspath $(VENV))/torchft-nightly
+LATEST := $(abspath $(VENV))/latest
 FRAMEWORKS := $(abspath $(VENV))/framework-packages
 GPU_PYTHON ?= 3.12
 FOR_THE_GPU_MACHINE := $(BIN)/pip install --quiet -c constraints.txt --target build/gpu-packages --no-compile \
@@ -13,7 +14,7 @@ FOR_THE_GPU_MACHINE := $(BIN)/pip install --quiet -c constraints.txt --target bu
 IN_LAB := LAB_VENV=$(abspath $(VENV)) containers/lab/lab run
 
 .PHONY: chaos suites test test-slow test-soak $(LABS) rehearsal rehearsal-short
-.PHONY: chaos-nightly suites-nightly test-gpu test-gpu-on-cpu gpu-packages
+.PHONY: chaos-nightly chaos-latest test-gpu test-gpu-on-cpu gpu-packages
 .PHONY: test-accuracy test-sanitized test-frameworks test-rdma lint docs repeat repeat-stack bench bench-checks bench-resume
 
 ## Break a real torchft job, and judge its recovery.
@@ -24,9 +25,24 @@ chaos: $(VENV)/installed
 suites: $(VENV)/installed
 	$(BIN)/pytest suites/ $(ARGS)
 
-## `chaos` and `suites` on the pinned torchft-nightly, which is laid over the environment's torchft.
-chaos-nightly suites-nightly: %-nightly: $(NIGHTLY)/installed
-	PYTHONPATH=$(NIGHTLY) $(MAKE) $*
+## `chaos` on the pinned torchft-nightly, which is laid over the environment's torchft.
+chaos-nightly: $(NIGHTLY)/installed
+	PYTHONPATH=$(NIGHTLY) $(MAKE) chaos
+
+## The newest releases that install together, whatever pyproject.toml admits, in an environment of their own:
+## the recovery suite, the known defects and the whole stack. Then torch's own groups, on torchft's nightly.
+chaos-latest:
+	rm -rf $(LATEST)
+	$(PYTHON) -m venv $(LATEST)
+	$(LATEST)/bin/pip install --quiet -e ".[monarch,titan]"
+	$(LATEST)/bin/pip install --quiet --upgrade torch torchft torchmonarch torchtitan
+	$(LATEST)/bin/pip install --quiet --no-deps --target $(LATEST)/torchft-nightly torchft-nightly
+	$(LATEST)/bin/pip list | grep '^torch'
+	export PATH=$(LATEST)/bin:$$PATH; status=0; \
+	pytest suites/ -k "recovery or known_defect" $(ARGS) || status=1; \
+	trainquake run whole-stack --cluster containers/profiles/cpu-stack.toml || status=1; \
+	PYTHONPATH=$(LATEST)/torchft-nightly pytest tests/host/test_native_groups.py -rs || status=1; \
+	exit $$status
 
 ## trainquake's own tests. They wait as much as they work, so two run at a time; ARGS="-n 0" runs one.
 test: $(VENV)/installed

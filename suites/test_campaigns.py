@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.many_gpus
 @pytest.mark.parametrize(("backend", "floor"), [("slurm", 8), ("kubernetes", 30)])
 def test_campaign(chaos, backend, floor):
     profile = chaos.profile

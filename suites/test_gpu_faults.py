@@ -15,12 +15,14 @@ def assert_back_in_step(run):
     run.assert_replica_agreement()
 
 
-@pytest.mark.parametrize("kind", [RcclError, RcclAsyncError, RcclHang])
-def test_rccl_fails_between_the_replicas(chaos, kind):
+@pytest.mark.smoke
+def test_rccl_fails_between_the_replicas(chaos):
     """The next allreduce after that phase is torchft's."""
-    assert_back_in_step(chaos.run(JOB, kind(**VICTIM, phase="before-allreduce", operation="allreduce")))
+    where = {**VICTIM, "phase": "before-allreduce", "operation": "allreduce", "when": "after-recovery"}
+    assert_back_in_step(chaos.run(JOB, *(kind(**where) for kind in (RcclError, RcclAsyncError, RcclHang))))
 
 
+@pytest.mark.many_gpus
 def test_rccl_fails_inside_a_replica(chaos):
     """Under DiLoCo, the next call after a commit is between the replica's own ranks. Nothing catches that."""
     ranks = max(2, chaos.profile.job.ranks_per_replica or 1)
@@ -36,6 +38,7 @@ def test_slow_rccl_only_slows_the_job(chaos, past_heartbeat):
     assert not run.crashes
 
 
+@pytest.mark.smoke
 def test_a_gpu_error_leads_to_a_restart_and_a_heal(chaos):
     run = chaos.run(JOB, GpuError(**VICTIM))
     assert_back_in_step(run)
@@ -47,6 +50,7 @@ def test_a_hung_gpu_is_left_behind_and_comes_back(chaos, past_join):
     assert_back_in_step(chaos.run(JOB, GpuHang(**VICTIM, duration=past_join)))
 
 
+@pytest.mark.smoke
 def test_a_nic_fails_for_a_moment(chaos):
     if chaos.profile.device == "cpu":
         chaos.skip("Gloo uses no RDMA")

@@ -1,6 +1,7 @@
-"""Each known defect of the stack, as a strict expected failure: when upstream fixes one, its test turns red.
+"""Each known defect of the stack, as an expected failure. docs/known-defects.md describes them.
 
-docs/known-defects.md describes them. A run that fails in any other way than the one named fails its test.
+On a release that is known to have it, it has to show. On any other, a run that passes means that it is fixed.
+A run that fails in any other way than the one named fails its test.
 """
 
 import re
@@ -37,8 +38,16 @@ LOGGED = {
     "titan-fused-qkv": "Timed out waiting for [rw]lock|timed out",
 }
 
-#: These have to pass on torchft's nightly builds, whose versions are dates.
-FIXED_AFTER_0_2 = {"ddp-survivor-crash"}
+#: The releases on which the scenarios have been run. torchft's nightly builds have dates as their versions.
+TORCHFT, TITAN = ["torchft 0.2.0", "torchft 2026.10.26"], ["torchtitan 0.3.0", "torchtitan 0.4.0"]
+ABSENT_FROM = {
+    "ddp-survivor-crash": ["torchft 2026.10.26"],
+}
+
+
+def present_in(name):
+    tried = TITAN if name.startswith("titan-") else TORCHFT
+    return [release for release in tried if release not in ABSENT_FROM.get(name, ())]
 
 
 @pytest.mark.parametrize("name", DEFECTS)
@@ -52,14 +61,15 @@ def test_known_defect(chaos, request, name):
         chaos.skip("these scenarios are timed for the laptop profile")
     for number in range(1, tries + 1):
         run = chaos.run(f"defect-{name}")
-        if name in FIXED_AFTER_0_2 and not run.hosts[-1].versions["torchft"].startswith("0.2."):
-            run.assert_passed()
-            return
-        request.applymarker(pytest.mark.xfail(strict=True, raises=KnownDefect, reason="a known defect"))
         if run.verdict != "pass":
             found = run.checks[check].verdict
             assert re.fullmatch(verdict, found), run.summary
             (run.assert_fails if found == "fail" else run.assert_inconclusive)(check, match=cause)
             assert any(re.search(LOGGED.get(name, ""), log.read_text()) for log in run.folder.glob("logs/*"))
             assert name in [each.name for each in run.known_defects]
+            request.applymarker(pytest.mark.xfail(raises=KnownDefect, reason="a known defect"))
             raise KnownDefect(f"seen in run {number} of at most {tries}: {run.checks[check].summary}")
+        installed = {f"{package} {version}" for package, version in run.hosts[-1].versions.items()}
+        if installed & {*ABSENT_FROM.get(name, ())}:
+            return
+    assert not installed & {*present_in(name)}, "these releases have the defect, and no run has shown it"

@@ -13,14 +13,29 @@ def assert_unharmed(run):
     run.assert_blast_radius()
 
 
-@pytest.mark.parametrize("kind", [Kill, HostLoss, ConnectionReset])
-def test_the_job_outlives_the_lighthouse(chaos, kind):
-    assert_unharmed(chaos.run(JOB, kind(target="lighthouse", at_step=6)))
+def in_turn(kinds, **keys):
+    return [
+        kind(target="lighthouse", at_step=6 + 4 * turn, when="after-recovery", **keys)
+        for turn, kind in enumerate(kinds)
+    ]
 
 
-@pytest.mark.parametrize("kind", [Freeze, Partition, Latency])
-def test_the_job_waits_for_the_lighthouse(chaos, past_heartbeat, kind):
-    assert_unharmed(chaos.run(JOB, kind(target="lighthouse", at_step=6, duration=past_heartbeat)))
+@pytest.mark.smoke
+def test_the_job_outlives_the_lighthouse(chaos):
+    assert_unharmed(chaos.run(JOB, *in_turn([Kill])))
+
+
+def test_the_job_outlives_the_lighthouse_s_host(chaos):
+    assert_unharmed(chaos.run(JOB, *in_turn([HostLoss])))
+
+
+def test_the_job_waits_for_the_lighthouse(chaos, past_heartbeat):
+    assert_unharmed(chaos.run(JOB, *in_turn([Freeze], duration=past_heartbeat)))
+
+
+def test_the_job_gets_over_a_bad_link_to_the_lighthouse(chaos, past_heartbeat):
+    reset = ConnectionReset(target="lighthouse", at_step=14, when="after-recovery")
+    assert_unharmed(chaos.run(JOB, *in_turn([Partition, Latency], duration=past_heartbeat), reset))
 
 
 def test_the_lighthouse_and_a_replica_are_lost_together(chaos):

@@ -23,6 +23,6 @@ def test_loss_follows_the_baseline_under_streaming_diloco(chaos):
     steps, kills = three_kills(chaos)
     options = {"fragments": 2, "fragment_sync_delay": 1}
     job = Job(replicas=3, min_replicas=2, sync="diloco", sync_every=4, steps=steps, options=options)
-    run = chaos.run(job, *kills)
+    run = chaos.run(job, *kills, expect=Expect(run_baseline="always"))
     run.assert_loss_parity()
     run.assert_replica_agreement()

@@ -10,22 +10,27 @@ def three_replicas(sync="ddp"):
 
 
 @pytest.mark.parametrize(
-    ("sync", "kind", "keys"),
-    [
-        ("ddp", Partition, {}),
-        ("diloco", Partition, {}),
-        ("ddp", Partition, {"cut_from": "lighthouse"}),
-        ("ddp", Partition, {"direction": "outbound"}),
-        ("ddp", LinkDown, {}),
-    ],
-    ids=["ddp-all", "diloco-all", "ddp-lighthouse", "ddp-one-way", "ddp-link-down"],
+    ("sync", "cuts"),
+    [("ddp", [{}, {"cut_from": "lighthouse"}, {"direction": "outbound"}]), ("diloco", [{}])],
+    ids=["ddp", "diloco"],
 )
-def test_a_replica_that_is_cut_off_comes_back(chaos, past_join, sync, kind, keys):
-    run = chaos.run(three_replicas(sync), kind(target="replica:2", at_step=6, duration=past_join, **keys))
+def test_a_replica_that_is_cut_off_comes_back(chaos, past_join, sync, cuts):
+    faults = [
+        Partition(target="replica:2", at_step=6 + 4 * turn, duration=past_join, when="after-recovery", **keys)
+        for turn, keys in enumerate(cuts)
+    ]
+    run = chaos.run(three_replicas(sync), *faults)
     run.assert_quorum_continuity()
     run.assert_recovery_time()
 
 
+def test_a_replica_whose_link_is_down_comes_back(chaos, past_join):
+    run = chaos.run(three_replicas(), LinkDown(target="replica:2", at_step=6, duration=past_join))
+    run.assert_quorum_continuity()
+    run.assert_recovery_time()
+
+
+@pytest.mark.smoke
 def test_a_flapping_link(chaos, past_heartbeat):
     flapping = Partition(target="replica:0", at_step=6, flap=past_heartbeat, duration=3 * past_heartbeat)
     chaos.run(three_replicas(), flapping).assert_recovery_time()
@@ -43,10 +48,13 @@ def test_reset_connections(chaos, sync):
     run.assert_recovery_time()
 
 
-@pytest.mark.parametrize("cut_from", ["all", "lighthouse"])
-def test_latency_only_slows_the_job(chaos, past_heartbeat, cut_from):
-    late = {"delay": "10ms", "jitter": "5ms", "duration": past_heartbeat}
-    run = chaos.run(three_replicas(), Latency(target="replica:1", cut_from=cut_from, at_step=6, **late))
+def test_latency_only_slows_the_job(chaos, past_heartbeat):
+    late = {"target": "replica:1", "delay": "10ms", "jitter": "5ms", "duration": past_heartbeat}
+    run = chaos.run(
+        three_replicas(),
+        Latency(at_step=6, **late),
+        Latency(cut_from="lighthouse", at_step=12, when="after-recovery", **late),
+    )
     run.assert_quorum_continuity()
     assert not run.crashes
 
@@ -59,7 +67,9 @@ def test_a_bad_network_only_slows_the_job(chaos):
     run.assert_quorum_continuity()
 
 
-@pytest.mark.parametrize(("sync", "target"), [("ddp", "replica:0"), ("diloco", "replica:2")])
+@pytest.mark.parametrize(
+    ("sync", "target"), [pytest.param("ddp", "replica:0", marks=pytest.mark.smoke), ("diloco", "replica:2")]
+)
 def test_a_lost_host_is_replaced(chaos, sync, target):
     run = chaos.run(three_replicas(sync), HostLoss(target=target, at_step=6))
     run.assert_recovery_time()

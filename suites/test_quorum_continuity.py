@@ -6,12 +6,12 @@ from trainquake import Expect, Freeze, Job, Kill
 
 
 @pytest.mark.parametrize("sync", ["ddp", "diloco"])
-@pytest.mark.parametrize("phase", ["before-quorum", "before-commit", "after-commit"])
-def test_quorum_survives_a_kill_at(chaos, sync, phase):
-    run = chaos.run(
-        Job(replicas=3, min_replicas=2, sync=sync), Kill(target="store-host", at_step=6, phase=phase)
-    )
-    run.assert_quorum_continuity()
+def test_quorum_survives_a_kill_at_each_phase(chaos, sync):
+    kills = [
+        Kill(target="store-host", at_step=step, phase=phase, when="after-recovery")
+        for step, phase in ((4, "before-quorum"), (9, "before-commit"), (14, "after-commit"))
+    ]
+    chaos.run(Job(replicas=3, min_replicas=2, sync=sync), *kills).assert_quorum_continuity()
 
 
 @pytest.mark.parametrize("phase", ["reconfigure", "receiving-from-peer"])
@@ -41,6 +41,7 @@ def test_quorum_goes_on_without_a_replica_frozen_for_ever(chaos):
     run.assert_quorum_continuity()
 
 
+@pytest.mark.many_gpus
 def test_quorum_survives_the_loss_of_one_rank(chaos):
     ranks = max(2, chaos.profile.job.ranks_per_replica or 1)
     run = chaos.run(

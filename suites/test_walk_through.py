@@ -2,6 +2,8 @@
 asserted.
 """
 
+import pytest
+
 from trainquake import Expect, Job, RaiseException
 
 MESSAGE = "a rank of replica 0 crashes"
@@ -11,6 +13,7 @@ STATE = {
 }
 
 
+@pytest.mark.many_gpus
 def test_the_five_stages(chaos):
     profile = chaos.profile
     workload, ranks = profile.job.workload or "tiny-llama", max(2, profile.job.ranks_per_replica or 1)

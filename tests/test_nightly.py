@@ -49,7 +49,7 @@ def run_the_night(workspace, script):
 def test_pytest_outlives_a_step_and_its_status_is_the_night_s(tmp_path, capfd, status):
     script = f'echo "began $3"; until [ -e second-step ]; do sleep 0.05; done; echo ended; exit {status}'
     failed = run_the_night(tmp_path, script)
-    assert failed[:1] == ["Follow the suites (2 of 4)"][:status]
+    assert failed[:1] == ["Follow the suites (2 of 2)"][:status]
     output = capfd.readouterr().out
     assert output.count("began a or b\n") == output.count("ended\n") == 1
 

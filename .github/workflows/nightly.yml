@@ -21,7 +21,7 @@ jobs:
   suites:
     runs-on: [self-hosted, linux, mi300]
     # Longer than all its steps together, so that the last ones always run.
-    timeout-minutes: 1380
+    timeout-minutes: 840
     env:
       # The controller needs no GPU build of torch: the job runs in the image.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -47,8 +47,8 @@ jobs:
           mkdir -p reports
           .venv/bin/trainquake doctor --cluster containers/profiles/mi300-docker.toml | tee reports/doctor.txt
 
-      # GitHub gives a step at most 360 minutes, and a night with no baselines in the cache takes longer: see
-      # docs/nightly.md. So one pytest runs in the background, and several steps follow it in turn.
+      # GitHub gives a step at most 360 minutes, and a cluster whose jobs start slowly needs more: see
+      # docs/nightly.md. So one pytest runs in the background, and two steps follow it in turn.
       - name: Start the suites
         timeout-minutes: 5
         env:
@@ -56,20 +56,13 @@ jobs:
         run: >-
           python3 .github/long_command.py start
           .venv/bin/pytest suites/ -k "$TESTS" --chaos-cluster containers/profiles/mi300-docker.toml
+          -n 2 --maxschedchunk 1 --chaos-max-dead-jobs 3
 
-      - name: Follow the suites (1 of 4)
+      - name: Follow the suites (1 of 2)
         timeout-minutes: 275
         run: python3 .github/long_command.py wait 270
 
-      - name: Follow the suites (2 of 4)
-        timeout-minutes: 275
-        run: python3 .github/long_command.py wait 270
-
-      - name: Follow the suites (3 of 4)
-        timeout-minutes: 275
-        run: python3 .github/long_command.py wait 270
-
-      - name: Follow the suites (4 of 4)
+      - name: Follow the suites (2 of 2)
         timeout-minutes: 275
         run: python3 .github/long_command.py wait 270
 
@@ -117,4 +110,31 @@ jobs:
         uses: actions/upload-artifact@v4
         with:
           name: reports
+          path: upload
+
+  # Upstream's newest releases, on a CPU, so that a change there shows within a day.
+  latest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 150
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v5
+        timeout-minutes: 10
+
+      - name: Run the recovery suite, the known defects and the whole stack
+        timeout-minutes: 120
+        run: make chaos-latest
+
+      - name: Gather the reports
+        if: always()
+        timeout-minutes: 5
+        run: .venv/latest/bin/trainquake export reports --out upload
+
+      - name: Keep the reports
+        if: always()
+        timeout-minutes: 10
+        uses: actions/upload-artifact@v4
+        with:
+          name: reports-latest
           path: upload

@@ -20,6 +20,7 @@ from typing import Any
 
 import tomlkit
 import workflow
+from estimate_check import holds
 from workflow import ROOT
 
 from trainquake.history import folders
@@ -27,12 +28,13 @@ from trainquake.scenario.base import merged
 
 SLURM_PROFILE = "containers/profiles/mi300-slurm.toml"
 #: For each file of the suites, the words that pick its tests. The last three skip, each with its reason.
-#: Baselines take most of the time, so these are tests that share theirs.
 TESTS = {
-    "test_lighthouse": ["waits_for_the_lighthouse[Partition]"],
+    "test_canary": ["test_canary"],
+    "test_lighthouse": ["bad_link_to_the_lighthouse"],
     "test_loss_parity": ["through_repeated_kills[ddp]"],
-    "test_network": ["cut_off_comes_back[ddp-all]"],
-    "test_quorum_continuity": ["survives_a_kill_at[before-commit-ddp]"],
+    "test_network": ["cut_off_comes_back[diloco]"],
+    "test_parallelism": ["test_parallelism"],
+    "test_quorum_continuity": ["survives_a_kill_at_each_phase[ddp]"],
     "test_rccl_campaign": ["test_rccl_campaign"],
     "test_recovery": ["hang_with_heartbeats[ddp"],
     "test_soak": ["test_soak"],
@@ -42,8 +44,8 @@ TESTS = {
     "test_known_defects": ["test_known_defects"],
 }
 #: This cut makes Monarch restart the whole job, if its timeouts do not follow the profile's.
-SHORT_TEST = "waits_for_the_lighthouse[Partition]"
-SLURM_TEST = "kill_inside_the_step[ddp-replica:2]"
+SHORT_TEST = "bad_link_to_the_lighthouse"
+SLURM_TEST = "test_quorum_survives_the_loss_of_one_rank"
 #: On two cores, a campaign's 20 updates between syncs make a step of half a minute.
 PYTEST_OPTIONS = "-v --chaos-set=job.sync_every=5"
 
@@ -153,6 +155,10 @@ def main() -> None:
     else:
         parser.error("this runs in the Docker lab or the SLURM lab; use `make rehearsal`")
     failed = run_steps(steps, workspace)
+    # A test or two say too little about a sum.
+    is_whole = os.environ["LAB"] == "docker" and not (args.short or args.tests)
+    if not failed and not holds(workspace / folders.REPORTS / "latest") and is_whole:
+        failed.append("the estimate of a night, which is too low for these tests")
     print(f"The reports are in {workspace / folders.REPORTS}")
     sys.exit(f"The rehearsal failed at: {'; '.join(failed)}" if failed else 0)
 

@@ -12,8 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def job() -> dict[str, Any]:
-    (only,) = yaml.safe_load((ROOT / ".github/workflows/nightly.yml").read_text())["jobs"].values()
-    return dict(only)
+    return dict(yaml.safe_load((ROOT / ".github/workflows/nightly.yml").read_text())["jobs"]["suites"])
 
 
 def suites_step() -> dict[str, Any]:
@@ -25,6 +24,12 @@ def minutes_for_the_suites() -> int:
     """For how long the steps follow pytest, before it is stopped."""
     commands = "\n".join(step.get("run", "") for step in job()["steps"])
     return sum(map(int, re.findall(r"long_command\.py wait (\d+)", commands)))
+
+
+def workers() -> int:
+    """How many tests may run at once."""
+    (count,) = re.findall(r" -n (\d+)", suites_step()["run"])
+    return int(count)
 
 
 def profile() -> str:

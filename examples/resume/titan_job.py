@@ -1,4 +1,4 @@
-"""TorchTitan's ordinary trainer, with FSDP and its distributed checkpoints, on its debug model.
+"""TorchTitan 0.3's ordinary trainer, with FSDP and its distributed checkpoints, on its debug model.
 
 trainquake resume -- torchrun --nproc-per-node=2 titan_job.py --out '{run_dir}'
 
@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from trainquake.host.workloads.titan import assets, cpu
+from trainquake.host.workloads.titan.train import prepared_release
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--out", required=True)
@@ -21,18 +22,14 @@ args = parser.parse_args()
 scratch = Path(tempfile.gettempdir(), f"titan-example-{os.getuid()}")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=str(scratch / "huggingface"))
 on_a_cpu = not torch.cuda.is_available()
-if on_a_cpu:
-    cpu.adapt_imports()
-# TorchTitan 0.3.0 calls it by the name that it has from torch 2.14 on.
-vars(torch.distributed).setdefault("set_timeout", torch.distributed.distributed_c10d._set_pg_timeout)
+release = prepared_release(on_a_cpu)
+release.start_logging()
 
 from torchtitan.models.llama3.config_registry import llama3_debugmodel  # noqa: E402
-from torchtitan.tools.logging import init_logger  # noqa: E402
 
-init_logger()
 config = llama3_debugmodel()
 config.dump_folder, config.debug.seed, config.debug.enable_structured_logging = args.out, 0, False
-config.hf_assets_path, config.dataloader.dataset_path = assets.tokenizer(scratch), assets.data(scratch)
+config.hf_assets_path, config.dataloader.dataset = assets.tokenizer(scratch), release.dataset(None)
 config.model_spec.model.layers = config.model_spec.model.layers[:1]
 config.parallelism.spmd_backend, config.activation_checkpoint = "partial_dtensor", None
 config.training.steps, config.training.local_batch_size, config.training.seq_len = 14, 2, 32
@@ -40,10 +37,10 @@ config.training.disable_cuda_graphs = True
 saving = config.checkpoint
 saving.enable, saving.interval, saving.keep_latest_k, saving.async_mode = True, 4, 2, args.async_mode
 if on_a_cpu:
-    cpu.adapt_model(config)
+    release.adapt_model_to_cpu(config)
 trainer = config.build()
 if on_a_cpu:
-    cpu.adapt_trainer(trainer)
+    cpu.adapt_model(trainer.model_parts)
 try:
     trainer.train()
 finally:

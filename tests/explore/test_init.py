@@ -77,7 +77,7 @@ def test_init_fits_a_torchft_trainer_and_the_suites_then_run_it(pytester):
     job = load_profile("chaos-profile.toml").job
     assert (job.sync, job.ranks_per_replica) == ("diloco", 1) and job.timeouts.join > 4
     outcomes = pytester.runpytest_subprocess("suites/", "-k", "kill_inside_the_step").parseoutcomes()
-    assert (outcomes.get("passed"), outcomes.get("skipped"), outcomes.get("failed")) == (2, 3, None)
+    assert (outcomes.get("passed"), outcomes.get("skipped"), outcomes.get("failed")) == (1, 2, None)
 
 
 @pytest.mark.soak

@@ -98,6 +98,6 @@ def test_a_torchft_that_has_renamed_something_is_refused(tmp_path, old, sync, mi
 
 @pytest.mark.slow
 def test_a_torchtitan_that_has_moved_something_is_refused(tmp_path):
-    (future(tmp_path, "torchtitan", "0.4.0") / "tools" / "logging.py").unlink()
+    (future(tmp_path, "torchtitan", "0.9.0") / "tools" / "logging.py").unlink()
     summary = refused(tmp_path, workload="titan", ranks_per_replica=1)
-    assert "does not understand TorchTitan 0.4.0: No module named 'torchtitan.tools.logging'" in summary
+    assert "does not understand TorchTitan 0.9.0: No module named 'torchtitan.tools.logging'" in summary

@@ -10,29 +10,36 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from trainquake.host.workloads.titan import configs, cpu, train
+from trainquake.host.workloads.titan import configs, train
+
+
+def tiny():
+    given = dict.fromkeys(["tokenizer", "data", "batch", "context", "lr", "warmup"])
+    given |= {"dtype": "float32", "tensor_parallel": 1, "pipeline_parallel": 1}
+    settings = SimpleNamespace(size="debug", layers=1, **given)
+    return configs.llama3(configs.installed_release(), settings, Path(os.environ["HF_HOME"]))
 
 
 def slow_to_compile():
+    import torch
     import torchft
-    from torchtitan.models.common.attention import ScaledDotProductAttention
 
-    forward, start_quorum = ScaledDotProductAttention.forward, torchft.Manager.start_quorum
+    attend, start_quorum = torch.nn.functional.scaled_dot_product_attention, torchft.Manager.start_quorum
     restarted = not os.environ["TRAINQUAKE_ATTEMPT"].endswith("/0")
     compile_once = functools.cache(lambda: time.sleep(8 * restarted))
 
     def slow_at_first(*args, **kwargs):
         compile_once()
-        return forward(*args, **kwargs)
+        return attend(*args, **kwargs)
 
     def telling_of_locks(manager, *args, **kwargs):
         locks = (manager._state_dict_lock, manager._checkpoint_transport._checkpoint_lock)
         print("locks:", *(lock.timeout for lock in locks))
         return start_quorum(manager, *args, **kwargs)
 
-    ScaledDotProductAttention.forward, torchft.Manager.start_quorum = slow_at_first, telling_of_locks
-    given = dict.fromkeys(["tokenizer", "data", "batch", "context", "lr", "warmup"])
-    return configs.llama3(SimpleNamespace(size="debug", layers=1, **given), Path(os.environ["HF_HOME"]))
+    torch.nn.functional.scaled_dot_product_attention = slow_at_first
+    torchft.Manager.start_quorum = telling_of_locks
+    return tiny()
 
 
 def leaves(value, path):
@@ -48,10 +55,11 @@ def leaves(value, path):
 
 
 if __name__ == "__main__":
-    cpu.adapt_imports()
+    release = train.prepared_release(is_on_cpu=True)
     os.environ["REPLICA_GROUP_ID"] = "1"
     built = [
-        train.final_config(SimpleNamespace(**each), Path(sys.argv[2])) for each in json.loads(sys.argv[1])
+        configs.config_for(release, SimpleNamespace(**each), Path(sys.argv[2]))
+        for each in json.loads(sys.argv[1])
     ]
     for config in built:
         print(json.dumps(dict(leaves(config, ""))))

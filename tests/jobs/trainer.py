@@ -56,7 +56,19 @@ def parse(argv=None):
     parser.add_argument("--metrics", help="record some, and this as one more")
     parser.add_argument("--graceful", action="store_true")
     parser.add_argument("--nccl", help="a build of nccl_client.c, to call in each step")
+    parser.add_argument("--native-group", help="use torch's own, with its store in this file")
     return parser.parse_args(argv)
+
+
+def native_group(store_file, replica):
+    """It needs torch 2.14 and a torchft that is newer than 0.2."""
+    store, gloo = dist.FileStore(store_file, -1), dist.ProcessGroup.BackendType.GLOO
+    size, timeout = int(os.environ["NUM_REPLICA_GROUPS"]), timedelta(seconds=2)
+    group = dist.ProcessGroup(store, replica, size)
+    group._set_default_backend(gloo)
+    backend = dist.ProcessGroupGloo(store, replica, size, timeout, enable_reconfigure=True)
+    group._register_backend(torch.device("cpu"), gloo, backend)
+    return group
 
 
 def train(args, **manager_options):
@@ -90,7 +102,11 @@ def train(args, **manager_options):
             part.load_state_dict(state[name])
 
     manager = torchft.Manager(
-        pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=args.timeout)),
+        pg=(
+            native_group(args.native_group, replica)
+            if args.native_group
+            else torchft.ProcessGroupGloo(timeout=timedelta(seconds=args.timeout))
+        ),
         state_dict=state_dict,
         load_state_dict=load,
         min_replica_size=args.min_replicas,

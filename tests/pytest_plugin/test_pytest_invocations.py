@@ -367,3 +367,14 @@ def test_a_worker_s_crash_and_its_collection_errors_are_reported(pytester, proje
     pytester.runpytest("suites/test_dies.py", "-n", "2")
     assert says(latest).startswith("## FAIL") and "No module named 'missing'" in says(latest)
     assert len(os.listdir(latest.parent)) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_a_broken_cluster_stops_the_night_early(pytester, project, workers):
+    tests = RUNS.replace("xfail(strict=True)", "parametrize('n', range(9))").replace("(chaos)", "(chaos, n)")
+    project({"chaos-profile.toml": profile("exit(3)"), "test_it.py": tests})
+    done = pytester.runpytest_subprocess("--chaos-max-dead-jobs=2", "-n", workers, "--maxschedchunk=1")
+    assert done.ret != 0 and 2 <= done.parseoutcomes()["failed"] < 9
+    summary = says(pytester.path / "reports/latest")
+    assert "FAIL" in summary and "no job committed a step in" in summary

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from support import JOBS
-from trainquake import BadInput, Kill
+from trainquake import BadInput, Kill, open_run
 
 GIVEN = {"loss_tolerance": 0.05}
 
@@ -132,3 +132,18 @@ def test_other_seeds_are_run_only_if_the_loss_leaves_the_narrowest_band(quake):
     planted = quake(abort, parity=True, replicas=2, steps=30, bug="shuffled-labels")
     planted.assert_fails("loss-parity")
     assert seeds(planted) == ["seed-0", "seed-1", "seed-2"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("expect", "is_run"), [({}, False), ({"min_loss_drop": "1%"}, True), ({"skip": ["gradient-mean"]}, True)]
+)
+def test_a_baseline_is_left_out_only_where_relations_stand_in_for_it(quake, expect, is_run):
+    run = quake(Kill(at_step=3), parity=True, expect={"run_baseline": "if-needed", **expect})
+    run.assert_passed()
+    assert run.checks["loss-parity"].verdict == ("pass" if is_run else "skipped")
+    assert bool(list(run.folder.glob("baselines/seed-*"))) == is_run
+    if not is_run:
+        assert "the loss against a fault-free run" in open_run(run.folder).summary
+        with pytest.raises(AssertionError, match="run_baseline"):
+            run.assert_loss_parity()

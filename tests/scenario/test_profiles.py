@@ -13,6 +13,7 @@ from trainquake.backends.mounts import with_run_dir
 from trainquake.errors import BackendError
 from trainquake.explore.doctor.machine import TESTED
 from trainquake.scenario.backend_configs import Mount
+from trainquake.scenario.faults import KINDS
 from trainquake.scenario.plan import make_plan
 
 sys.path.append(str(ROOT / "containers/rehearsal"))
@@ -26,7 +27,7 @@ PROFILES = ROOT / "containers/profiles"
 NETWORK_SKIPS = {
     "mi300-slurm": [
         "test_a_bad_network_only_slows_the_job",
-        "test_a_replica_that_is_cut_off_comes_back[ddp-link-down]",
+        "test_a_replica_whose_link_is_down_comes_back",
     ],
     "mi355-kubernetes": [],
 }
@@ -56,11 +57,11 @@ def test_each_suite_test_plans_with_no_warning_or_says_why_it_skips(path, monkey
 
 @pytest.mark.slow
 def test_a_profile_with_too_few_gpus_or_too_little_patience_is_caught(tmp_path):
-    text = (PROFILES / "mi300-docker.toml").read_text().replace("gpus = 8", "gpus = 6")
+    text = (PROFILES / "mi300-docker.toml").read_text().replace("gpus = 8", "gpus = 3")
     (path := tmp_path / "profile.toml").write_text(text + '[job.monarch]\npatience = "10s"\n')
     tests = {each.test.partition("::")[2]: each for each in plan_the_suites(path)}
-    assert "room for only 1 machine with 6" in tests["test_soak"].error
-    (warning,) = tests["test_the_job_waits_for_the_lighthouse[Partition]"].plan.warnings
+    assert "room for only 1 machine with 3" in tests["test_soak"].error
+    (warning,) = tests["test_the_job_gets_over_a_bad_link_to_the_lighthouse"].plan.warnings
     assert "Monarch may restart the whole job" in warning
 
 
@@ -68,9 +69,50 @@ def test_the_night_injects_each_rccl_and_gpu_fault_and_fits_its_limit(the_night)
     plans = [each.plan for each in the_night if each.plan]
     kinds = {fault.kind for plan in plans for _, fault in plan.kinds() if fault.needs in ("rccl", "gpu")}
     assert kinds == {"rccl-error", "rccl-async-error", "rccl-hang", "rccl-delay", "gpu-error", "gpu-hang"}
-    limit = workflow.minutes_for_the_suites()
-    assert sum(night.estimate(plans)) < limit < sum(night.estimate(plans, start=600))
-    assert limit + 60 < workflow.job()["timeout-minutes"] < 24 * 60
+    assert night.estimate(plans).length < night.MINUTES_IN_A_NIGHT < night.estimate(plans, start=180).length
+    assert night.estimate(plans, start=180).length < workflow.minutes_for_the_suites()
+
+
+def test_the_night_has_each_fault_that_a_torchft_job_survives_and_each_mode(the_night):
+    plans = [each.plan for each in the_night if each.plan]
+    kinds = {fault.kind for plan in plans for _, fault in plan.kinds()}
+    # These are for a job that resumes from checkpoints, or do damage that no job survives.
+    others = {
+        "bit-flip",
+        "command",
+        "corrupt-checkpoint",
+        "disk-error",
+        "disk-full",
+        "disk-slow",
+        "power-loss",
+    }
+    assert kinds >= KINDS.keys() - others
+    assert {(plan.job.sync, plan.job.ranks_per_replica > 1) for plan in plans} == {
+        (sync, is_sharded) for sync in ("ddp", "diloco", "local-sgd") for is_sharded in (False, True)
+    }
+    assert "8b" in {plan.job.options["size"] for plan in plans}
+
+
+def test_the_first_half_hour_tries_each_family_of_faults(the_night):
+    plans = [each.plan for each in the_night if each.plan]
+    early = [plan for plan, end in zip(plans, night.estimate(plans).ends, strict=True) if end <= 30]
+    kinds = {fault.kind for plan in early for fault in plan.faults}
+    assert kinds >= {
+        "kill",
+        "collective-error",
+        "partition",
+        "host-loss",
+        "rccl-error",
+        "gpu-error",
+        "rdma-error",
+    }
+    assert any(plan.job.options["planted_bug"] for plan in early)
+
+
+def test_jobs_overlap_only_where_the_gpus_allow():
+    jobs = [[10], [10], [10], [10, 5]]
+    assert night.side_by_side(jobs, [4] * 4, free=8, workers=2) == [10, 20, 10, 25]
+    assert max(night.side_by_side(jobs, [6] * 4, free=8, workers=2)) == 45
 
 
 def test_the_rehearsal_picks_tests_of_each_file(the_night):
@@ -91,7 +133,7 @@ def test_the_rehearsal_keeps_the_profile_s_timeouts_and_budgets():
     rehearsed = rehearse.for_the_lab(real, {"python": "/python", "mounts": ["/usr"]}, ranks=1)
     assert {key for key, _ in set(leaves(real)) ^ set(leaves(rehearsed))} == {
         *("device", "docker.python", "docker.mounts"),
-        *("job.options.layers", "job.ranks_per_replica", "job.steps", "job.sync_every", "time_scale"),
+        *("job.options.layers", "job.steps", "job.sync_every", "time_scale"),
     }
 
 

@@ -69,6 +69,7 @@ def test_a_scenario_in_a_windows_code_page_is_refused_and_not_guessed_at(tmp_pat
         ("replicas", "replcas", "job.replcas: unknown key; did you mean 'replicas'?"),
         ("collective-abort", "kil", "faults[0].kind: unknown kind 'kil'; did you mean 'kill'?"),
         ("replica:2", "replica:9", "faults[0].target: there is no replica 9 of 4; use 0 to 3"),
+        ("replica:2", "lighthouse/stage:1", "the lighthouse has no stages"),
         ("replica:2", "replica:2/rank:1", "faults[0].target: there is no rank 1 of 1"),
         ("replica:2", "lighthouse", "faults[0].target: collective-abort acts inside a rank"),
         ("replica:2", "donr", "faults[0].target: unknown target 'donr'; did you mean 'donor'?"),
@@ -191,11 +192,7 @@ def test_python_objects_are_checked_at_the_door():
 
 @pytest.mark.parametrize("name", ready_scenarios())
 def test_ready_scenarios_plan_without_warnings(name):
-    scenario = load_scenario(name)
-    if scenario.job.workload == "titan" and name.startswith("campaign"):
-        job = scenario.job.model_copy(update={"options": scenario.job.options | {"tokenizer": "/llama"}})
-        scenario = scenario.model_copy(update={"job": job})
-    plan = make_plan(scenario)
+    plan = make_plan(load_scenario(name))
     assert plan.description
     # Some defects need no fault, or timeouts that are warned of.
     assert name.startswith("defect-") or (plan.occurrences and not plan.warnings)

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Iterator
 
 from trainquake.controller.journal import Journal
-from trainquake.history.events import ClockStarted, Event, FaultFired, Healed, StepEnded
+from trainquake.history.events import ClockStarted, Event, FaultFired, Healed, Ready, StepEnded
 from trainquake.history.model import InjectionRecord, Rank, RoundKey
 from trainquake.history.recoveries import first_round_back, is_expected
 from trainquake.host.protocol import Component
@@ -43,6 +43,7 @@ class JobState:
         #: Injections whose victims are not back, with the job's step when each was fired.
         self._open: dict[InjectionRecord, int] = {}
         self._given_up: set[InjectionRecord] = set()
+        self._ranks_of_stages: dict[tuple[Component, int], set[int]] = collections.defaultdict(set)
 
     def observe(self, event: Event) -> None:
         if isinstance(event, StepEnded):
@@ -51,6 +52,9 @@ class JobState:
         elif isinstance(event, FaultFired):
             self._open[self.records.injections[event.injection]] = self.step
             self._disturb(event.t)
+        elif isinstance(event, Ready):
+            for stage in event.stages:
+                self._ranks_of_stages[event.replica, stage].add(event.rank)
         elif isinstance(event, Healed):
             rounds = self.records.attempt(event.replica, event.attempt).ranks[event.rank].rounds
             if rounds[-1].started.max_step > 0:
@@ -124,6 +128,10 @@ class JobState:
             for rank in self.records.current(each).ranks.values()
         )
         return [rank for rank in ranks if rank.joined.global_rank == global_rank and rank.running]
+
+    def first_rank_of(self, replica: Component, stage: int) -> int | None:
+        """None if no rank of that replica has said that it holds that stage of a pipeline."""
+        return min(self._ranks_of_stages[replica, stage], default=None)
 
     def disrupted(self) -> set[Component]:
         """Those under a fault, or recovering from one."""

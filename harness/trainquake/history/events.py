@@ -320,6 +320,8 @@ class Ready(RankEvent):
     step: int
     #: Of DiLoCo.
     fragments: int = 0
+    #: The stages of a pipeline that it holds.
+    stages: tuple[int, ...] = ()
     gpu: str = ""
     #: Of its Python and packages, and of ROCm and RCCL, or CUDA and NCCL, as loaded.
     versions: dict[str, str] = {}
@@ -516,6 +518,8 @@ class Gradients(RankEvent):
     sketches: dict[str, tuple[float, ...]]
     #: The coarsest relative rounding of their types, if that is coarser than float32's.
     rounding: float = 0.0
+    #: Whether the first stage is what FSDP has reduced for this rank's shards, and not autograd's own result.
+    is_sharded: bool = False
     #: As in `Digest`.
     step: int | None = None
 

@@ -67,6 +67,8 @@ class Baseline(msgspec.Struct, kw_only=True):
     source: str = ""
     #: Why there are no curves.
     problem: str = ""
+    #: None was made, since relations had proved the run and `expect.run_baseline` is "if-needed".
+    not_needed: bool = False
     #: Only in runs of format 3 or earlier: none was made, since another check had failed.
     left_out: bool = False
 

@@ -73,6 +73,10 @@ SENTENCES = {
     ),
     # Data and gradients
     "repeated data": "{count:,} of {total:,} {unit} were repeats, from step {step} on {who}{since}; {reason}",
+    "same shard": (
+        "{who} was given the same batches as replica {other} in each of the first {steps} steps: do they read"
+        " the same shard?"
+    ),
     "uneven epoch": (
         "the epoch that ends at step {step} did not have each sample once, as it does with no fault: is"
         " the order of the data restored?"

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from trainquake.pytest_plugin import intent, selection
+from trainquake.pytest_plugin.dead_jobs import DeadJobs
 from trainquake.pytest_plugin.latest import InvocationFolder
 from trainquake.pytest_plugin.profiles import make_way_for
 from trainquake.pytest_plugin.reporting import Reporter
@@ -48,6 +49,12 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
         action="store_true",
         help="keep the controller's and the agents' logs in each run's folder",
     )
+    add(
+        "--chaos-max-dead-jobs",
+        metavar="N",
+        type=int,
+        help="stop after N chaos tests in a row have failed with no step committed",
+    )
     parser.addini(KEY, "the profile of those tests that have no nearer one")
     # This is a plug-in's first moment: a wrong option or a conftest.py may end pytest before the next hook.
     config = pluginmanager.get_plugin("pytestconfig")
@@ -80,6 +87,8 @@ def pytest_configure(config: pytest.Config) -> None:
             config.stash[_REPORTER] = Reporter(config)
         config.stash[_FOLDER] = config.stash[_REPORTER].folder.path
         config.pluginmanager.register(config.stash[_REPORTER])
+        if most := config.getoption("chaos_max_dead_jobs"):
+            config.pluginmanager.register(DeadJobs(most))
 
 
 @pytest.hookimpl(optionalhook=True)

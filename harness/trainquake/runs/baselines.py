@@ -23,9 +23,10 @@ from trainquake.history import store
 from trainquake.history.store import Baseline, Curve
 from trainquake.history.timeline import Timeline
 from trainquake.judge.finding import Finding
-from trainquake.judge.loss.loss_parity import is_settled_by_the_outcome, too_little_loss
+from trainquake.judge.loss.loss_parity import asks_about_the_loss, is_settled_by_the_outcome, too_little_loss
 from trainquake.judge.running import run_check
 from trainquake.runs import titan_log
+from trainquake.runs.judging import check_names
 from trainquake.runs.making import Launch, without_faults
 from trainquake.scenario.plan import Plan
 from trainquake.words import counted, listed
@@ -41,6 +42,8 @@ _LIBRARIES = re.compile(
 _OF_THE_ORCHESTRATOR = ("orchestrator", "restart_delay", "monarch", "checkpoint_every", "checkpoint_folder")
 #: How far a baseline goes beyond what is needed, since the next run may get a little further.
 _MARGIN = 1.25
+#: Together they show that each update was the right one, on data that came once, from equal states.
+_RELATIONS = ("gradient-mean", "data-accounting", "replica-agreement")
 
 
 class _CachedCurve(msgspec.Struct):
@@ -81,8 +84,9 @@ def automatic_baseline(plan: Plan, run: Timeline, launch: Launch, twin: Timeline
     """
     if not needs_a_baseline(plan, run):
         return None
-    most = plan.profile.baseline_runs if plan.expect.loss_tolerance == "auto" else 1
-    seeds = [plan.seed + offset for offset in range(most)]
+    if twin is None and may_do_without(plan) and _is_proved_by_relations(run):
+        return Baseline(not_needed=True)
+    seeds = seeds_of(plan)
     gathered = _Gathered(plan, run, launch, twin)
     try:
         # A run with no faults may serve as a later one's baseline, and then gives the spread too.
@@ -97,6 +101,22 @@ def automatic_baseline(plan: Plan, run: Timeline, launch: Launch, twin: Timeline
     except _NoBaseline as error:
         return Baseline(problem=str(error))
     return run.baseline
+
+
+def seeds_of(plan: Plan) -> list[int]:
+    """All that its baselines may have. The first is the run's own."""
+    most = plan.profile.baseline_runs if plan.expect.loss_tolerance == "auto" else 1
+    return [plan.seed + offset for offset in range(most)]
+
+
+def may_do_without(plan: Plan) -> bool:
+    return plan.expect.run_baseline == "if-needed" and not asks_about_the_loss(plan.expect)
+
+
+def _is_proved_by_relations(run: Timeline) -> bool:
+    return set(_RELATIONS) <= set(check_names(run.plan)) and all(
+        run_check(name, run).verdict == "pass" for name in _RELATIONS
+    )
 
 
 def _left_the_band(found: Finding) -> bool:

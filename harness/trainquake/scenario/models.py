@@ -222,6 +222,7 @@ class Expect(Model):
         min_participants: The fewest replicas whose gradients may make up a step.
         min_loss_drop: The share by which the loss must fall.
         baseline: The folder of a fault-free run, or a log of TorchTitan's, to compare the loss with.
+        run_baseline: "always", or "if-needed": not if relations have proved the updates and the data.
         max_repeated: The share of samples that may be trained on twice.
         max_dropped: The share of samples that may be used and never trained on.
         replay: "file.py:function", which returns the `Replayable` of your own command.
@@ -236,6 +237,7 @@ class Expect(Model):
     min_participants: Count | None = None
     min_loss_drop: Share | None = None
     baseline: Text | None = None
+    run_baseline: Annotated[str, one_of(("always", "if-needed"), "choice")] = "always"
     #: Shares of the samples trained on.
     max_repeated: Budget | None = None
     max_dropped: Budget | None = None

@@ -15,7 +15,7 @@ SERVICES = [name for terms in TERMS.values() for name in terms.services]
 _SELECTORS = ("random", *SERVICES, "all", *ROLES)
 _REPLICAS = r"(?:replica|node)s?[:-]*\d{1,9}(?:-?,-?(?:(?:replica|node)[:-]*)?\d{1,9})*"
 _RANK = re.compile(r"rank[:-]*(\d{1,9})")
-_TARGET = re.compile(rf"(?:({_REPLICAS})|([a-z-]+?))(?:-?/-?rank[:-]*(\d{{1,9}}))?")
+_TARGET = re.compile(rf"(?:({_REPLICAS})|([a-z-]+?))(?:-?/-?(rank|stage)[:-]*(\d{{1,9}}))?")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Target:
     selector: str
     replicas: tuple[int, ...] = ()
     rank: int | None = None
+    #: Of a pipeline. It stands for the first rank that holds that stage.
+    stage: int | None = None
 
     @staticmethod
     def parse(value: object) -> Target:
@@ -36,7 +38,13 @@ class Target:
         if self.is_global_rank:
             return f"rank:{self.rank}"
         name = f"{self.selector}:{','.join(map(str, self.replicas))}" if self.replicas else self.selector
+        if self.stage is not None:
+            return f"{name}/stage:{self.stage}"
         return name if self.rank is None else f"{name}/rank:{self.rank}"
+
+    @property
+    def is_one_rank(self) -> bool:
+        return self.rank is not None or self.stage is not None
 
     @property
     def is_global_rank(self) -> bool:
@@ -58,15 +66,15 @@ def _parse(value: str) -> Target:
         return Target("rank", (), int(alone[1]))
     match = _TARGET.fullmatch(slug(value))
     if match is None or (match[2] is not None and match[2] not in _SELECTORS):
-        forms = ("replica:0", "replica:0/rank:0", "node:0", "rank:0", *_SELECTORS)
+        forms = ("replica:0", "replica:0/rank:0", "replica:0/stage:0", "node:0", "rank:0", *_SELECTORS)
         raise ValueError(f"unknown target {brief(value)}; {suggestion(slug(value), forms)}")
-    rank = None if match[3] is None else int(match[3])
+    within = {match[3]: int(match[4])} if match[3] else {}
     if match[2] is None:
         return Target(
             "node" if match[1].startswith("node") else "replica",
             tuple(sorted({int(number) for number in re.findall(r"\d+", match[1])})),
-            rank,
+            **within,
         )
-    if rank is not None and match[2] in SERVICES:
-        raise ValueError(f'the {match[2]} has no ranks; write "{match[2]}"')
-    return Target(match[2], (), rank)
+    if within and match[2] in SERVICES:
+        raise ValueError(f'the {match[2]} has no {match[3]}s; write "{match[2]}"')
+    return Target(match[2], (), **within)

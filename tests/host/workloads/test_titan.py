@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 
@@ -128,15 +129,8 @@ def test_data_is_streamed_on_a_host_that_has_no_home_to_write_in(tmp_path):
 
 @pytest.mark.soak
 def test_a_config_and_flags_of_one_s_own(tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "from pathlib import Path\nfrom types import SimpleNamespace\n"
-        "from trainquake.host.workloads.titan.configs import llama3\n"
-        "def tiny():\n"
-        "    given = dict.fromkeys('tokenizer data batch context lr warmup'.split())\n"
-        "    return llama3(SimpleNamespace(size='debug', layers=1, **given), Path(__file__).parent)\n"
-    )
-    options = {"module": "mine", "config": "tiny", "flags": ["--lr_scheduler.warmup_steps=4"]}
-    env = {"PYTHONPATH": str(tmp_path), "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    options = {"module": "titan_config", "config": "tiny", "flags": ["--lr_scheduler.warmup_steps=4"]}
+    env = {"PYTHONPATH": str(JOBS), "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     job = Job(workload="titan", replicas=2, ranks_per_replica=1, steps=4, options=options, env=env)
     run = trainquake.run(Scenario(job=job, expect=NO_BASELINE), out=tmp_path / "run")
     run.assert_passed()
@@ -144,31 +138,27 @@ def test_a_config_and_flags_of_one_s_own(tmp_path):
 
 
 @pytest.mark.soak
-def test_llama_3_8b_builds_unfused_for_eight_ranks(tmp_path):
-    """On the meta device, which needs no memory. It has never trained."""
-    script = """
-import os, sys, torch, pathlib, types
-from trainquake.host.workloads.titan import configs, cpu, workarounds
-cpu.adapt_imports()
-os.environ["REPLICA_GROUP_ID"] = "3"
-config = configs.config_for(types.SimpleNamespace(**eval(sys.argv[1])), pathlib.Path(sys.argv[2]))
-workarounds.for_config(config, [], 60)
-config.model_spec.model.update_from_config(config=config)
-with torch.device("meta"):
-    names = dict(config.model_spec.model.build().named_parameters())
-from torchtitan.distributed import ParallelDims
-print(sum(p.numel() for p in names.values()), any("wqkv" in name for name in names), config.training.seq_len,
-      ParallelDims.from_config(config.parallelism, 8).dp_shard, config.fault_tolerance.process_group)
-"""
-    job = make_plan(
-        trainquake.load_scenario("campaign-slurm"),
-        load_profile(ROOT / "containers/profiles/mi300-slurm.toml"),
-    ).job
-    settings = {**job.options, **job.model_dump(), **job.timeouts.model_dump(), "seed": 0}
-    said = subprocess.run(
-        [sys.executable, "-c", script, repr(settings), tmp_path], capture_output=True, text=True
-    )
-    assert said.stdout.split()[-5:] == ["8030261248", "False", "8192", "8", "nccl"], said.stderr
+def test_llama_3_8b_builds_and_the_probe_stays_small_beside_it(tmp_path):
+    """It has never trained. Here one rank holds all of it."""
+    night = load_profile(ROOT / "containers/profiles/mi300-docker.toml")
+    settings = make_plan(trainquake.load_scenario("llama3-8b-every-180s"), night).workload_settings
+    command = [sys.executable, str(JOBS / "hollow_8b.py"), json.dumps(settings), str(tmp_path)]
+    timeouts = {"heartbeat": "30s", "collective": "5m", "join": "6m", "start": "10m"}
+    job = Job(command=command, replicas=1, steps=3, timeouts=timeouts, env={"HF_HUB_OFFLINE": "1"})
+    expect = Expect(skip=["loss-parity"], max_stall="10m")
+    run = trainquake.run(Scenario(job=job, expect=expect), out=tmp_path / "run")
+    log = "".join(path.read_text() for path in run.folder.glob("logs/replica-0*"))
+    assert "weights: 8030261248" in log
+    assert "fused: False" in log and events(run, ev.Digest)
+    grown = max(map(int, re.findall(r"grown by MB: (\d+)", log)))
+    sizes = defaultdict(int)
+    for event in map(json.loads, (run.folder / "history.jsonl").read_text().splitlines()):
+        # A command's variables are capped in number, and are read ever less often.
+        sizes["variables"] = max(sizes["variables"], len(json.dumps(event.pop("variables", ""))))
+        sizes[event["type"]] = max(sizes[event["type"]], len(json.dumps(event)))
+    print(f"the probe took {grown} MB; the largest events, in bytes: {dict(sizes)}")
+    assert grown < 300
+    assert sizes.pop("variables") < 200_000 and sizes.pop("layout") < 50_000 and max(sizes.values()) < 10_000
 
 
 @pytest.mark.slow

@@ -113,6 +113,8 @@ class FaultScheduler:
             # The rank does not know its step yet, and the job's first start comes before any.
             step = self._state.furthest_step if self._state.advanced is not None else -1
         is_due = fault.phase != LOADING or step + 1 >= max(1, fault.at_step or 0)
+        if fault.aim.stage is not None:
+            is_due &= message.rank == self._state.first_rank_of(replica, fault.aim.stage)
         if index in self.armed and is_due and (victims := self._victims(index, held.replica)):
             self._disarm(index)
             held.injections = self._fire(index, victims, step, message.rank)
@@ -147,6 +149,7 @@ class FaultScheduler:
             moment=self._plan.occurrences[index].moment,
             rank=aim.rank or 0,
             role=aim.selector if aim.selector in ROLES else None,
+            stage=aim.stage,
             is_global=aim.is_global_rank,
             file_operation=fault.file_operation,
         )
@@ -169,6 +172,8 @@ class FaultScheduler:
             for each in self._candidates(index, at_phase)
             if (self._state.is_up(each) or is_loading) and self._cluster.has_host(each)
         ]
+        if (stage := self._plan.fault_of(index).aim.stage) is not None:
+            victims = [victim for victim in victims if self._state.first_rank_of(victim, stage) is not None]
         # What a host has not yet been able to report would go with it.
         if self._plan.fault_of(index).kind == "host-loss" and not self._cluster.all_are_heard:
             return []
@@ -207,6 +212,8 @@ class FaultScheduler:
         if fault.aim.is_global_rank:
             rank = self._state.ranks_numbered(rank)[0].joined.rank if at_phase is None else at_phase
         for victim in victims:
+            if fault.aim.stage is not None:
+                rank = self._state.first_rank_of(victim, fault.aim.stage)
             injections.add(injection := next(self._injection_numbers))
             aim = {
                 "component": victim,

@@ -20,6 +20,9 @@ _COLLECTIVES = """
     broadcast reduce gather scatter barrier send recv
 """.split()  # noqa: SIM905
 
+#: Those of torch's own groups that a fault-tolerance library uses between the replicas.
+between_replicas: list[Any] = []
+
 
 class Collective(NamedTuple):
     """A call that is about to be made."""
@@ -104,6 +107,10 @@ def ranks_hook() -> CollectiveHook:
     from torch.distributed import distributed_c10d as c10d
 
     hook = CollectiveHook()
-    # The group between replicas may be built on the same class, but is not registered with torch.
-    hook.install(c10d.ProcessGroup, lambda group, *_: group in c10d._world.pg_map, c10d._abort_process_group)
+
+    def is_inside_the_replica(group: Any, *_: Any) -> bool:
+        # torchft's groups are built on the same class, but are not registered with torch.
+        return group in c10d._world.pg_map and group not in between_replicas
+
+    hook.install(c10d.ProcessGroup, is_inside_the_replica, c10d._abort_process_group)
     return hook

@@ -130,6 +130,7 @@ class Observer:
             objects.after_each_load(self.transfers.loaded)
             training.watch_backward(lambda loss: graphs.after_launch(self._backward, loss))
             training.watch_scaling(lambda loss: graphs.after_launch(self._scaled, loss))
+            training.watch_stages(self._breakpoints.stages.add)
             # Another thread's question to the device would spoil a capture.
             graphs.watch(before_capture=self.link.backlog.wait)
             disk.watch(self._read_from_disk)
@@ -301,6 +302,7 @@ class Observer:
             "ready",
             sync=self.sync,
             fragments=len(self.optimizers.outer),
+            stages=sorted(self._breakpoints.stages),
             step=self._step - 1,
             **accelerator(),
         )

@@ -412,6 +412,8 @@ class Arm(ToProbes):
     moment: float
     rank: int
     role: str | None
+    #: If given, every rank that holds this stage of a pipeline stops, whatever `rank` says.
+    stage: int | None = None
     #: Whether `rank` counts over the whole job, and not within a replica.
     is_global: bool = False
     #: At a save or a load, the operation to stop before. Without it, `moment` decides.

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainquake.history.model import Round
-from trainquake.history.outcomes import SAMPLES, views_of
+from trainquake.history.outcomes import BATCHES, SAMPLES, views_of
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
+from trainquake.host.protocol import INDICES
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.data.repeats import (
     Lens,
@@ -22,6 +23,7 @@ from trainquake.judge.data.repeats import (
 from trainquake.judge.finding import Finding, failure, finding
 
 _KINDS = {"trained": "trained on", "repeated": "repeated", "dropped": "dropped"}
+_STEPS_THAT_SHOW_A_SHARD = 3
 _ADVICE = "call trainquake.record(samples=...)"
 
 
@@ -37,7 +39,7 @@ def data_accounting(run: Timeline) -> Finding:
             f"samples came again, and no fault-free run shows whether an epoch had ended: {why}",
         )
     tallies = tallies_of(run, twin)
-    anomalies = repeated_data(run)
+    anomalies = repeated_data(run) or list(_same_batches_from_the_start(run))
     if not tallies and not anomalies:
         return finding(
             "skipped",
@@ -94,6 +96,26 @@ def _shared_shards(run: Timeline, found: Tally) -> Iterator[Anomaly]:
                 }
                 yield Anomaly("repeated data", round_.started.t, step, f"replica {replica}", facts=facts)
                 return
+
+
+def _same_batches_from_the_start(run: Timeline) -> Iterator[Anomaly]:
+    """Ranks of one replica may share a batch, since they may split the model. Two replicas may not."""
+    first = run.surviving[:_STEPS_THAT_SHOW_A_SHARD]
+    if run.plan.expect.max_repeated is not None or not run.plan.job.terms.membership_timeouts:
+        return
+    streams: dict[tuple[int, int], list[object]] = defaultdict(list)
+    for round_ in (round_ for commit in first for round_ in commit.rounds):
+        if BATCHES in (views := views_of(round_)):
+            # Indices may be into each replica's own shard.
+            contents = tuple(sorted(item for item in views.items() if item[0] != INDICES))
+            streams[round_.rank.joined.rank, round_.rank.replica].append(contents)
+    owners: dict[object, int] = {}
+    for (rank, replica), stream in sorted(streams.items()):
+        owner = owners.setdefault((rank, *stream), replica)
+        if owner != replica and len(set(stream)) == _STEPS_THAT_SHOW_A_SHARD:
+            facts = {"other": owner, "steps": len(stream)}
+            yield Anomaly("same shard", first[0].t, first[0].step, f"replica {replica}", facts=facts)
+            return
 
 
 def _accounts(run: Timeline, found: Tally) -> tuple[dict[int, Counter[str]], dict[str, Counter[str]]]:

@@ -12,6 +12,7 @@ from trainquake.host.protocol import Component
 from trainquake.host.protocol.terms import FILE_PHASES
 from trainquake.judge.faults.cuts import went_around
 from trainquake.judge.finding import Finding, finding, first_of
+from trainquake.scenario.faults import Fault
 from trainquake.scenario.faults.trigger import DURING_RECOVERY
 from trainquake.words import counted, seconds
 
@@ -59,7 +60,9 @@ def unproven(run: Timeline) -> Iterator[tuple[int, str]]:
             continue
         last = next((injection for injection in reversed(tries) if injection.component not in victims), None)
         if last is None:
-            reason = f"{fault.label()} fell due, but {_never_ready(fault.firing_phase)}"
+            reason = (
+                f"{fault.label()} fell due, but {_no_stage(run, fault) or _never_ready(fault.firing_phase)}"
+            )
         else:
             why = last.missed.reason if last.missed else "it met nothing to act on"
             if fault.needs == "rccl" and not last.missed:
@@ -74,8 +77,19 @@ def _never_ready(phase: str | None) -> str:
     return f"its target never reached {phase}" if phase else "its target was never there to hit"
 
 
+def _no_stage(run: Timeline, fault: Fault) -> str:
+    held = {stage for rank in run.records.ranks if rank.ready for stage in rank.ready.stages}
+    if fault.aim.stage is None or fault.aim.stage in held:
+        return ""
+    if held:
+        return f"the pipeline has only stages 0 to {max(held)}"
+    return "no rank has built a stage with torch.distributed.pipelining; aim at a rank"
+
+
 def _why_not(run: Timeline, entry: int) -> str:
     fault = run.plan.faults[entry]
+    if why := _no_stage(run, fault):
+        return why
     if fault.when is not None:
         turn = (
             "the job had recovered from the fault above before this one could land"

@@ -15,6 +15,7 @@ from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.finding import Finding, failure, finding
 from trainquake.judge.loss.held_out import held_out_gaps
 from trainquake.judge.outcome.assessment import assess
+from trainquake.scenario.models import Expect
 from trainquake.words import counted
 
 #: `auto` is never tighter than this. A healthy job learns a little less while a replica sits out.
@@ -59,15 +60,25 @@ def loss_parity(run: Timeline) -> Finding:
 
 def is_settled_by_the_outcome(run: Timeline) -> bool:
     """Unless the scenario asks for more of the loss than that it is the fault-free run's."""
-    expect, twin = run.plan.expect, run.references.twin
-    if expect.loss_tolerance != "auto" or expect.baseline or expect.min_loss_drop is not None:
+    twin = run.references.twin
+    if twin is None or asks_about_the_loss(run.plan.expect):
         return False
-    return twin is not None and twin.last_step >= run.last_step and assess(run).is_exact
+    return twin.last_step >= run.last_step and assess(run).is_exact
+
+
+def asks_about_the_loss(expect: Expect) -> bool:
+    return expect.loss_tolerance != "auto" or bool(expect.baseline) or expect.min_loss_drop is not None
 
 
 def _against_the_baseline(run: Timeline, curve: Curve) -> Finding:
     if run.baseline is not None and run.baseline.left_out:
         return finding("skipped", "no baseline was run, since the run had failed already")
+    if run.baseline is not None and run.baseline.not_needed:
+        passed_over = finding(
+            "skipped", 'relations proved the updates and the data, and expect.run_baseline is "if-needed"'
+        )
+        passed_over.not_checked.append("the loss against a fault-free run")
+        return passed_over
     if doubt := too_little_loss(run, curve) or _unfit_baseline(run, curve):
         return finding("inconclusive", doubt)
     assert run.baseline is not None

@@ -87,7 +87,7 @@ class Fault(Trigger):
             raise BadInput(
                 f"{self.kind} acts inside a rank; the {selector} takes {listed(fit, 'or')}", "target"
             )
-        if self.on_host and self.aim.rank is not None:
+        if self.on_host and self.aim.is_one_rank:
             raise BadInput(f"{self.kind} hits a whole host; leave out the rank", "target")
         if self.file_operation and self.phase not in FILE_PHASES:
             raise BadInput('needs phase = "saving" or "loading"', "file_operation")
@@ -97,7 +97,7 @@ class Fault(Trigger):
             )
         if self.aim.service and self.needs == "storage":
             raise BadInput(f"the {selector} writes no checkpoints; aim at a replica", "target")
-        if self.kind == "power-loss" and self.aim.rank is not None:
+        if self.kind == "power-loss" and self.aim.is_one_rank:
             raise BadInput("power-loss hits a whole host; leave out the rank", "target")
         if self.kind == "disk-full" and self.phase == LOADING:
             raise BadInput("a full disk can still be read; use disk-error", "phase")

@@ -21,7 +21,7 @@ _RATE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([kKmMgG]?)(?:(Bps|B/s|bytes?/s)|(?i:bi
 def parse_side(value: object) -> str:
     if isinstance(value, str) and not re.search(r"\d", value):
         return choose(value, SIDES, "side")
-    if (target := Target.parse(value)).rank is not None:
+    if (target := Target.parse(value)).is_one_rank:
         raise ValueError("a network fault cuts whole hosts; leave out the rank")
     return str(target)
 

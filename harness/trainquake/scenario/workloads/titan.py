@@ -25,15 +25,35 @@ WORKAROUNDS = (
     "titan-heal-locks",
     "titan-late-compile",
     "titan-data-position",
+    "titan-healed-step",
     "lighthouse-restart",
     "rccl-watchdog",
 )
-_OF_OUR_CONFIG = ("size", "tokenizer", "data", "layers", "batch", "context", "lr", "warmup")
+#: See `planted_bugs.py`.
+PLANTED_BUGS = (
+    "divided-by-all-replicas",
+    "summed-not-averaged",
+    "mean-a-third-too-small",
+    "shrunk-after-the-vote",
+    "one-shard-lost",
+    "gradient-kept-after-abort",
+    "scheduler-steps-on-abort",
+    "optimizer-steps-on-abort",
+    "same-shard-for-all",
+    "optimizer-not-healed",
+    "scheduler-not-healed",
+    "one-weight-not-healed",
+    "healed-through-bfloat16",
+)
+_OF_OUR_CONFIG = (
+    *("size", "tokenizer", "data", "layers", "batch", "context", "lr", "warmup"),
+    *("dtype", "tensor_parallel", "pipeline_parallel"),
+)
 
 
 class TitanOptions(Model):
     size: Annotated[str, one_of(("debug", "8b"), "size")] = "debug"
-    #: Paths on the hosts. The debug size makes its own if these are not given.
+    #: Paths on the hosts. The workload makes its own if these are not given.
     tokenizer: Name | None = None
     data: Name | None = None
     #: Only that many of the size's layers.
@@ -42,6 +62,11 @@ class TitanOptions(Model):
     context: Count | None = None
     lr: Annotated[float, Field(gt=0)] | None = None
     warmup: Count | None = None
+    #: Of the weights, the optimizer's state and the gradients that are reduced.
+    dtype: Annotated[str, one_of(("float32", "bfloat16"), "dtype")] = "float32"
+    #: FSDP gets what these two leave of a replica's ranks.
+    tensor_parallel: Count = 1
+    pipeline_parallel: Count = 1
     fragments: Count = 1
     fragment_sync_delay: Annotated[Whole, Field(ge=0)] = 0
     #: Your own config, as TorchTitan's --module and --config name it.
@@ -49,6 +74,7 @@ class TitanOptions(Model):
     config: Name | None = None
     flags: Words = Field(default_factory=list)
     process_group: ProcessGroup | None = None
+    planted_bug: Annotated[str, one_of(PLANTED_BUGS, "planted bug")] | None = None
     without: Annotated[list[Annotated[str, one_of(WORKAROUNDS, "workaround")]], Field(default_factory=list)]
 
 
@@ -67,9 +93,12 @@ def _check(options: TitanOptions, job: Job) -> None:
     for key in _OF_OUR_CONFIG if options.module else ():
         if key in options.model_fields_set:
             raise BadInput("is for the built-in config; set it in your own, or in flags", key)
-    if options.size == "8b" and not options.tokenizer:
+    split = options.tensor_parallel * options.pipeline_parallel
+    if job.ranks_per_replica and job.ranks_per_replica % split:
         raise BadInput(
-            "is missing; give the folder on the hosts that has Llama 3's tokenizer.json", "tokenizer"
+            f"needs a multiple of {split} ranks in a replica, and job.ranks_per_replica is"
+            f" {job.ranks_per_replica}",
+            "tensor_parallel" if options.tensor_parallel > 1 else "pipeline_parallel",
         )
     if job.sync != "diloco" and (options.fragments > 1 or options.fragment_sync_delay):
         key = "fragments" if options.fragments > 1 else "fragment_sync_delay"

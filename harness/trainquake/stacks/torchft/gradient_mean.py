@@ -123,6 +123,8 @@ def gradient_mean(run: Timeline) -> Finding:
     passed.compared["updates"] = "by relations"
     if best.source == SENT:
         passed.not_checked.append("the gradient from the backward pass to the allreduce")
+    elif any(round_.gradients and round_.gradients.is_sharded for round_ in run.surviving[-1].rounds):
+        passed.not_checked.append("FSDP's own reduction inside a replica")
     if verdict.divisor > 1:
         passed.not_checked.append(f"whether the job means to divide each gradient by {verdict.divisor}")
     if run.recoveries and len({_summands(commit) for commit in verdict.steps if commit.step > 1}) == 1:

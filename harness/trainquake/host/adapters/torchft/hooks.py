@@ -28,6 +28,7 @@ from trainquake.host.adapters.torchft import (
     watchdog,
 )
 from trainquake.host.adapters.torchft.names import NotUnderstood, View, imported, instance, unknown_names
+from trainquake.host.injectors.collective_hook import between_replicas
 from trainquake.host.probe import imports
 from trainquake.host.probe.agent_link.link import Guard
 from trainquake.host.protocol import APPLIED, LAUNCHER_VARIABLE, MADE
@@ -211,12 +212,6 @@ class _Wrappers:
             self.store = store(address, int(port), is_master=True, wait_for_workers=False, multi_tenant=True)
 
     def adopt(self, manager: View) -> None:
-        if type(manager._pg).__module__.startswith("torch."):
-            kind = type(manager._pg).__name__
-            self.observer.link.refuse(
-                f"the probe cannot follow a Manager on torch's own {kind}; use a process group of torchft's"
-            )
-            return
         group = instance(manager._pg, "ProcessGroup")
         transport = instance(manager._checkpoint_transport, "CheckpointTransport")
         # The store would wait for a key that is not there.
@@ -236,13 +231,29 @@ class _Wrappers:
         )
         manager.replace("_client", lambda client: _Client(client, self.quorum_formed))
         if self.adopted is None or group.target is not self.manager._pg:
-            _around(group, "configure", self.at_phase(RECONFIGURE.name))
-            self.observer.faults.replicas_hook.install(group.target, lambda *_: True, group.abort)
+            self.hook_into(group)
         _around(transport, "recv_checkpoint", self.receive)
         if not isinstance(transport.target, imported("http_transport").HTTPTransport):
             _around(transport, "send_checkpoint", self.at_phase(SENDING.name))
             _around(transport, "recv_checkpoint", self.at_phase(RECEIVING.name))
         self.manager, self.adopted = manager, manager.target
+
+    def hook_into(self, group: View) -> None:
+        hook, target = self.observer.faults.replicas_hook, group.target
+        if isinstance(target, imported("ProcessGroup").target):
+            _around(group, "configure", self.at_phase(RECONFIGURE.name))
+            hook.install(target, lambda *_: True, group.abort)
+            return
+
+        # One of torch's own takes no new attributes, so its class is wrapped.
+        def reconfigure(original: Callable[..., Any], own: Any, *args: Any, **kwargs: Any) -> Any:
+            if own is target:
+                self.observer.reach(RECONFIGURE.name)
+            return original(own, *args, **kwargs)
+
+        _around(instance(type(target), "ProcessGroup"), "configure", reconfigure)
+        hook.install(type(target), lambda own, *_: own is target, group.abort)
+        between_replicas.append(target)
 
     def create_nccl_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.observer.guard:

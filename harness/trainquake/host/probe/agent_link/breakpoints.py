@@ -15,6 +15,8 @@ from trainquake.host.protocol.messages import Arm, AtBreakpoint, Continue, Disar
 class Breakpoints:
     def __init__(self, link: Link, last_phase: str) -> None:
         self.rank = self.global_rank = 0
+        #: Of a pipeline, those that this rank holds.
+        self.stages: set[int] = set()
         self._last_phase = last_phase
         self._link = link
         self.armed: dict[int, Arm] = {}
@@ -29,6 +31,8 @@ class Breakpoints:
     def handle(self, message: Arm | Disarm | Continue) -> None:
         match message:
             case Arm() if message.rank == (self.global_rank if message.is_global else self.rank):
+                self.armed[message.occurrence] = message
+            case Arm() if message.stage is not None:
                 self.armed[message.occurrence] = message
             case Disarm(occurrence):
                 self.armed.pop(occurrence, None)
@@ -67,7 +71,7 @@ class Breakpoints:
             timer.start()
 
     def _eligible(self, step: int, roles: Collection[str]) -> list[Arm]:
-        points = list(self.armed.values())
+        points = [point for point in list(self.armed.values()) if point.stage in (None, *self.stages)]
         return [point for point in points if step >= point.step and point.role in (None, *roles)]
 
     def _stop(self, point: Arm, step: int) -> bool:

@@ -63,7 +63,7 @@ class Readings:
             # A copy may not have filled it yet.
             weights = [(name, weight) for name, weight in weights if not weight.is_pinned()]
         if self._masks is None:
-            self._masks = {name for name, each in weights if each.isinf().any() and not each.isnan().any()}
+            self._masks = {name for name, each in weights if _has_infinities_only(each)}
         return Extremes([each for each in weights if each[0] not in self._masks])
 
     def _layout_of(self, parts: list[LivePart], items: list[Items]) -> int:
@@ -167,3 +167,8 @@ class Extremes:
             if not math.isfinite(end)
         ]
         return self._names[min(not_finite) // 2] if not_finite else ""
+
+
+def _has_infinities_only(weight: Any) -> bool:
+    """And no NaN, which would be both of its ends. `isinf` would take more memory than the weight itself."""
+    return any(map(math.isinf, torch.aminmax(weight.detach())))

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from trainquake.host.probe import imports
 from trainquake.host.probe.state.parts import optimizer_items, parameters_of
 from trainquake.host.probe.tensors import graphs
 from trainquake.host.probe.tensors.device import number
@@ -114,6 +115,25 @@ def watch_scaling(seen: Callable[[Any], None]) -> None:
         return scale(scaler, outputs)
 
     torch.amp.GradScaler.scale = watched  # type: ignore[method-assign,assignment]
+
+
+def watch_stages(built: Callable[[int], None]) -> None:
+    """Call `built` with the index of each stage that torch's pipelining builds in this rank."""
+    name = "torch.distributed.pipelining.stage"
+
+    def wrap() -> None:
+        if (stages := getattr(sys.modules[name], "_PipelineStageBase", None)) is None:
+            return
+        construct = stages.__init__
+
+        @functools.wraps(construct)
+        def watched(stage: Any, *args: Any, **kwargs: Any) -> None:
+            construct(stage, *args, **kwargs)
+            built(stage.stage_index)
+
+        stages.__init__ = watched
+
+    imports.after(name, wrap)
 
 
 def accelerator() -> Fields:

@@ -16,6 +16,7 @@ import torch
 from torch.nn.utils import clip_grad
 
 from trainquake.host.probe.agent_link.link import Guard
+from trainquake.host.probe.steps.shards import ShardWatcher
 from trainquake.host.probe.tensors import graphs
 from trainquake.host.probe.tensors.device import Copies, is_on_a_device, local
 from trainquake.host.probe.tensors.digest import is_readable
@@ -31,11 +32,17 @@ class GradientSketches:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._parameters: list[weakref.ref[Any]] = []
+        #: The index of each of those by its id, and all that are trained.
+        self._indices: dict[int, int] = {}
+        self._trained: list[weakref.ref[Any]] = []
         self._hooks: list[Any] = []
+        self._shards = ShardWatcher(guard, self)
+        self._is_sharded = self._has_sent = False
         #: By the index of the parameter, the sum of what the round's backward passes have made.
         self._made: dict[int, Any] = {}
-        #: What has entered an allreduce, and may not have come back.
-        self._in_flight: list[Any] = []
+        #: By its place among the round's allreduces, what has entered one and may not have come back.
+        self._in_flight: dict[int, Any] = {}
+        self._received: dict[int, Any] = {}
         self._stages: dict[str, list[Any]] = {}
         #: Element by element, what undoes the clipping and unscaling since the allreduce.
         self._undo: Any = None
@@ -47,6 +54,7 @@ class GradientSketches:
         for owner, name in [*places, (torch.amp.GradScaler, "unscale_")]:
             if hasattr(owner, name):
                 setattr(owner, name, self._measured(getattr(owner, name)))
+        self._shards.install()
 
     def watch(self, parameters: Sequence[Any]) -> None:
         for hook in self._hooks:
@@ -55,22 +63,49 @@ class GradientSketches:
             [parameter for parameter in parameters if parameter.requires_grad and is_readable(parameter)]
         )
         self._parameters = list(map(weakref.ref, chosen))
+        self._indices = {id(parameter): index for index, parameter in enumerate(chosen)}
+        self._trained = list(map(weakref.ref, parameters))
         self._hooks = [parameter.register_hook(self._hook(index)) for index, parameter in enumerate(chosen)]
 
+    def is_watched(self, parameter: Any) -> bool:
+        index = self._indices.get(id(parameter))
+        return index is not None and self._parameters[index]() is parameter and not graphs.is_capturing()
+
+    def shard_made(self, parameter: Any, gradient: Any) -> None:
+        self._is_sharded = True
+        self._add(self._indices[id(parameter)], self._sample(gradient), self._kept(parameter))
+
+    def until_accumulated(self, parameter: Any) -> Callable[[Any], None]:
+        before = self._kept(parameter)
+
+        def accumulated(_: Any) -> None:
+            with self._guard:
+                self._is_sharded, after = True, self._sample(parameter.grad)
+                self._add(self._indices[id(parameter)], after if before is None else after - before, before)
+
+        return accumulated
+
     def entering_allreduce(self, tensor: Any) -> None:
-        is_a_gradient = tensor.is_floating_point() and local(tensor).numel() >= _FEWEST_ELEMENTS
-        if self._parameters and is_a_gradient and len(self._in_flight) < _MOST_REDUCTIONS:
-            self._in_flight.append(tensor)
-            self._stages.setdefault(SENT, []).append(self._sample(tensor))
+        if not (self._parameters and tensor.is_floating_point()) or local(tensor).numel() < _FEWEST_ELEMENTS:
+            return
+        self._has_sent = True
+        # FSDP frees its buffer after the hook. To keep it would cost as much as the gradient itself.
+        if (
+            not self._shards.is_in_a_hook
+            and len(sent := self._stages.setdefault(SENT, [])) < _MOST_REDUCTIONS
+        ):
+            self._in_flight[len(sent)] = tensor
+            sent.append(self._sample(tensor))
 
     def voted(self, committed: bool) -> None:
         if committed and self._parameters:
-            self._stages[RECEIVED] = list(map(self._sample, self._in_flight))
+            self._receive(list(self._in_flight))
+            self._stages[RECEIVED] = [sample for _, sample in sorted(self._received.items())]
             self._stages[MADE] = self._all_made() if self._made else []
             self._stages[REDUCED] = [self._unscaled()]
         else:
             self._stages, self._undo = {}, None
-        self._made, self._in_flight = {}, []
+        self._made, self._in_flight, self._received, self._has_sent = {}, {}, {}, False
 
     def about_to_update(self) -> None:
         if REDUCED in self._stages and APPLIED not in self._stages:
@@ -90,7 +125,11 @@ class GradientSketches:
 
         def fields() -> Fields:
             sketches = zip(stages, map(_sketch, copies.result() if copies else stages.values()), strict=True)
-            return {"sketches": {stage: sketch for stage, sketch in sketches if sketch}, "rounding": rounding}
+            found = {
+                "sketches": {stage: sketch for stage, sketch in sketches if sketch},
+                "rounding": rounding,
+            }
+            return found | ({"is_sharded": True} if self._is_sharded else {})
 
         return fields, copies is not None
 
@@ -99,16 +138,31 @@ class GradientSketches:
             if gradient is None or graphs.is_capturing() or torch._C._are_functorch_transforms_active():
                 return
             with self._guard:
-                sample, earlier = self._sample(gradient), self._made.get(index)
-                kept = getattr(self._parameters[index](), "grad", None)
-                # The job may have thrown an earlier pass's gradient away.
-                if earlier is not None and kept is not None:
-                    sample = sample + earlier * (self._sample(kept) != 0)
-                self._made[index] = sample
+                kept = self._kept(self._parameters[index]()) if index in self._made else None
+                self._add(index, self._sample(gradient), kept)
 
         # Or else torch would warn of it when the job pickles a parameter.
         torch.utils.hooks.unserializable_hook(made)
         return made
+
+    def _kept(self, parameter: Any) -> Any:
+        gradient = getattr(parameter, "grad", None)
+        return None if gradient is None else self._sample(gradient)
+
+    def _add(self, index: int, sample: Any, kept: Any) -> None:
+        """`kept` is what the parameter still holds of earlier passes, which the job may have thrown away."""
+        if index in self._made and kept is not None:
+            sample = sample + self._made[index] * (kept.to(sample.device) != 0)
+        self._made[index] = sample
+
+    def _receive(self, places: list[int]) -> None:
+        self._received |= {place: self._sample(self._in_flight.pop(place)) for place in places}
+
+    def _receive_gradients(self) -> None:
+        """What was reduced in place is read before it is clipped in place."""
+        gradients = (getattr(alive(), "grad", None) for alive in self._trained)
+        storages = {_storage(gradient) for gradient in gradients if gradient is not None}
+        self._receive([place for place, tensor in self._in_flight.items() if _storage(tensor) in storages])
 
     def _measured(self, scale: Callable[..., Any]) -> Callable[..., Any]:
         """The factor of a clipping comes from the call itself. A fitted one would hide a wrong divisor."""
@@ -125,6 +179,8 @@ class GradientSketches:
             before, self._is_scaling = None, True
             with self._guard:
                 before = self._held()
+                if self._in_flight:
+                    self._receive_gradients()
             try:
                 return scale(*args, **kwargs)
             finally:
@@ -136,7 +192,7 @@ class GradientSketches:
 
     def _scaled(self, before: Any, after: Any) -> None:
         factors = torch.where(after != 0, before / after, 1)
-        if self._in_flight or REDUCED in self._stages:
+        if self._has_sent or REDUCED in self._stages:
             self._undo = factors if self._undo is None else self._undo * factors
         elif self._made:
             # The job scales its own gradient before it is sent.
@@ -175,6 +231,10 @@ class GradientSketches:
 
 def _spread(tensors: Sequence[Any]) -> Sequence[Any]:
     return tensors[:: -(-len(tensors) // _MOST_PARAMETERS) or 1]
+
+
+def _storage(tensor: Any) -> int:
+    return id(tensor) if tensor.is_sparse else int(local(tensor).untyped_storage().data_ptr())
 
 
 def _joined(samples: list[Any]) -> Any:

@@ -78,7 +78,9 @@ class Samples:
         self._watch_loaders()
 
     def model_is_called(self, tensors: list[Any]) -> None:
-        self._add(INPUTS, tensors)
+        # A flat vector of integers is a packed sequence, and its tokens are no samples.
+        if tensors[0].dim() != 1 or tensors[0].is_floating_point():
+            self._add(INPUTS, tensors)
         self._last_argument = tensors[1:][-1:]
 
     def pass_begins(self) -> None:

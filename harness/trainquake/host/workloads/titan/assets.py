@@ -1,31 +1,55 @@
-"""A tokenizer and a text for the debug size, so that it needs no download."""
+"""A tokenizer and a text that need no download."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
 import os
 import random
-from collections.abc import Callable
+from collections import defaultdict
 from pathlib import Path
 from pydoc_data.topics import topics
 
 _SPECIAL = {"bos_token": "<|begin|>", "eos_token": "<|end|>"}
+_WORDS_IN_A_ROW = 12
+
+
+class EndlessText:
+    """Rows of made-up prose that no run is long enough to repeat, so a model cannot learn them by heart.
+
+    Each row is a random walk over the pairs of words in Python's own manual, seeded by the row's number.
+    """
+
+    def __len__(self) -> int:
+        return 2**31 - 1
+
+    def __getitem__(self, index: int) -> dict[str, str]:
+        words, followers = _manual()
+        dice = random.Random(int(index))
+        row = [dice.choice(words)]
+        while len(row) < _WORDS_IN_A_ROW:
+            row.append(dice.choice(followers[row[-1]]))
+        return {"text": " ".join(row)}
+
+
+@functools.cache
+def _manual() -> tuple[list[str], dict[str, list[str]]]:
+    """Its words, and for each word those that follow it."""
+    words = [word for word in " ".join(topics.values()).split() if word.isalpha()]
+    followers = defaultdict(list)
+    for word, following in itertools.pairwise([*words, words[0]]):
+        followers[word].append(following)
+    return words, followers
 
 
 def tokenizer(parent: Path) -> str:
-    return _made(parent / "tokenizer", _write_tokenizer)
-
-
-def data(parent: Path) -> str:
-    return _made(parent / "data", _write_data)
-
-
-def _made(folder: Path, write: Callable[[Path], None]) -> str:
-    """Each rank of a host may be doing this at once."""
+    """Its folder. Each rank of a host may be making it at once."""
+    folder = parent / "tokenizer"
     if not folder.exists():
         draft = folder.with_suffix(f".{os.getpid()}")
         draft.mkdir(parents=True)
-        write(draft)
+        _write_tokenizer(draft)
         try:
             draft.rename(folder)
         except OSError:
@@ -35,21 +59,15 @@ def _made(folder: Path, write: Callable[[Path], None]) -> str:
 
 
 def _write_tokenizer(folder: Path) -> None:
-    """One token for each byte."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    made = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
-    made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    made.add_special_tokens(list(_SPECIAL.values()))
-    made.save(str(folder / "tokenizer.json"))
+    """One token for each byte. The file's format has outlasted the API that builds one."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    special = [{"id": 256 + index, "content": text, **flags} for index, text in enumerate(_SPECIAL.values())]
+    made = {
+        "version": "1.0",
+        "added_tokens": special,
+        "decoder": {"type": "ByteFallback"},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(made))
     (folder / "tokenizer_config.json").write_text(json.dumps(_SPECIAL))
-
-
-def _write_data(folder: Path) -> None:
-    """Python's own prose, in short pieces in a fixed, mixed order, so that all ranks see text alike."""
-    words = " ".join(topics.values()).split()
-    pieces = [" ".join(words[start : start + 8]) for start in range(0, len(words), 8)]
-    pieces = [piece for piece in pieces if sum(map(str.isalpha, piece)) > 0.7 * len(piece)]
-    random.Random(0).shuffle(pieces)
-    (folder / "train.jsonl").write_text("".join(json.dumps({"text": piece}) + "\n" for piece in pieces))

@@ -1,15 +1,14 @@
-"""All that TorchTitan 0.3.0 needs in order to run on a CPU. On a GPU, nothing here is called."""
+"""All that every release of TorchTitan needs in order to run on a CPU. On a GPU, nothing here is called."""
 
 from __future__ import annotations
 
-import importlib.util
 import os
-import sys
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import MagicMock
 
 import torch
+
+from trainquake.host.workloads.titan.release import Release
 
 
 def adapt_imports() -> None:
@@ -29,27 +28,16 @@ def adapt_imports() -> None:
         get_device_properties=lambda device: SimpleNamespace(total_memory=memory),
         memory_stats=lambda device: {},
     )
-    if importlib.util.find_spec("triton") is None:
-        # Kernels for mixtures of experts, which Llama never calls.
-        sys.modules["torchtitan.distributed.minimal_async_ep.kernels"] = MagicMock()
 
 
-def adapt_config(config: Any) -> None:
-    adapt_model(config)
+def adapt_config(release: Release, config: Any) -> None:
+    # FlexAttention has no backward pass on a CPU.
+    release.adapt_model_to_cpu(config)
     config.fault_tolerance.process_group = "gloo"
 
 
-def adapt_model(config: Any) -> None:
-    from torchtitan.models.common.attention import ScaledDotProductAttention
-
-    # FlexAttention has no backward pass on a CPU.
-    for layer in config.model_spec.model.layers:
-        layer.attention.inner_attention = ScaledDotProductAttention.Config()
-
-
-def adapt_trainer(trainer: Any) -> None:
-    for part in trainer.model_parts:
-        for module in part.modules():
-            # Gloo has no PREMUL_SUM.
-            if isinstance(module, torch.distributed.fsdp.FSDPModule):
-                module.set_force_sum_reduction_for_comms(True)
+def adapt_model(model_parts: list[torch.nn.Module]) -> None:
+    for module in torch.nn.ModuleList(model_parts).modules():
+        # Gloo has no PREMUL_SUM.
+        if isinstance(module, torch.distributed.fsdp.FSDPModule):
+            module.set_force_sum_reduction_for_comms(True)

@@ -10,19 +10,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from trainquake.host.workloads.titan.release import TrainerParts
 
-def follow_the_step(trainer: Any, goes_back: bool) -> None:
+
+def follow_the_step(parts: TrainerParts, goes_back: bool) -> None:
     """`goes_back` says that a restart takes the whole job back to a checkpoint."""
-    checkpointer, train_step = trainer.checkpointer, trainer.train_step
-    in_a_step = trainer.gradient_accumulation_steps * trainer.num_pipeline_parallel_microbatches
-    load_own_file, steps_read = checkpointer._ft_load, 0
-
-    def load_unless_ahead() -> None:
-        nonlocal steps_read
-        own = checkpointer._find_load_step(folder=checkpointer._ft_folder())
-        if own > 0 and not goes_back:
-            load_own_file()
-            steps_read = own
+    train_step, steps_read = parts.trainer.train_step, _load_own_file(parts, goes_back)
+    in_a_step = parts.trainer.gradient_accumulation_steps * parts.microbatches
 
     def catch_up(batches: Iterator[Any], step: int) -> None:
         nonlocal steps_read
@@ -32,10 +26,23 @@ def follow_the_step(trainer: Any, goes_back: bool) -> None:
 
     def following(batches: Iterator[Any]) -> None:
         nonlocal steps_read
-        catch_up(batches, trainer.step - 1)
+        catch_up(batches, parts.steps_done(is_in_a_step=True))
         steps_read += 1
         train_step(batches)
         # After a heal, and before its place is saved.
-        catch_up(batches, trainer.step)
+        catch_up(batches, parts.steps_done(is_in_a_step=False))
 
-    checkpointer._ft_load, trainer.train_step = load_unless_ahead, following
+    parts.trainer.train_step = following
+
+
+def _load_own_file(parts: TrainerParts, goes_back: bool) -> int:
+    """Returns how many steps' data the loader has then passed. TorchTitan no longer loads the file itself."""
+    checkpointer = getattr(parts.engine, "checkpointer", None)
+    if not getattr(checkpointer, "enable_ft_dataloader_checkpoints", False):
+        return 0
+    assert checkpointer is not None
+    step = 0 if goes_back else max(0, checkpointer._find_load_step(folder=checkpointer._ft_folder()))
+    if step:
+        parts.load_data_position(step)
+    checkpointer._ft_load = lambda *_: None
+    return step

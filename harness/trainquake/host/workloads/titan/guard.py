@@ -10,9 +10,10 @@ from collections.abc import Iterator
 
 from trainquake.host import probe
 from trainquake.host.system.machine import versions
+from trainquake.host.workloads.titan.release import UnknownFlags
 
-UNDERSTOOD = "0.3"
-_INSTALL = f"pip install 'torchtitan=={UNDERSTOOD}.*' on the hosts"
+_UNDERSTOOD = ("0.3.", "0.4.", "0.5.")
+_INSTALL = "pip install 'torchtitan>=0.3,<0.6' on the hosts"
 
 
 @contextlib.contextmanager
@@ -20,6 +21,9 @@ def refusing_other_versions() -> Iterator[None]:
     """It keeps no list of names: whatever the set-up imports, reads or passes is covered."""
     try:
         yield
+    except UnknownFlags as error:
+        probe.refuse(str(error))
+        raise
     except (ImportError, AttributeError, TypeError) as error:
         version = versions(sys.path).get("torchtitan")
         raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
@@ -34,4 +38,4 @@ def refusing_other_versions() -> Iterator[None]:
 
 
 def _is_understood(version: str | None) -> bool:
-    return (version or "").startswith(f"{UNDERSTOOD}.")
+    return (version or "").startswith(_UNDERSTOOD)

@@ -11,7 +11,8 @@ from typing import Any
 
 from trainquake.host.probe import record, writing_checkpoint
 from trainquake.host.workloads.process import run_as_a_process
-from trainquake.host.workloads.titan import configs, guard, workarounds
+from trainquake.host.workloads.titan import configs, cpu, guard, planted_bugs, workarounds
+from trainquake.host.workloads.titan.release import Release, TrainerParts
 
 
 def run(given: dict[str, Any]) -> None:
@@ -26,38 +27,28 @@ def run(given: dict[str, Any]) -> None:
 
 
 def _build(settings: SimpleNamespace, scratch: Path) -> Any:
-    import torch.distributed
-
-    from trainquake.host.workloads.titan import cpu
-
+    release = prepared_release(settings.device == "cpu")
+    release.start_logging()
+    config = configs.config_for(release, settings, scratch)
+    with workarounds.for_manager(config, settings.without), planted_bugs.while_building(settings.planted_bug):
+        parts = release.parts(config.build())
     if settings.device == "cpu":
-        cpu.adapt_imports()
-    # TorchTitan 0.3.0 calls it by the name that it has from torch 2.14 on.
-    if not hasattr(torch.distributed, "set_timeout"):
-        vars(torch.distributed)["set_timeout"] = torch.distributed.distributed_c10d._set_pg_timeout
-    from torchtitan.tools.logging import init_logger
-
-    init_logger()
-    config = final_config(settings, scratch)
-    with workarounds.for_manager(config, settings.without):
-        trainer = config.build()
-    if settings.device == "cpu":
-        cpu.adapt_trainer(trainer)
-    workarounds.for_trainer(trainer, settings.without, goes_back="checkpoints" in vars(settings))
-    _record_losses(trainer)
+        cpu.adapt_model(parts.engine.model_parts)
+    workarounds.for_trainer(parts, settings.without, goes_back="checkpoints" in vars(settings))
+    _record_losses(parts)
     if "checkpoints" in vars(settings):
-        _resume_torchft_too(trainer)
-    return trainer
+        _resume_torchft_too(parts)
+    if settings.planted_bug:
+        planted_bugs.BUGS[settings.planted_bug](parts)
+    return parts.trainer
 
 
-def final_config(settings: SimpleNamespace, scratch: Path) -> Any:
-    from trainquake.host.workloads.titan import cpu
-
-    config = configs.config_for(settings, scratch)
-    if settings.device == "cpu":
-        cpu.adapt_config(config)
-    workarounds.for_config(config, settings.without, settings.quorum)
-    return configs.with_flags(config, settings.flags)
+def prepared_release(is_on_cpu: bool) -> Release:
+    release = configs.installed_release()
+    release.adapt_imports(is_on_cpu)
+    if is_on_cpu:
+        cpu.adapt_imports()
+    return release
 
 
 def _set_environment(settings: SimpleNamespace, scratch: Path) -> None:
@@ -73,28 +64,21 @@ def _set_environment(settings: SimpleNamespace, scratch: Path) -> None:
         # As in many containers. Triton, MIOpen and `datasets` all keep their caches there.
         (scratch / "home").mkdir(parents=True, exist_ok=True)
         os.environ["HOME"] = str(scratch / "home")
-    is_local = os.path.exists(settings.data) if settings.data else settings.size == "debug"
-    if is_local and not settings.module:
+    data = configs.data_of(settings)
+    if not settings.module and (data is None or (settings.data and os.path.exists(data))):
         os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=str(scratch / "huggingface"))
 
 
-def _record_losses(trainer: Any) -> None:
-    """Each call gives one rank's share of its replica's loss."""
-    forward_backward, dims = trainer.forward_backward_step, trainer.parallel_dims
-    shares = dims.dp_replicate * dims.dp_shard * dims.cp * trainer.gradient_accumulation_steps
-
-    def recorded(**arguments: Any) -> Any:
-        loss = forward_backward(**arguments)
-        if not dims.pp_enabled or trainer.pp_has_last_stage:
-            record(loss=loss.detach() * shares)
-        return loss
-
-    trainer.forward_backward_step = recorded
+def _record_losses(parts: TrainerParts) -> None:
+    degrees = parts.degrees
+    if not degrees.pp_enabled or parts.engine.pp_has_last_stage:
+        shares = degrees.dp_replicate * degrees.dp_shard * degrees.cp
+        parts.on_each_loss(lambda share: record(loss=share.detach() * shares))
 
 
-def _resume_torchft_too(trainer: Any) -> None:
+def _resume_torchft_too(parts: TrainerParts) -> None:
     """TorchTitan's checkpoints leave out torchft's step, which would start again at 0."""
-    manager, checkpointer = trainer.ft_manager.manager, trainer.checkpointer
+    manager, checkpointer = parts.manager, parts.engine.checkpointer
     checkpointer.states["torchft"] = manager
     save = checkpointer.save
 

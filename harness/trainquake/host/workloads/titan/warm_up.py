@@ -7,46 +7,38 @@ first, so the other replicas would wait in a collective for a restarted one, and
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch.distributed.fsdp import FSDPModule
+
+from trainquake.host.workloads.titan.release import TrainerParts
 
 
-def before_the_first_step(trainer: Any) -> None:
-    train_step, forward_backward = trainer.train_step, trainer.forward_backward_step
+def before_the_first_step(parts: TrainerParts) -> None:
+    train_step = parts.trainer.train_step
 
     def first(batches: Iterator[Any]) -> None:
-        trainer.train_step = train_step
-        peeked = list(itertools.islice(batches, trainer.num_pipeline_parallel_microbatches))
-        _pass_alone(trainer, forward_backward, peeked)
-        train_step(itertools.chain(peeked, batches))
+        parts.trainer.train_step = train_step
+        peeked = list(itertools.islice(batches, parts.microbatches))
+        _pass_alone(parts, peeked)
+        train_step(itertools.chain(parts.read_again(peeked), batches))
 
-    trainer.train_step = first
+    parts.trainer.train_step = first
 
 
-def _pass_alone(trainer: Any, forward_backward: Callable[..., Any], batches: list[Any]) -> None:
-    def on_device(value: Any) -> Any:
-        return value.to(trainer.device, copy=True) if isinstance(value, torch.Tensor) else value
-
-    model = torch.nn.ModuleList(trainer.model_parts)
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.set_all_reduce_hook(lambda gradient: None)
-    tokens, buffers = trainer.ntokens_seen, [buffer.clone() for buffer in model.buffers()]
-    inputs = [{key: on_device(value) for key, value in each.items()} for each, _ in batches]
-    labels = [on_device(each) for _, each in batches]
-    pipelined = trainer.parallel_dims.pp_enabled
-    with torch.random.fork_rng(devices=[trainer.device] * (trainer.device.type == "cuda")):
-        forward_backward(
-            input_dict=inputs if pipelined else inputs[0],
-            labels=labels if pipelined else labels[0],
-            global_valid_tokens=torch.tensor(labels[0].numel(), device=trainer.device),
-        )
+def _pass_alone(parts: TrainerParts, batches: list[Any]) -> None:
+    engine = parts.engine
+    model = torch.nn.ModuleList(engine.model_parts)
+    tokens, buffers = engine.ntokens_seen, [buffer.clone() for buffer in model.buffers()]
+    with (
+        patch.object(engine.ft_manager.replicate_pg, "allreduce", lambda *_: None),
+        torch.random.fork_rng(devices=[engine.device] if engine.device.type == "cuda" else []),
+    ):
+        parts.forward_backward(batches)
     model.zero_grad()
-    trainer.ntokens_seen = tokens
+    engine.ntokens_seen = tokens
     with torch.no_grad():
         for buffer, before in zip(model.buffers(), buffers, strict=True):
             buffer.copy_(before)
-    trainer.ft_manager.maybe_set_all_reduce_hook(trainer.model_parts)

@@ -1,4 +1,4 @@
-"""Workarounds for the defects of TorchTitan 0.3.0 and torchft 0.2.0.
+"""Workarounds for the defects of TorchTitan and torchft.
 
 `options.without` switches each off by name.
 """
@@ -13,19 +13,17 @@ from typing import Any
 from unittest.mock import patch
 
 from trainquake.host.workloads import watchdog
+from trainquake.host.workloads.titan import data_position, warm_up
+from trainquake.host.workloads.titan.release import Release, TrainerParts
 
 
-def for_config(config: Any, without: Collection[str], quorum_timeout: float) -> None:
-    if "titan-no-heal-state" not in without and not config.checkpoint.enable:
-        # Only an enabled checkpointer gives torchft any state to heal from. This one never writes a model.
-        config.checkpoint.enable, config.checkpoint.interval = True, 10**9
-    if "titan-fused-qkv" not in without:
-        _unfuse(config.model_spec.model)
+def for_config(release: Release, config: Any, without: Collection[str], quorum_timeout: float) -> None:
+    release.work_around_own_defects(config, without)
+    if "titan-no-heal-state" not in without and not release.has_a_checkpointer(config):
+        # Only a checkpointer gives torchft any state to heal from. This one never writes a model.
+        release.turn_checkpointer_on(config).interval = 10**9
     if "lighthouse-restart" not in without:
         os.environ.setdefault("TORCHFT_QUORUM_RETRIES", str(int(2 * quorum_timeout)))
-    if "titan-spmd-types" not in without and config.parallelism.spmd_backend == "spmd_types":
-        # TorchTitan's default, which torch 2.13's FSDP refuses on any device.
-        config.parallelism.spmd_backend = "partial_dtensor"
     if "rccl-watchdog" not in without:
         # With a flight recorder, TorchTitan would turn the dump on again.
         config.comm.trace_buf_size = 0
@@ -41,68 +39,32 @@ def for_manager(config: Any, without: Collection[str]) -> Iterator[None]:
     if "titan-init-sync" not in without and config.debug.seed is not None:
         # Equal seeds give equal weights, so one donor need not send its state to every other replica.
         more["init_sync"] = False
-    if "titan-heal-locks" not in without:
-        # Two locks of a heal take this argument, 60 s by default, and never the variable.
-        more["timeout"] = timedelta(seconds=max(60, int(os.environ["TORCHFT_TIMEOUT_SEC"])))
 
     def manager(*, pg: Any, **given: Any) -> Any:
         if "rccl-watchdog" not in without:
             watchdog.turn_off_for(pg)
+        if "titan-heal-locks" not in without:
+            # Two locks of a heal take this argument, 60 s by default, and never the variable.
+            seconds = timedelta(seconds=int(os.environ["TORCHFT_TIMEOUT_SEC"]))
+            given["timeout"] = max(given.get("timeout", timedelta(seconds=60)), seconds)
         return build(pg=pg, **more | given)
 
     with patch.object(torchft, "Manager", manager):
         yield
 
 
-def _unfuse(model: Any) -> None:
-    """A fused projection's state dict runs a collective, which a donor's ranks enter alone."""
-    from torchtitan.models.common.attention import FusedQKVLinear, QKVLinear
-    from torchtitan.models.common.linear import Linear
-
-    for layer in getattr(model, "layers", ()):
-        attention = getattr(layer, "attention", None)
-        if type(fused := getattr(attention, "qkv_linear", None)) is FusedQKVLinear.Config:
-            assert attention is not None and fused is not None
-
-            def projection(
-                heads: int, fused: Any = fused, init: Any = layer.feed_forward.w1.param_init
-            ) -> Any:
-                return Linear.Config(
-                    in_features=fused.wqkv.in_features, out_features=heads * fused.head_dim, param_init=init
-                )
-
-            attention.qkv_linear = QKVLinear.Config(
-                head_dim=fused.head_dim, wq=projection(fused.n_heads), wkv=projection(fused.n_kv_heads)
-            )
-
-
-def for_trainer(trainer: Any, without: Collection[str], goes_back: bool = False) -> None:
-    if "titan-stale-lr" not in without:
-        _send_the_live_rate(trainer.optimizers)
+def for_trainer(parts: TrainerParts, without: Collection[str], goes_back: bool = False) -> None:
+    parts.work_around_own_defects(without)
     # In the other sync modes, each replica's schedule counts its own updates.
-    if "titan-scheduler-drift" not in without and trainer.ft_manager.use_async_quorum:
-        _schedule_only_commits(trainer.lr_schedulers, trainer.ft_manager.manager)
+    if "titan-scheduler-drift" not in without and parts.is_ddp:
+        _schedule_only_commits(parts.schedulers, parts.manager)
     if "titan-donor-race" not in without:
-        _after(trainer.ft_manager.manager, "start_quorum", trainer.ft_manager.manager.wait_quorum)
+        _after(parts.manager, "start_quorum", parts.manager.wait_quorum)
     if "titan-data-position" not in without:
-        from trainquake.host.workloads.titan import data_position
-
-        data_position.follow_the_step(trainer, goes_back)
+        data_position.follow_the_step(parts, goes_back)
     # The other sync modes train for a while before their first quorum anyway.
-    if "titan-late-compile" not in without and trainer.ft_manager.use_async_quorum:
-        from trainquake.host.workloads.titan import warm_up
-
-        warm_up.before_the_first_step(trainer)
-
-
-def _send_the_live_rate(optimizers: Any) -> None:
-    """What a donor sends was cached at start-up. Its tensors are live, and its learning rates are not."""
-
-    def state_dict() -> dict[str, Any]:
-        optimizers.init_cache_state_dict()
-        return dict(optimizers.cache_state_dict)
-
-    optimizers.state_dict = state_dict
+    if "titan-late-compile" not in without and parts.is_ddp:
+        warm_up.before_the_first_step(parts)
 
 
 def _schedule_only_commits(schedulers: Any, manager: Any) -> None:
