@@ -29,6 +29,8 @@ DEFECTS = {
     "titan-scheduler-drift": ("replica-agreement", "fail", "learning rate|scheduler", 1),
     "titan-no-heal-state": ("quorum-continuity", "inconclusive", "no step was committed", 1),
     "titan-fused-qkv": ("quorum-continuity", "inconclusive", "no step was committed", 1),
+    "titan-healed-step": ("data-accounting", "fail", "repeats", 1),
+    "titan-unsynced-stages": ("replica-agreement", "fail", "no sync covers", 1),
     "titan-donor-race": ("blast-radius", "fail|inconclusive", "DTensor|allocated yet|of size 0|SIGABRT", 10),
 }
 

@@ -15,7 +15,7 @@ from trainquake.host.workloads.titan import configs, train
 
 def tiny():
     given = dict.fromkeys(["tokenizer", "data", "batch", "context", "lr", "warmup"])
-    given |= {"dtype": "float32", "tensor_parallel": 1, "pipeline_parallel": 1}
+    given |= {"dtype": "float32", "tensor_parallel": 1, "pipeline_parallel": 1, "pipeline_schedule": "1F1B"}
     settings = SimpleNamespace(size="debug", layers=1, **given)
     return configs.llama3(configs.installed_release(), settings, Path(os.environ["HF_HOME"]))
 

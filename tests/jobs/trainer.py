@@ -172,11 +172,12 @@ def train(args, **manager_options):
             model.eval()(torch.zeros(1, 16))
             record(final=float("nan"))
         return
+    synced = model[:1] if args.bug == "syncs-one-layer" else model
     if args.sync == "diloco":
-        outer = torch.optim.SGD(model.parameters(), lr=0.7, momentum=0.5, nesterov=True)
-        synchroniser = DiLoCo(manager, [model], optimizer, outer, sync_every=2)
+        outer = torch.optim.SGD(synced.parameters(), lr=0.7, momentum=0.5, nesterov=True)
+        synchroniser = DiLoCo(manager, [synced], optimizer, outer, sync_every=2)
     else:
-        synchroniser = LocalSGD(manager, model, optimizer, sync_every=2)
+        synchroniser = LocalSGD(manager, synced, optimizer, sync_every=2)
     with synchroniser:
         while manager.current_step() < args.steps:
             backward(model)

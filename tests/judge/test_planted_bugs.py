@@ -209,3 +209,9 @@ def test_a_replica_cut_from_its_peers_alone_is_a_livelock(quake):
         expect={"max_stall": 2.5},
     )
     run.assert_fails("quorum-continuity", match="livelock: replica 2 is cut from its peers but still reaches")
+
+
+@pytest.mark.parametrize("sync", ["diloco", pytest.param("local-sgd", marks=pytest.mark.slow)])
+def test_weights_that_no_sync_covers(quake, sync):
+    run = quake(bug="syncs-one-layer", sync=sync, replicas=2, steps=3)
+    run.assert_fails("replica-agreement", match="trains 2 tensors that no sync covers")

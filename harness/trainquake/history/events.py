@@ -320,6 +320,8 @@ class Ready(RankEvent):
     step: int
     #: Of DiLoCo.
     fragments: int = 0
+    #: How many of the tensors that it trains DiLoCo or LocalSGD has not been given.
+    never_synced: int = 0
     #: The stages of a pipeline that it holds.
     stages: tuple[int, ...] = ()
     gpu: str = ""

@@ -29,6 +29,9 @@ SENTENCES = {
     ),
     "disagreement": "{what} on {who} differs {when}{why}",
     "replicas differ": "{who} {verb} from {others} {when}{rank}, in {what}{since}",
+    "never synced": (
+        "{who} trains {tensors} that no sync covers: was DiLoCo or LocalSGD given the whole model?"
+    ),
     "changed by an abort": (
         "{what} on {who} changed when step {step} was aborted, as only a commit should make it"
     ),

@@ -159,12 +159,15 @@ def _streams(run: Timeline) -> bool:
 _FACTS: dict[str, Callable[[Timeline, Anomaly], bool]] = {
     "first-step": lambda _, anomaly: anomaly.step == 1,
     "not-sent": lambda _, anomaly: anomaly.cause == "absent",
+    "sent-stale": lambda _, anomaly: anomaly.cause == "stale",
     "lacks-it-here": lambda _, anomaly: anomaly.cause == "absent here",
     "lacks-it-or-cannot-start": lambda _, anomaly: anomaly.kind != "noise" or anomaly.cause == "absent here",
     "starts-its-data-over": lambda _, anomaly: 0 < anomaly.facts.get("went_back_to", 0) <= 3,
     "unfinished-save": lambda run, _: _resumed_an_unfinished_save(run),
     "loses-no-variable": lambda run, _: _loses_no_variable(run),
     "titan": lambda run, _: _is_titan(run),
+    # A history does not have TorchTitan's count.
+    "keeps-its-own-count": lambda run, _: "titan-healed-step" in run.plan.job.options.get("without", ()),
     "not-titan": lambda run, _: not _is_titan(run),
     "never-committed": lambda run, _: not run.lineage.commits,
     "lighthouse-restarted": lambda run, _: _last_fault_hit_the_lighthouse(

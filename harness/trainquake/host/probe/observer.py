@@ -302,6 +302,7 @@ class Observer:
             "ready",
             sync=self.sync,
             fragments=len(self.optimizers.outer),
+            never_synced=len(self.optimizers.never_synced()),
             stages=sorted(self._breakpoints.stages),
             step=self._step - 1,
             **accelerator(),

@@ -50,6 +50,7 @@ def replica_agreement(run: Timeline) -> Finding:
                     "effect unknown", part=name, facts={"what": suspect.anomaly.facts["what"], "how": how}
                 )
             )
+    anomalies += _never_synced(run, splits[0]) if splits else []
     if anomalies or splits:
         return _failed(run, anomalies, splits, found).warning_of(run, warnings)
     if len({rank.label for rank in run.records.ranks}) < 2 and run.plan.job.replicas == 1:
@@ -84,6 +85,16 @@ def _failed(run: Timeline, parts: list[Anomaly], splits: list[Anomaly], found: S
     failed = failure(run, [*leading, *parts, *splits], _proofs(run, found))
     failed.summary = wording.joined(wording.say(run, anomaly) for anomaly in leading)
     return failed
+
+
+def _never_synced(run: Timeline, split: Anomaly) -> list[Anomaly]:
+    ranks = [(rank.label, rank.ready.never_synced) for rank in run.records.ranks if rank.ready]
+    # Such weights part at the first sync. A later split has another cause.
+    return [
+        Anomaly("never synced", split.t, split.step, label, facts={"tensors": counted(count, "tensor")})
+        for label, count in ranks
+        if count and split.step <= run.lineage.commits[0].step + 1
+    ][:1]
 
 
 def _causes_first(anomaly: Anomaly) -> tuple[int, bool, bool, int]:

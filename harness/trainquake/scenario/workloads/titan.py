@@ -26,6 +26,8 @@ WORKAROUNDS = (
     "titan-late-compile",
     "titan-data-position",
     "titan-healed-step",
+    "titan-tensor-parallel",
+    "titan-pipeline-step",
     "lighthouse-restart",
     "rccl-watchdog",
 )
@@ -47,7 +49,7 @@ PLANTED_BUGS = (
 )
 _OF_OUR_CONFIG = (
     *("size", "tokenizer", "data", "layers", "batch", "context", "lr", "warmup"),
-    *("dtype", "tensor_parallel", "pipeline_parallel"),
+    *("dtype", "tensor_parallel", "pipeline_parallel", "pipeline_schedule"),
 )
 
 
@@ -67,6 +69,8 @@ class TitanOptions(Model):
     #: FSDP gets what these two leave of a replica's ranks.
     tensor_parallel: Count = 1
     pipeline_parallel: Count = 1
+    #: By torch's name for it. "Interleaved1F1B" gives each rank two stages.
+    pipeline_schedule: Name = "1F1B"
     fragments: Count = 1
     fragment_sync_delay: Annotated[Whole, Field(ge=0)] = 0
     #: Your own config, as TorchTitan's --module and --config name it.

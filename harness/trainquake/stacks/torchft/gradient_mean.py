@@ -26,6 +26,8 @@ _FLOAT32 = 2.0**-23
 _ROUNDINGS = 8
 #: Sketches are sent with nine digits, and a sum of micro-batches has rounding errors of its own.
 _LEAST_TOLERANCE = 2e-5
+#: Of the steps.
+_RARE = 0.25
 
 
 class _Relation(NamedTuple):
@@ -150,8 +152,11 @@ def _judge(run: Timeline, relation: _Relation) -> _Verdict | None:
     ]
     readings = [reading for reading in readings if reading not in copied] if copied else readings
     fault_free = [reading for reading in readings if reading.commit.t < run.first_fault]
-    if not readings or not all(reading.is_parallel for reading in fault_free or readings[:1]):
+    if not readings or not (
+        all(each.is_parallel for each in fault_free or readings[:1]) or _is_usual(readings)
+    ):
         return None
+    fault_free = [reading for reading in fault_free if reading.is_parallel]
     found = _Verdict(tolerance=max(reading.tolerance for reading in readings))
     usual = _usual_factor(fault_free) or _unclipped_factor(fault_free) or _unclipped_factor(readings) or 1.0
     ranks = len({rank.label for rank in run.records.ranks})
@@ -173,6 +178,12 @@ def _judge(run: Timeline, relation: _Relation) -> _Verdict | None:
         elif not found.failures or found.failures[-1].step != reading.commit.step:
             found.failures.append(_anomaly(reading, relation, usual if is_a_count else 1.0))
     return found
+
+
+def _is_usual(readings: Sequence[_AgainstTheMean]) -> bool:
+    """A job that weights or compresses its gradient does so in most steps. A rare lapse is a mistake."""
+    lapses = {reading.commit for reading in readings if not reading.is_parallel}
+    return len(lapses) <= _RARE * len({reading.commit for reading in readings}) and readings[-1].is_parallel
 
 
 def _usual_factor(readings: Sequence[_AgainstTheMean]) -> float | None:

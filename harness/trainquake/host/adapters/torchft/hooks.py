@@ -370,7 +370,7 @@ class _Wrappers:
         original(local, *args, **kwargs)
         with self.understanding:
             self.observer.sync = "local-sgd"
-            instance(local, "LocalSGD")
+            self.observer.optimizers.synced += instance(local, "LocalSGD")._model.parameters()
 
     def construct_fragment(
         self, original: Callable[..., None], fragment: Any, *args: Any, **kwargs: Any
@@ -378,9 +378,9 @@ class _Wrappers:
         original(fragment, *args, **kwargs)
         with self.understanding:
             self.observer.sync = "diloco"
-            self.observer.optimizers.outer.add(
-                instance(fragment, "_StreamingDiLoCoFragment")._outer_optimizer
-            )
+            own = instance(fragment, "_StreamingDiLoCoFragment")
+            self.observer.optimizers.outer.add(own._outer_optimizer)
+            self.observer.optimizers.synced += own._model_fragment.parameters()
 
     def sync_local_sgd(self, original: Callable[..., Any], local: Any, *args: Any, **kwargs: Any) -> Any:
         weights = list(instance(local, "LocalSGD")._model.parameters())

@@ -95,7 +95,11 @@ class Commits:
         )
         reading, itemized = self._readings.take(with_variables=with_variables), self._to_itemize > 0
         self._to_itemize -= itemized
-        shared = SyncedState(*synced()) if synced else None
+        shared = None
+        if synced:
+            weights, optimizers = synced()
+            # What no sync covers has to stay equal by itself, or the replicas hold different models.
+            shared = SyncedState([*weights, *self._optimizers.never_synced()], optimizers)
         is_large = self._readings.bytes > _LARGE
         extremes = self._readings.extremes(reading, skipped)
         send = functools.partial(self._send, reading, shared, extremes, itemized)

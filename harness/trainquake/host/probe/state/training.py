@@ -28,6 +28,8 @@ class Optimizers:
 
     def __init__(self, before_step: Callable[[Any], None], after_step: Callable[[Any], None]) -> None:
         self.outer: weakref.WeakSet[Any] = weakref.WeakSet()
+        #: The parameters that DiLoCo or LocalSGD has been given.
+        self.synced: list[Any] = []
         self._made: list[weakref.ref[Any]] = []
         construct = torch.optim.Optimizer.__init__
 
@@ -45,6 +47,13 @@ class Optimizers:
 
     def parameters(self) -> list[Any]:
         return _parameters(self.inner())
+
+    def never_synced(self) -> list[Any]:
+        """Those that are trained, and that DiLoCo or LocalSGD has not been given."""
+        synced = set(map(id, self.synced))
+        return [
+            each for each in self.parameters() if synced and each.requires_grad and id(each) not in synced
+        ]
 
     def learning_rates(self) -> list[Any]:
         """Each is what `device.number` returns."""

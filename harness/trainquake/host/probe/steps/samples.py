@@ -78,10 +78,11 @@ class Samples:
         self._watch_loaders()
 
     def model_is_called(self, tensors: list[Any]) -> None:
-        # A flat vector of integers is a packed sequence, and its tokens are no samples.
-        if tensors[0].dim() != 1 or tensors[0].is_floating_point():
+        # A flat vector of integers is a packed sequence. Its tokens and their positions are no samples.
+        is_packed = tensors[0].dim() == 1 and not tensors[0].is_floating_point()
+        if not is_packed:
             self._add(INPUTS, tensors)
-        self._last_argument = tensors[1:][-1:]
+        self._last_argument = [] if is_packed else tensors[1:][-1:]
 
     def pass_begins(self) -> None:
         """A loader may run ahead, or be skipped through, so a pass takes the batch that came last."""

@@ -55,6 +55,7 @@ def llama3(release: Release, settings: SimpleNamespace, scratch: Path) -> Any:
         settings.dtype,
         settings.tensor_parallel,
         settings.pipeline_parallel,
+        settings.pipeline_schedule,
         recomputes_activations=settings.size != "debug",
         data=data_of(settings),
     )

@@ -37,7 +37,7 @@ def adapt_config(release: Release, config: Any) -> None:
 
 
 def adapt_model(model_parts: list[torch.nn.Module]) -> None:
-    for module in torch.nn.ModuleList(model_parts).modules():
+    for module in (module for part in model_parts for module in part.modules()):
         # Gloo has no PREMUL_SUM.
         if isinstance(module, torch.distributed.fsdp.FSDPModule):
             module.set_force_sum_reduction_for_comms(True)

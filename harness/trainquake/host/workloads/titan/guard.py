@@ -12,8 +12,8 @@ from trainquake.host import probe
 from trainquake.host.system.machine import versions
 from trainquake.host.workloads.titan.release import UnknownFlags
 
-_UNDERSTOOD = ("0.3.", "0.4.", "0.5.")
-_INSTALL = "pip install 'torchtitan>=0.3,<0.6' on the hosts"
+_UNDERSTOOD = ("0.3.", "0.4.")
+_INSTALL = "pip install 'torchtitan>=0.3,<0.5' on the hosts"
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Where TorchTitan 0.4 and 0.5 keep what the workload needs. `release_0_3.py` has what differs in 0.3."""
+"""Where TorchTitan 0.4 keeps what the workload needs. `release_0_3.py` has what differs in 0.3."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ class Recipe(NamedTuple):
     dtype: str
     tensor_parallel: int
     pipeline_parallel: int
+    pipeline_schedule: str
     recomputes_activations: bool
     #: A folder, `C4`, or None for the endless text.
     data: str | None
@@ -145,6 +146,7 @@ class Release:
         parallelism = config.parallelism
         parallelism.tensor_parallel_degree = recipe.tensor_parallel
         parallelism.pipeline_parallel_degree = parallelism.num_pp_microbatches = recipe.pipeline_parallel
+        parallelism.pipeline_parallel_schedule = recipe.pipeline_schedule
         # The default kernel, varlen, needs an extra package on newer NVIDIA GPUs.
         config.model = build_model_config(
             recipe.flavor, seq_len=recipe.context, parallelism=parallelism, attn_backend="flex"
@@ -159,10 +161,7 @@ class Release:
         config.optim.optimizer.optimizers[0].lr = recipe.lr
         config.optim.lr_scheduler.warmup_steps, config.optim.lr_scheduler.decay_ratio = recipe.warmup, 0.0
         config.profiler = Profiler.Config()
-        if hasattr(config, "precision"):
-            config.precision.dtype = config.precision.reduce_dtype = recipe.dtype
-        else:
-            config.training.dtype = config.training.mixed_precision_reduce = recipe.dtype
+        config.training.dtype = config.training.mixed_precision_reduce = recipe.dtype
         if not recipe.recomputes_activations:
             config.activation_remat = None
         return config
@@ -191,8 +190,7 @@ class Release:
         return config.checkpointer
 
     def turn_graphs_off(self, config: Any) -> None:
-        is_renamed = hasattr(config.training, "disable_accelerator_graphs")
-        setattr(config.training, "disable_accelerator_graphs" if is_renamed else "disable_cuda_graphs", True)
+        config.training.disable_cuda_graphs = True
 
     def adapt_model_to_cpu(self, config: Any) -> None:
         from trainquake.host.workloads.titan.cpu_attention import PlainAttention
@@ -201,9 +199,15 @@ class Release:
             layer.attention.inner_attention = PlainAttention.Config()
         # Compiling would need a C++ compiler, and add a minute to each start.
         torch.compiler.set_stance("force_eager")
+        # With this, a pipeline adds up its gradients. torch has it only for GPUs.
+        torch.library.impl("aten::addmm.dtype_out", "CPU", _addmm)
 
     def work_around_own_defects(self, config: Any, without: Collection[str]) -> None:
         pass
+
+
+def _addmm(total: Any, left: Any, right: Any, out_dtype: Any, *, out: Any, **factors: float) -> Any:
+    return torch.addmm(total, left.to(out_dtype), right.to(out_dtype), out=out, **factors)
 
 
 class UnknownFlags(Exception):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 
@@ -58,6 +59,8 @@ class TrainerParts03(TrainerParts):
     def work_around_own_defects(self, without: Collection[str]) -> None:
         if "titan-stale-lr" not in without:
             _send_the_live_rate(self.optimizers)
+        if "titan-pipeline-step" not in without and self.degrees.pp_enabled:
+            _take_microbatches(self.trainer.pp_schedule)
 
 
 class Release03(Release):
@@ -96,6 +99,7 @@ class Release03(Release):
         config.loss.global_vocab_size = decoder_vocab_size(config.model_spec)
         config.parallelism.tensor_parallel_degree = recipe.tensor_parallel
         config.parallelism.pipeline_parallel_degree = recipe.pipeline_parallel
+        config.parallelism.pipeline_parallel_schedule = recipe.pipeline_schedule
         config.parallelism.pipeline_parallel_microbatch_size = recipe.batch
         config.training.local_batch_size = recipe.batch * recipe.pipeline_parallel
         config.training.seq_len = recipe.context
@@ -143,6 +147,11 @@ class Release03(Release):
         if "titan-spmd-types" not in without and config.parallelism.spmd_backend == "spmd_types":
             # TorchTitan's default, which torch 2.13's FSDP refuses on any device.
             config.parallelism.spmd_backend = "partial_dtensor"
+        if "titan-tensor-parallel" not in without:
+            from torchtitan.distributed.utils import set_spmd_backend
+
+            # The ordinary trainer makes this call, and the fault-tolerant one forgets to.
+            set_spmd_backend(config.parallelism.spmd_backend)
 
 
 def _endless_rows() -> Iterator[dict[str, str]]:
@@ -180,3 +189,16 @@ def _send_the_live_rate(optimizers: Any) -> None:
         return dict(optimizers.cache_state_dict)
 
     optimizers.state_dict = state_dict
+
+
+def _take_microbatches(schedule: Any) -> None:
+    """TorchTitan gives a schedule its batch already split, which torch takes only from 2.14 on."""
+    step = schedule.step
+
+    def split_already(*, arg_mbs: Any, kwarg_mbs: list[Any], target_mbs: Any, **more: Any) -> Any:
+        inputs = arg_mbs or [()] * len(kwarg_mbs), kwarg_mbs
+        with patch.object(schedule, "_split_inputs", lambda *_: inputs):
+            return step(target=target_mbs and torch.cat(target_mbs), **more)
+
+    if "arg_mbs" not in inspect.signature(step).parameters:
+        schedule.step = split_already

@@ -30,15 +30,16 @@ def before_the_first_step(parts: TrainerParts) -> None:
 
 def _pass_alone(parts: TrainerParts, batches: list[Any]) -> None:
     engine = parts.engine
-    model = torch.nn.ModuleList(engine.model_parts)
-    tokens, buffers = engine.ntokens_seen, [buffer.clone() for buffer in model.buffers()]
+    buffers = [(buffer, buffer.clone()) for part in engine.model_parts for buffer in part.buffers()]
+    tokens = engine.ntokens_seen
     with (
         patch.object(engine.ft_manager.replicate_pg, "allreduce", lambda *_: None),
         torch.random.fork_rng(devices=[engine.device] if engine.device.type == "cuda" else []),
     ):
         parts.forward_backward(batches)
-    model.zero_grad()
+    for part in engine.model_parts:
+        part.zero_grad()
     engine.ntokens_seen = tokens
     with torch.no_grad():
-        for buffer, before in zip(model.buffers(), buffers, strict=True):
+        for buffer, before in buffers:
             buffer.copy_(before)
