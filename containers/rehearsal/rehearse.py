@@ -102,8 +102,9 @@ def nightly_steps(tests: str) -> Iterator[dict[str, Any]]:
 
 
 def slurm_steps(tests: str) -> Iterator[dict[str, Any]]:
+    options = f"--chaos-cluster {SLURM_PROFILE} --chaos-max-dead-jobs 3"
     yield {"name": "Try the cluster", "run": f"trainquake doctor --cluster {SLURM_PROFILE}"}
-    yield {"name": "Run the suites", "run": f"pytest suites/ -k '{tests}' --chaos-cluster {SLURM_PROFILE}"}
+    yield {"name": "Run the suites", "run": f"pytest suites/ -k '{tests}' {options}"}
     yield {"name": "Clean up", "run": "trainquake cleanup", "if": "always()"}
     yield {"name": "Show the summary", "run": "cat reports/latest/summary.md", "if": "always()"}
     yield {"name": "Gather the reports", "run": "trainquake export reports --out upload", "if": "always()"}

@@ -205,7 +205,7 @@ def _splits(commit: Commit, states: dict[Round, State], lasts: bool) -> Iterator
             "verb": "differ" if odd[1:] else "differs",
             "others": who(usual) if rank.start else listed(sorted(round_.rank.replica for round_ in usual)),
             "when": f"from step {commit.step} on" if lasts else f"at step {commit.step}",
-            "rank": f" on rank {rank.joined.rank}" if rank.joined.ranks > 1 and not rank.start else "",
+            "rank": f", on rank {rank.joined.rank}" if rank.joined.ranks > 1 and not rank.start else "",
             "what": wording.differences(own, right),
         }
         kind = "parameters" if own.parameters != right.parameters else "optimizer"
