@@ -85,8 +85,6 @@ class LocalBackend:
             # A replacement gets the lost host's address, so a new service is found where the old one was.
             address, interface = str(_SUBNET[self._plan.components.index(component) + 1]), fabric.INTERFACE
             prefix = self._network.add_host(address, _SUBNET.prefixlen)
-            # No proxy can be reached from here, and torchft would send its heals through one.
-            env |= dict.fromkeys(("no_proxy", "NO_PROXY"), "*")
 
         def dial(arguments: list[str]) -> ProcessStream:
             return ProcessStream([*prefix, sys.executable, *arguments])

@@ -28,6 +28,7 @@ from trainquake.host.protocol.connection import in_background
 from trainquake.host.protocol.messages import (
     GuardFiles,
     Hello,
+    HostsJoined,
     InstallInterposer,
     InstallPlugin,
     KeepPythonPath,
@@ -74,6 +75,8 @@ class Cluster:
         self._plan = journal.records.plan
         self._greeted: dict[Component, set[int]] = {}
         self._open: dict[Component, set[int]] = {}
+        #: All that the run's hosts are called, and their addresses.
+        self._names: list[str] = []
         self._stopping = threading.Event()
         self._tasks: list[threading.Thread] = []
         #: What a replacement host has to be told again.
@@ -164,11 +167,20 @@ class Cluster:
         )
         if node == 0 and not (is_service(component) and component in self.ports):
             self.ports[component] = hello.port
+        self._introduce(channel, hello)
         self._greeted[component].add(node)
         if self.guard is not None:
             channel.send(dataclasses.replace(self.guard, began=self.guard.began + channel.offset))
         for message in self._standing[component]:
             channel.send(message)
+
+    def _introduce(self, newcomer: Channel, hello: Hello) -> None:
+        """Hosts have to know each other, so as to send each other nothing through a proxy."""
+        new = sorted({hello.address, hello.machine, newcomer.host.alias} - {"", *self._names})
+        self._names += new
+        for component in self._greeted if new else ():
+            self.send(component, HostsJoined(new))
+        newcomer.send(HostsJoined(list(self._names)))
 
     def has_host(self, component: Component) -> bool:
         return component in self._greeted and len(self._greeted[component]) == len(self.channels[component])

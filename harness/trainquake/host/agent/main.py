@@ -39,6 +39,7 @@ from trainquake.host.protocol.messages import (
     GuardFiles,
     GuardPorts,
     Hello,
+    HostsJoined,
     HostUnusable,
     Identity,
     Inject,
@@ -59,7 +60,7 @@ from trainquake.host.protocol.messages import (
     WatchNetwork,
     WatchStorage,
 )
-from trainquake.host.system import PACKAGE_ROOT, addresses, linux, machine, scratch
+from trainquake.host.system import PACKAGE_ROOT, addresses, linux, machine, proxies, scratch
 
 _log = logging.getLogger(__name__)
 
@@ -130,6 +131,10 @@ class Agent:
                 self.faults.watch_network(message)
             case GuardPorts() | Admit() | Expel():
                 self.port_guard.handle(message, self.preload)
+            case HostsJoined(names):
+                proxies.add_hosts(PACKAGE_ROOT, names)
+                # For the faults that run in this process, or start from it.
+                os.environ.update(proxies.exemptions(os.environ, PACKAGE_ROOT))
             case SocketRule() | RuleStatus():
                 self.faults.from_another_host(message)
             case InstallPlugin():
@@ -167,6 +172,7 @@ class Agent:
             # A power loss holds the lock until it has put the folder back.
             with storage.lock:
                 env["TRAINQUAKE_STORAGE"] = storage.folder
+        env |= proxies.exemptions(env, PACKAGE_ROOT)
         env |= self.faults.watcher.variables if self.faults.watcher else {}
         for name, first in self.prefixes.items():
             # A scenario that sets PATH has chosen its own Python.

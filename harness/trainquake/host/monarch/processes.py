@@ -14,6 +14,7 @@ from monarch.actor import Actor, endpoint
 from trainquake.host import probe
 from trainquake.host.monarch.registration import register_process
 from trainquake.host.protocol.messages import ExitStatus, Spawn
+from trainquake.host.system import PACKAGE_ROOT, proxies
 from trainquake.host.system.machine import free_port
 
 
@@ -36,6 +37,7 @@ class ProcessActor(Actor):
                 if name not in ("PATH", "PYTHONPATH", "LD_PRELOAD")
             }
         )
+        os.environ.update(proxies.exemptions(os.environ, PACKAGE_ROOT))
         try:
             os.chdir(request.cwd or ".")
             self._work(request)

@@ -224,6 +224,13 @@ class Expel(Message):
 
 
 @dataclass
+class HostsJoined(Message):
+    """The names and addresses of more of the run's hosts."""
+
+    names: list[str]
+
+
+@dataclass
 class InstallPlugin(Message):
     """A user's file that defines these kinds of fault."""
 

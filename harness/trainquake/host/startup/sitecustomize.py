@@ -18,7 +18,10 @@ def _load_probe() -> None:
 
             dump_stack_on_request()
         from trainquake.host import probe
+        from trainquake.host.probe import imports
+        from trainquake.host.system import proxies
 
+        imports.after("urllib.request", proxies.keep_urllib_current)
         probe.install()
 
 
