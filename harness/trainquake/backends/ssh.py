@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import shlex
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from trainquake.backends import Host, Waiting, boot
 from trainquake.backends.ledger import Ledger
 from trainquake.backends.placement import Placement, pool_of, validate_capacity
 from trainquake.backends.remote import Names, await_listening, dismiss, full_name, validate_remote
+from trainquake.backends.ssh_commands import ssh_command
 from trainquake.backends.streams import ProcessStream
 from trainquake.errors import BadInput, Unsupported
 from trainquake.host.protocol import INTERPOSED_KINDS, PACKET_NEEDS, Component
@@ -21,8 +21,9 @@ from trainquake.scenario.models import Profile
 from trainquake.scenario.plan import Plan
 from trainquake.words import counted
 
-#: ssh takes the first value of an option, so the user's own go before these.
-_OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ControlPath=none", "LogLevel=ERROR")
+_SECOND_FACTOR = (
+    " If it asks for a password or a second factor, log in first with a ControlMaster and a ControlPath"
+)
 
 
 class SshBackend:
@@ -56,9 +57,9 @@ class SshBackend:
 
         def problem(machine: str) -> str:
             try:
-                done = subprocess.run(
-                    _command(config, machine, ["-IS", "-c", ""]), input=b"", capture_output=True, timeout=60
-                )
+                # An agent's own start, which is told at once that there is no controller.
+                argv = ssh_command(config, machine, boot.direct())
+                done = subprocess.run(argv, input=b"null\n", capture_output=True, timeout=60)
             except FileNotFoundError:
                 raise BadInput("there is no ssh here; install OpenSSH's client") from None
             except subprocess.TimeoutExpired:
@@ -67,7 +68,8 @@ class SshBackend:
                 done.stderr.decode(errors="replace").strip().splitlines() or [f"status {done.returncode}"]
             )[-1]
             if done.returncode == 255:
-                return f"cannot log in to {machine}: {said}"
+                asks = "keyboard-interactive" in said or "password" in said
+                return f"cannot log in to {machine}: {said}{_SECOND_FACTOR if asks else ''}"
             return f"cannot run Python on {machine} ({said}); set ssh.python" if done.returncode else ""
 
         with ThreadPoolExecutor(16) as pool:
@@ -133,24 +135,5 @@ def _machines(config: SshConfig) -> list[str]:
     return config.machines
 
 
-def _command(config: SshConfig, machine: str, arguments: list[str]) -> list[str]:
-    flags = {
-        "-l": config.user,
-        "-p": config.port,
-        "-i": config.identity and os.path.expanduser(config.identity),
-    }
-    words = ["ssh", "-T", *(word for flag, value in flags.items() if value for word in (flag, str(value)))]
-    words += [word for option in (*config.options, *_OPTIONS) for word in ("-o", option)]
-    python = config.python or ["python3"]
-    # A shell reads the command there. A leading ~/ is left for it to expand.
-    home = "~/" * python[0].startswith("~/")
-    return [
-        *words,
-        "--",
-        machine,
-        "exec " + home + shlex.join([python[0].removeprefix(home), *python[1:], *arguments]),
-    ]
-
-
 def _dial(config: SshConfig, machine: str, arguments: list[str]) -> ProcessStream:
-    return ProcessStream(_command(config, machine, arguments))
+    return ProcessStream(ssh_command(config, machine, arguments))
