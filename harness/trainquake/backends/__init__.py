@@ -36,6 +36,8 @@ class Host:
     alias: str = ""
     #: Variables that its processes need.
     env: dict[str, str] = field(default_factory=dict)
+    #: The user whom its agent becomes: see `mounts.owner_of`.
+    owner: tuple[str, int, list[int]] | None = None
     #: The socket of a pre-imported parent of the built-in workload.
     warm: str | None = None
     #: What has become of it, or nothing while the backend thinks it fine.
@@ -47,22 +49,34 @@ class Host:
 class Waiting:
     """A wait for hosts: bounded, shown to the user, and given up when the run ends."""
 
-    def __init__(self, limit: float, stopping: threading.Event, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self, limit: float, stopping: threading.Event, tell: Callable[[str], None], too_late: str = ""
+    ) -> None:
         self._limit = limit
+        self._too_late = too_late or f"no host within the profile's wait of {seconds(limit)}"
         self._began = time.monotonic()
         self._stopping = stopping
         self._tell = tell
         self._told = ""
 
-    def pause(self, reason: str) -> None:
+    @classmethod
+    def for_an_answer(cls, limit: float) -> Waiting:
+        """For a request that gets no host, and is made again while its errors may pass."""
+        return cls(limit, threading.Event(), lambda reason: None, f"gave up after {seconds(limit)}")
+
+    @property
+    def left(self) -> float:
+        return self._began + self._limit - time.monotonic()
+
+    def pause(self, reason: str, at_least: float = 0) -> None:
         waited = time.monotonic() - self._began
         if waited > self._limit:
-            raise BackendError(f"no host within the profile's wait of {seconds(self._limit)}: {reason}")
+            raise BackendError(f"{self._too_late}: {reason}")
         if waited > 1 and reason != self._told:
             self._told = reason
             self._tell(reason)
         # A scheduler is not to be asked ten times a second for an hour.
-        if self._stopping.wait(min(5.0, 0.05 + waited / 10)):
+        if self._stopping.wait(max(min(5.0, 0.05 + waited / 10), min(at_least, self.left))):
             raise BackendError("the run has ended")
 
 

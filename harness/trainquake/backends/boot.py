@@ -15,6 +15,7 @@ LISTENING = b"trainquake-listening"
 NO_AGENT = "no agent is running there"
 
 # With arguments, it first waits on an abstract socket for a relay's streams. Then it unpacks what they bring.
+# If they end before all has come, it waits for the next relay.
 _BOOT = """
 import json, marshal, os, re, signal, socket, struct, sys, tempfile
 if sys.version_info < (3, 10):
@@ -26,7 +27,6 @@ if sys.argv[1:]:
     server = socket.socket(socket.AF_UNIX)
     server.bind(chr(0) + name)
     server.listen(8)
-    server.settimeout(float(patience))
     print("trainquake-listening", flush=True)
     if mode == "detach":
         if os.fork():
@@ -35,16 +35,31 @@ if sys.argv[1:]:
         os.dup2(os.open(os.devnull, os.O_RDWR), 2)
         os.dup2(2, 0)
         os.dup2(2, 1)
-    while True:
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit("no controller came within " + patience + " s"))
+    signal.alarm(int(patience))
+while True:
+    if server:
         relay = server.accept()[0]
-        if struct.unpack("3i", relay.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] == os.getuid():
+        if struct.unpack("3i", relay.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] != os.getuid():
+            relay.close()
+            continue
+        for number, descriptor in enumerate(socket.recv_fds(relay, 1, 2)[1]):
+            os.dup2(descriptor, number)
+            os.close(descriptor)
+    stdin = sys.stdin = open(0, closefd=False)
+    line = stdin.buffer.readline()
+    if line[-1:] == bytes([10]):
+        head = json.loads(line) or sys.exit()
+        code = stdin.buffer.read(head["size"])
+        if len(code) == head["size"]:
             break
-    for number, descriptor in enumerate(socket.recv_fds(relay, 1, 2)[1]):
-        os.dup2(descriptor, number)
-        os.close(descriptor)
-stdin = sys.stdin = open(0, closefd=False)
-head = json.loads(stdin.buffer.readline()) or sys.exit()
-files = marshal.loads(stdin.buffer.read(head["size"]))
+    if not server:
+        sys.exit("the controller has gone")
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    relay.close()
+signal.alarm(0)
+files = marshal.loads(code)
 plain = re.fullmatch("[a-zA-Z0-9_/.-]{1,60}", tempfile.gettempdir())
 root = tempfile.mkdtemp(prefix="trainquake-", dir=None if plain else "/tmp")
 for name, data in files.items():

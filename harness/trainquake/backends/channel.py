@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import msgspec
 
 from trainquake.backends import Host, boot
+from trainquake.backends.deadlines import Overdue, within
 from trainquake.backends.streams import Stream
 from trainquake.errors import BackendError
 from trainquake.host.protocol import Fields, event
@@ -70,7 +71,7 @@ class Channel:
         self._stream: Stream | None = None
         self._dialled = self.last_heard
         self._hello: Hello | None = None
-        self._booted = self._clean = False
+        self._booted = self._clean = self._closing = False
         self._errors: list[str] = []
         self._ended = threading.Event()
         self._readings: collections.deque[tuple[float, float]] = collections.deque(maxlen=30)
@@ -87,6 +88,7 @@ class Channel:
 
     def close(self) -> None:
         """Ask the agent to clean up and leave."""
+        self._closing = True
         self.send(Close())
 
     def wait(self, seconds: float) -> None:
@@ -110,7 +112,7 @@ class Channel:
         self._deliver(ChannelClosed(self._clean, self._errors))
 
     def _worth_dialling_again(self) -> bool:
-        if self._clean or self.is_removed or not (self.host.socket and self._booted):
+        if self._clean or self.is_removed or not self.host.socket or (self._closing and not self._booted):
             return False
         if any(boot.NO_AGENT in line for line in self._errors) or self.host.end_reason():
             return False
@@ -130,12 +132,16 @@ class Channel:
                 host.isolated,
                 self._network_faults,
                 self._agent_log,
+                host.owner,
             )
             opening = encode(settings) + boot.bundle() + opening
         arguments = boot.relay_to(host.socket, 0 if self._booted else 20) if host.socket else boot.direct()
         _log.info("opening a stream to %s", host.name)
         try:
-            stream = self._stream = host.dial(arguments)
+            stream = self._stream = within(LEASE / 4, lambda: host.dial(arguments), _discard)
+        except Overdue:
+            self._errors = [f"a request for a channel had no answer in {LEASE / 4:g} s"]
+            return
         except BackendError as error:
             self._errors = [str(error)]
             return
@@ -207,6 +213,12 @@ class Channel:
         low, high = min(self._readings, key=lambda bounds: bounds[1] - bounds[0])
         if not low <= self.offset <= high:
             self.offset = (low + high) / 2
+
+
+def _discard(stream: Stream) -> None:
+    stream.close()
+    while stream.read():
+        pass
 
 
 def _write_if_open(stream: Stream, data: bytes) -> None:

@@ -20,7 +20,7 @@ from docker.types import Mount as BindMount
 
 from trainquake.backends import Host, Waiting, boot
 from trainquake.backends.ledger import Ledger
-from trainquake.backends.mounts import with_run_dir
+from trainquake.backends.mounts import owner_of, with_run_dir
 from trainquake.backends.placement import THIS_MACHINE, Placement, pool_of, validate_capacity
 from trainquake.backends.remote import (
     HOST_LABEL,
@@ -104,7 +104,13 @@ class DockerBackend:
         (slot,) = self._placement.take(component, waiting)
         name, run, api = self._names.next(component), self._ledger.run, self._client.api
         container, alias = full_name(run, name), component if isinstance(component, str) else ""
+        options = options_for(self._plan, self._ledger.run_folder, for_a_service=is_service(component))
+        owner = None if self._config.user else owner_of(_mounts(self._plan, self._ledger.run_folder))
         with _refusals(name):
+            # Only root can become the user by itself.
+            if owner and not _runs_as_root(api.inspect_image(self._config.image)):
+                options["user"] = f"{os.getuid()}:{os.getgid()}"
+                options["group_add"] += map(str, os.getgroups())
             self._client.containers.create(
                 self._config.image,
                 name=container,
@@ -113,7 +119,7 @@ class DockerBackend:
                 labels={RUN_LABEL: run, HOST_LABEL: name},
                 network=run,
                 networking_config={run: api.create_endpoint_config(aliases=[alias] if alias else None)},
-                **options_for(self._plan, self._ledger.run_folder, for_a_service=is_service(component)),
+                **options,
             )
             api.start(container)
             address = api.inspect_container(container)["NetworkSettings"]["Networks"][run]["IPAddress"]
@@ -122,7 +128,11 @@ class DockerBackend:
             functools.partial(self._end_reason, container),
         )
         env = slot.env(self._plan.profile.device)
-        return [Host(name, dial, True, container, address, alias=alias, env=env, end_reason=end_reason)]
+        return [
+            Host(
+                name, dial, True, container, address, alias=alias, env=env, owner=owner, end_reason=end_reason
+            )
+        ]
 
     def lose(self, hosts: list[Host]) -> str:
         # First, so that its peers hear nothing of its processes' end.
@@ -157,13 +167,22 @@ class DockerBackend:
         return ": ".join(filter(None, (f"its container {how}", *said)))
 
 
-def options_for(plan: Plan, run_folder: Path, for_a_service: bool) -> dict[str, Any]:
+def _runs_as_root(image: dict[str, Any]) -> bool:
+    user: str = (image.get("Config") or {}).get("User") or "root"
+    return user.partition(":")[0] in ("root", "0")
+
+
+def _mounts(plan: Plan, run_folder: Path) -> list[Mount]:
     config, command = plan.profile.docker, plan.job.command
-    with_gpus = plan.profile.device != "cpu" and not for_a_service
     needed = [Mount(source=plan.folder)] if (command or plan.runs_commands) and config.workdir is None else []
     needed += [Mount(source=text, read_only=True)] if (text := plan.job.options.get("text")) else []
     # The user's own come last, and so win.
-    mounts = with_run_dir(plan, run_folder, [*needed, *config.mounts])
+    return with_run_dir(plan, run_folder, [*needed, *config.mounts])
+
+
+def options_for(plan: Plan, run_folder: Path, for_a_service: bool) -> dict[str, Any]:
+    config, mounts = plan.profile.docker, _mounts(plan, run_folder)
+    with_gpus = plan.profile.device != "cpu" and not for_a_service
     options: dict[str, Any] = {
         "mounts": [BindMount(mount.at, mount.source, "bind", mount.read_only) for mount in mounts],
         "shm_size": config.shm_size,

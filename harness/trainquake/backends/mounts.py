@@ -1,7 +1,9 @@
-"""What a container is given of the run's folder."""
+"""What a container is given of the run's folder, and whose files it writes."""
 
 from __future__ import annotations
 
+import getpass
+import os
 from pathlib import Path
 
 from trainquake.history.store import JOB
@@ -15,6 +17,17 @@ def uses_run_dir(plan: Plan) -> bool:
         return True
     # That is where a built-in workload saves by default.
     return job.restart_policy.restarts_whole_job and job.checkpoint_folder is None
+
+
+def owner_of(mounts: list[Mount]) -> tuple[str, int, list[int]] | None:
+    """The user's name, id and groups, if a container with these mounts could leave files of root's here."""
+    if os.getuid() == 0 or all(mount.read_only for mount in mounts):
+        return None
+    try:
+        name = getpass.getuser()
+    except (KeyError, OSError):
+        name = f"user-{os.getuid()}"
+    return name, os.getuid(), [os.getgid(), *os.getgroups()]
 
 
 def with_run_dir(plan: Plan, run_folder: Path, given: list[Mount]) -> list[Mount]:

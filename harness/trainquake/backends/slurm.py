@@ -16,7 +16,7 @@ from trainquake.backends import Host, Waiting, boot, slurm_jobs
 from trainquake.backends import slurm_commands as commands
 from trainquake.backends.interposer import python_path_keeper
 from trainquake.backends.ledger import Ledger
-from trainquake.backends.mounts import uses_run_dir, with_run_dir
+from trainquake.backends.mounts import owner_of, uses_run_dir, with_run_dir
 from trainquake.backends.placement import Placement, Slot, pool_of, validate_capacity
 from trainquake.backends.remote import Names, await_listening, full_name, validate_remote
 from trainquake.backends.slurm_commands import ask
@@ -24,6 +24,7 @@ from trainquake.backends.streams import ProcessStream
 from trainquake.errors import BackendError, BadInput, Unsupported
 from trainquake.host.protocol import PATH_LIBRARY, Component, is_service
 from trainquake.host.protocol.connection import in_background
+from trainquake.scenario.backend_configs import Mount
 from trainquake.scenario.models import Profile
 from trainquake.scenario.plan import Plan
 
@@ -146,6 +147,8 @@ class SlurmBackend:
         await_listening(holder, waiting, slot.machine)
         host = Host(f"{name}@{slot.machine}", dial, False, socket, interface=self._config.interface or "")
         host.env, host.end_reason = slot.env(self._plan.profile.device), functools.partial(_end_reason, job)
+        # The other wrappers run as the user.
+        host.owner = owner_of(self._mounts(component)) if self._config.container == "docker" else None
         self._jobs[host] = job
         return host
 
@@ -195,14 +198,17 @@ class SlurmBackend:
             raise BackendError(f"SLURM gave {name} no allocation: {commands.complaint(list(salloc.errors))}")
         return _job_in(salloc)
 
+    def _mounts(self, component: Component) -> list[Mount]:
+        # Only then must the nodes have the run's folder.
+        if uses_run_dir(self._plan) and not is_service(component):
+            return with_run_dir(self._plan, self._ledger.run_folder, self._config.mounts)
+        return self._config.mounts
+
     def _step(
         self, job: str, node: str, name: str, component: Component, starts: bool, arguments: list[str]
     ) -> ProcessStream:
         device = "cpu" if is_service(component) else self._plan.profile.device
-        mounts = self._config.mounts
-        # Only then must the nodes have the run's folder.
-        if uses_run_dir(self._plan) and not is_service(component):
-            mounts = with_run_dir(self._plan, self._ledger.run_folder, mounts)
+        mounts = self._mounts(component)
         python = commands.python_in_wrapper(self._config, mounts, device, self._ledger.run, name, starts)
         step = commands.step(job, node, name if starts else f"{name}-channel", self._gpus.get(node, 0))
         return ProcessStream([*step, *python, *arguments], commands.environment())

@@ -6,13 +6,20 @@ import csv
 import io
 import math
 import os
+import re
 import subprocess
 import sys
 
+from trainquake.backends import Waiting
 from trainquake.backends.remote import RUN_LABEL, deadline_of
 from trainquake.errors import BackendError
 from trainquake.scenario.backend_configs import Mount, SlurmConfig
 from trainquake.scenario.plan import Plan
+
+#: What the commands say of a controller that is overloaded, or is being restarted.
+_BUSY = re.compile(
+    r"Socket timed out|Unable to contact slurm controller|Zero Bytes were|temporarily unavailable"
+)
 
 
 def environment() -> dict[str, str]:
@@ -26,8 +33,19 @@ def environment() -> dict[str, str]:
 
 
 def ask(*argv: str) -> str:
+    """For a command that does no harm if it is run twice."""
+    waiting = Waiting.for_an_answer(60)
+    while (done := _run(argv)).returncode:
+        said = complaint(done.stderr.splitlines()) or f"{argv[0]} failed"
+        if not _BUSY.search(done.stderr):
+            raise BackendError(said)
+        waiting.pause(said, at_least=1)
+    return done.stdout
+
+
+def _run(argv: tuple[str, ...]) -> subprocess.CompletedProcess[str]:
     try:
-        done = subprocess.run(
+        return subprocess.run(
             argv,
             input="",
             capture_output=True,
@@ -41,9 +59,6 @@ def ask(*argv: str) -> str:
         raise BackendError(f"there is no {argv[0]} here; run trainquake on a login node") from None
     except subprocess.TimeoutExpired:
         raise BackendError(f"{argv[0]} did not answer in two minutes") from None
-    if done.returncode:
-        raise BackendError(complaint(done.stderr.splitlines()) or f"{argv[0]} failed")
-    return done.stdout
 
 
 def complaint(lines: list[str]) -> str:

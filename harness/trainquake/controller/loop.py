@@ -159,6 +159,7 @@ class Controller:
 
     def _await_agents(self) -> None:
         while not all(map(self._cluster.has_host, self._cluster.first_components)):
+            self._cluster.check_awaited()
             self._dispatcher.receive(TICK)
             self._journal.flush()
         self._state.began = self._state.disturbed = self._journal.now()
@@ -167,6 +168,7 @@ class Controller:
     def _loop(self) -> End:
         while True:
             now = self._journal.now()
+            self._cluster.check_awaited()
             self._state.tick(now)
             self._host_losses.tick(now, self._orchestrator.wants_host_since)
             self._orchestrator.tick(now)

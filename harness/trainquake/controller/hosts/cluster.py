@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainquake.backends import Backend, Host, RunsLaunchers, Waiting
-from trainquake.backends.channel import Channel
+from trainquake.backends.channel import LEASE, Channel
 from trainquake.backends.interposer import interposer, python_path_keeper
 from trainquake.backends.ports import OPEN_BATCH_JOB, guarding_libraries, is_out_of_reach
 from trainquake.backends.remote import has_network_faults
@@ -36,7 +36,10 @@ from trainquake.host.protocol.messages import (
 )
 from trainquake.host.protocol.standing import StandingMessages
 from trainquake.scenario.plan import Plan
+from trainquake.words import seconds
 
+#: The longest that a host may take to be ready, once it has been granted.
+READY_WITHIN = 3 * LEASE
 _log = logging.getLogger(__name__)
 
 
@@ -75,6 +78,8 @@ class Cluster:
         self._plan = journal.records.plan
         self._greeted: dict[Component, set[int]] = {}
         self._open: dict[Component, set[int]] = {}
+        #: The hosts that have yet to greet us, each with when it was granted.
+        self._awaited: dict[Channel, float] = {}
         #: All that the run's hosts are called, and their addresses.
         self._names: list[str] = []
         self._stopping = threading.Event()
@@ -147,9 +152,18 @@ class Cluster:
             for node, host in enumerate(hosts, len(self.channels[component])):
                 self.channels[component].append(start(node, host))
                 self._open[component].add(node)
+                self._awaited[self.channels[component][node]] = time.monotonic()
+
+    def check_awaited(self) -> None:
+        """Raise BackendError for a host whose agent is stuck in its start, as on a hung driver or mount."""
+        for channel, since in self._awaited.items():
+            if not channel.is_removed and time.monotonic() - since > READY_WITHIN:
+                why = "its agent answers, but is stuck" if channel.attached else "no channel to it is open"
+                raise BackendError(f"{channel.host.name} was not ready within {seconds(READY_WITHIN)}: {why}")
 
     def greeted(self, component: Component, node: int, hello: Hello) -> None:
         channel = self.channels[component][node]
+        self._awaited.pop(channel, None)
         host = channel.host
         host.address, host.interface, host.hello = hello.address, hello.interface, hello
         self._journal.note(
@@ -209,6 +223,7 @@ class Cluster:
     def closed(self, component: Component, node: int) -> bool:
         """Whether that was the last of the replica's channels."""
         self._open[component].discard(node)
+        self._awaited.pop(self.channels[component][node], None)
         return not self._open[component]
 
     def release(self, component: Component) -> None:

@@ -16,6 +16,7 @@ import time
 import traceback
 from collections.abc import Callable
 
+from trainquake.host.agent import owner
 from trainquake.host.agent.faults import HostFaults
 from trainquake.host.agent.network import HostNetwork, UnusableHost
 from trainquake.host.agent.probes import Probes
@@ -216,7 +217,10 @@ class Agent:
 def main(head: Fields, server: socket.socket | None) -> None:
     settings = typed(head)
     assert isinstance(settings, AgentSettings)
+    warning = owner.become(*settings.owner) if settings.owner else ""
     uplink, lease = Uplink(settings.lease), settings.lease
+    if warning:
+        uplink.event("warned", text=warning)
     if settings.log:
         logging.basicConfig(level=logging.DEBUG, handlers=[UplinkLog(uplink, settings.log)])
     signals: list[Signalled] = []

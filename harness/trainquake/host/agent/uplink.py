@@ -74,8 +74,8 @@ class Uplink:
         while True:
             relay = server.accept()[0]
             with contextlib.suppress(OSError, ValueError):
-                # The socket is abstract, so no file's mode keeps other users out.
-                if user_of(relay) == os.getuid():
+                # The socket is abstract, so no file's mode keeps others out. A container's relay is root.
+                if user_of(relay) in (os.getuid(), 0):
                     incoming, outgoing = socket.recv_fds(relay, 1, 2)[1]
                     for descriptor in (incoming, outgoing):
                         os.set_inheritable(descriptor, False)
@@ -89,8 +89,13 @@ class Uplink:
 
     def _serve(self, stream: BinaryIO, sink: BinaryIO, only: bool) -> None:
         with contextlib.suppress(OSError, ValueError):
+            opening = json.loads(stream.readline())
+            if opening and "size" in opening:
+                # The first stream dropped before it was answered, so the agent's code comes a second time.
+                stream.read(opening["size"])
+                opening = json.loads(stream.readline())
             # The reaper says null: the controller is dead.
-            if (opening := json.loads(stream.readline())) is None:
+            if opening is None:
                 only = True
             else:
                 with self._lock:

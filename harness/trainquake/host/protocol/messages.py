@@ -34,6 +34,8 @@ class AgentSettings(Message):
     network_faults: bool
     #: The name of the agent's own log, if one is wanted.
     log: str
+    #: The name, the id and the groups of the user whose files a container is to write.
+    owner: tuple[str, int, list[int]] | None
 
 
 @dataclass

@@ -11,8 +11,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 NAMESPACES = {"user": 0x10000000, "net": 0x40000000, "uts": 0x04000000}
+_PR_SET_DUMPABLE, _PR_SET_SECUREBITS, _SECBIT_NO_SETUID_FIXUP = 4, 28, 4
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
+_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
+_CAPABILITY_VERSION = 0x20080522
 _AT_FDCWD, _AT_SYMLINK_FOLLOW = -100, 0x400
 #: Older C libraries have no functions for these. The numbers are x86-64's and AArch64's.
 _SYSTEM_CALLS = {"seccomp": (317, 277), "tgkill": (234, 131)}
@@ -105,6 +108,25 @@ def open_namespace(kind: str) -> int:
 def give_up_new_privileges() -> None:
     """For good, and for all descendants: a setuid program then runs as its caller."""
     _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+
+
+def change_user(user: int, group: int, groups: list[int]) -> None:
+    """This process and all that it starts keep the capabilities that it has. It must have one thread."""
+    _check(_libc.prctl(_PR_SET_SECUREBITS, _SECBIT_NO_SETUID_FIXUP, 0, 0, 0))
+    os.setgroups(groups)
+    os.setgid(group)
+    os.setuid(user)
+    # Without this, its entries in /proc would be root's.
+    _check(_libc.prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0))
+    # The effective, permitted and inheritable sets of the first 32 capabilities, and then of the rest.
+    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
+    _check(_libc.capget(header, sets))
+    sets[2], sets[5] = sets[1], sets[4]
+    _check(_libc.capset(header, sets))
+    permitted = sets[1] | sets[4] << 32
+    for number in range(permitted.bit_length()):
+        if permitted >> number & 1:
+            _check(_libc.prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, number, 0, 0))
 
 
 def system_call(name: str, *arguments: object) -> int:
