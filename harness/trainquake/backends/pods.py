@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
-from trainquake.backends import boot
+from trainquake.backends import boot, pod_resources
 from trainquake.backends.remote import HOST_LABEL, RUN_LABEL, deadline_of, full_name, has_network_faults
 from trainquake.scenario.plan import Plan
 
 Document = dict[str, Any]
 
-_GPU_RESOURCES = {"rocm": "amd.com/gpu", "cuda": "nvidia.com/gpu"}
-#: Kubernetes would try again for ever.
-_NEVER_STARTS = ("ErrImage", "ImagePullBackOff", "InvalidImageName", "CreateContainer", "RunContainerError")
+#: What a registry says of an image that it will never give.
+_NO_SUCH_IMAGE = re.compile(r"not found|manifest unknown|denied|unauthorized|forbidden", re.IGNORECASE)
+#: What a node says when it is only overloaded.
+_BUSY_NODE = re.compile(r"deadline exceeded|timed out|is reserved")
 
 
 def manifest(plan: Plan, run: str, host: str, for_a_service: bool) -> Document:
     config, name = plan.profile.kubernetes, full_name(run, host)
-    resources = {} if for_a_service else dict(config.resources)
-    if plan.gpus_per_host and not for_a_service:
-        resources[config.gpu_resource or _GPU_RESOURCES[plan.profile.device]] = str(plan.gpus_per_host)
     volumes = [
         {"name": "trainquake-shm", "emptyDir": {"medium": "Memory", "sizeLimit": str(config.shm_size)}}
     ]
@@ -30,19 +29,18 @@ def manifest(plan: Plan, run: str, host: str, for_a_service: bool) -> Document:
         mounts.append({"name": f"trainquake-{number}", "mountPath": mount.at, "readOnly": mount.read_only})
     added = ["NET_ADMIN"] if config.network_faults and has_network_faults(plan) else []
     added += [] if for_a_service else [name for name in config.capabilities if name not in added]
+    security: Document = {"capabilities": {"add": added}} if added else {}
+    if config.user:
+        security |= dict(zip(("runAsUser", "runAsGroup"), map(int, config.user.split(":")), strict=False))
     container = {
         "name": "host",
         "image": config.image,
         "imagePullPolicy": config.pull_policy,
         # The agent is the first process, so the end of its lease ends the pod. $$ is how Kubernetes spells $.
         "command": [word.replace("$", "$$") for word in (*python_of(plan), *boot.waiting_at(name))],
-        # A pod that asks for no CPU gets only what others leave. A limit would throttle heartbeats.
-        "resources": {
-            "requests": {"cpu": "250m", **resources},
-            "limits": {name: each for name, each in resources.items() if name != "cpu"},
-        },
+        "resources": pod_resources.resources_of(plan, for_a_service),
         "volumeMounts": [*mounts, *config.volume_mounts],
-        "securityContext": {"capabilities": {"add": added}} if added else None,
+        "securityContext": security,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     spec = {
@@ -105,4 +103,14 @@ def what_went_wrong(pod: Document) -> str:
     if ended := _container_state(pod, "terminated"):
         return f"ended with status {ended['exitCode']} ({_told(ended)})"
     waiting = _container_state(pod, "waiting")
-    return f"cannot start ({_told(waiting)})" if waiting.get("reason", "").startswith(_NEVER_STARTS) else ""
+    return f"cannot start ({_told(waiting)})" if _never_starts(waiting) else ""
+
+
+def _never_starts(waiting: Document) -> bool:
+    """Kubernetes tries again for ever, whether or not that can help."""
+    reason, message = waiting.get("reason", ""), waiting.get("message", "")
+    if reason in ("ErrImagePull", "ImagePullBackOff"):
+        return bool(_NO_SUCH_IMAGE.search(message))
+    if reason.startswith(("CreateContainer", "RunContainerError")):
+        return not _BUSY_NODE.search(message)
+    return reason in ("ErrImageNeverPull", "InvalidImageName")

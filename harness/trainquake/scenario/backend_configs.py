@@ -50,6 +50,12 @@ def _capability(name: str) -> str:
     return name.upper().removeprefix("CAP_")
 
 
+def _ids(user: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,10}(:[0-9]{1,10})?", user):
+        raise ValueError(f'{brief(user)} is not a user\'s number; write for instance "1000" or "1000:100"')
+    return user
+
+
 Name = Annotated[Text, Field(min_length=1)]
 Words = Annotated[list[Name], BeforeValidator(_words, json_schema_input_type=str | list[str])]
 Size = Annotated[int, BeforeValidator(_size)]
@@ -208,7 +214,14 @@ class KubernetesConfig(RemoteConfig):
     priority_class: Name | None = None
     #: The default follows the device: amd.com/gpu or nvidia.com/gpu.
     gpu_resource: Name | None = None
+    #: What a replica's pod requests. All but cpu are its limits too, unless `limits` has them.
     resources: dict[str, Text] = Field(default_factory=dict)
+    limits: dict[str, Text] = Field(default_factory=dict)
+    #: By default, the lighthouse asks for a little of whatever CPU, memory and storage the replicas ask for.
+    lighthouse_resources: dict[str, Text] = Field(default_factory=dict)
+    lighthouse_limits: dict[str, Text] = Field(default_factory=dict)
+    #: "UID" or "UID:GID".
+    user: Annotated[Text, AfterValidator(_ids)] | None = None
     shm_size: Size = 1 << 30
     #: For the replicas' pods. RDMA needs IPC_LOCK.
     capabilities: Capabilities = Field(default_factory=list)
