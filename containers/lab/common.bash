@@ -1,8 +1,11 @@
-# shellcheck shell=bash disable=SC2034
+# shellcheck shell=bash disable=SC2034,SC2154
 # What each lab's own script starts from. It runs inside the lab.
 cd "$LAB_HOME" || exit
 
 python=$LAB_VENV/bin/python
+home=$LAB_HOME/home
+address=198.19.0.1
+with_net_admin=/usr/local/bin/with-net-admin
 checkout=$(cd "$LAB_SOURCE/../.." && pwd)
 # The lab's image is all but empty, so a container gets its programs by mounts.
 base=$("$python" -c 'import sys; print(sys.base_prefix)')
@@ -21,12 +24,8 @@ await() {
     return 1
 }
 
-# Machines lab-1 to lab-4 on a bridge, each with a network and a name of its own.
+# Machines lab-1 to lab-4 on the lab's switch, each with a network and a name of its own.
 make_machines() {
-    ip link add lab-switch type bridge
-    ip address add 198.19.0.1/24 dev lab-switch
-    ip link set lab-switch up
-    echo "198.19.0.1 $(hostname)" >>/etc/hosts
     for number in 1 2 3 4; do
         local machine=lab-$number address=198.19.0.1$number
         echo "$address $machine" >>/etc/hosts
@@ -50,7 +49,10 @@ on_machine() {
 
 start_docker() {
     echo '{}' >docker.json
-    serve dockerd --config-file docker.json --data-root "$PWD/docker" --storage-driver overlay2
+    serve dockerd --config-file docker.json --data-root "$PWD/docker" --storage-driver overlay2 --group "$LAB_USER"
+    as_the_user mkdir "$home/.docker"
+    printf '{"proxies": {"default": {"httpProxy": "%s", "httpsProxy": "%s", "noProxy": "%s"}}}\n' \
+        "$proxy" "$proxy" "$not_by_proxy" >"$home/.docker/config.json"
     "$python" "$LAB_SOURCE/image.py" image.tar
     await docker version
     docker load --quiet --input image.tar >/dev/null

@@ -29,7 +29,7 @@ def archive(files: dict[str, bytes | str | None]) -> bytes:
     return buffer.getvalue()
 
 
-def main(path: str) -> None:
+def main(path: str, *variables: str) -> None:
     layer = archive(
         {
             **dict.fromkeys(("etc", "root", "tmp", "usr")),
@@ -44,7 +44,7 @@ def main(path: str) -> None:
         "os": "linux",
         # It also serves as the sandbox of each pod, which has only to wait, and to end when told.
         "config": {
-            "Env": ["PATH=/usr/bin"],
+            "Env": ["PATH=/usr/bin", *variables],
             "Entrypoint": ["/busybox", "sh", "-c", "trap exit TERM; /busybox sleep 999999 & wait"],
         },
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
@@ -55,4 +55,4 @@ def main(path: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,11 +1,6 @@
 # shellcheck shell=bash disable=SC2154
 # One node. The profile's user has only the Role in containers/, in the namespace `chaos`. kubectl is the admin.
-address=198.19.0.1
-mkdir -p cni .kube sysctl
-ip link add lab-node type bridge
-ip address add "$address/24" dev lab-node
-ip link set lab-node up
-echo "$address $(hostname)" >>/etc/hosts
+mkdir -p cni .kube "$home/.kube" sysctl
 
 # kubelet wants these settings, which are the whole machine's. It is shown copies, and told to change no other.
 for setting in vm/overcommit_memory=1 kernel/panic=10 kernel/panic_on_oops=1; do
@@ -20,7 +15,6 @@ write_kubeconfig() {
     cat >"$1" <<END
 apiVersion: v1
 kind: Config
-current-context: lab
 contexts: [{name: lab, context: {cluster: lab, user: lab}}]
 clusters: [{name: lab, cluster: {server: "https://$address:6443", certificate-authority: "$PWD/certificate.pem"}}]
 users: [{name: lab, user: {token: "$2"}}]
@@ -29,6 +23,9 @@ END
 admin=$(openssl rand -hex 16)
 echo "$admin,admin,admin,system:masters" >tokens.csv
 write_kubeconfig .kube/config "$admin"
+kubectl config use-context lab >/dev/null
+cp .kube/config "$home/.kube/"
+chown -R "$LAB_USER" "$home/.kube"
 
 cat >containerd.toml <<END
 version = 2
@@ -69,7 +66,8 @@ serve kube-apiserver --etcd-servers http://127.0.0.1:2379 --bind-address "$addre
     --authorization-mode RBAC --service-cluster-ip-range 198.19.2.0/24 --kubelet-preferred-address-types InternalIP \
     --service-account-key-file key.pem --service-account-signing-key-file key.pem \
     --service-account-issuer "https://$address:6443"
-"$python" "$LAB_SOURCE/image.py" image.tar
+# A company's base image often names its proxy.
+"$python" "$LAB_SOURCE/image.py" image.tar "${proxy_variables[@]}"
 await ctr version
 ctr --namespace k8s.io images import image.tar >/dev/null
 await kubectl get --raw /readyz
@@ -82,16 +80,23 @@ serve kubelet "${as_admin[@]}" --config kubelet.yaml --root-dir "$PWD/kubelet" -
 
 kubectl create namespace chaos >/dev/null
 kubectl apply --namespace chaos --filename "$checkout/containers/kubernetes-role.yaml" >/dev/null
+# Every pod has to state all of these.
+kubectl create quota team --namespace chaos \
+    --hard requests.cpu=4,limits.cpu=16,requests.memory=20Gi,limits.memory=20Gi,pods=10 >/dev/null
 write_kubeconfig user.kubeconfig "$(kubectl create token trainquake --namespace chaos --duration 5h)"
 takes_pods() { [ "$(kubectl get node "$(hostname)" --output 'jsonpath={.metadata.name}{.spec.taints}')" = "$(hostname)" ]; }
 await kubectl get serviceaccount default --namespace chaos
 await kubectl wait --for condition=Ready "node/$(hostname)" --timeout 0
 await takes_pods
+await kubectl wait --for 'jsonpath={.status.used.pods}=0' quota/team --namespace chaos --timeout 0
 
 write_profile <<END
 [kubernetes]
 kubeconfig = "$PWD/user.kubeconfig"
+context = "lab"
 namespace = "chaos"
+resources = { memory = "3Gi" }
+limits = { cpu = "2" }
 image = "lab.invalid/empty:1"
 pull_policy = "Never"
 workdir = "/tmp"

@@ -59,5 +59,6 @@ write_profile <<END
 partition = "main"
 # So that no two replicas share a node.
 cpus = 3
+python = ["$with_net_admin", "$python"]
 network_faults = true
 END

@@ -1,6 +1,6 @@
 """These tests run inside a lab: `make test-docker` and so on.
 
-Outside one, only the contract runs, locally.
+Outside one, the contract runs locally, with the tests that need no lab.
 """
 
 import os
@@ -14,14 +14,17 @@ from sites import LAB, SITES
 from support import CLI
 
 _ELSEWHERE = [f"test_{name}.py" for name in SITES if name != LAB]
-collect_ignore = _ELSEWHERE + ["test_remote.py"] * (LAB == "local")
+_NEED_NO_LAB = ["test_channel.py", "test_kubeconfig.py", "test_proxies.py"]
+collect_ignore = _ELSEWHERE + (["test_remote.py"] if LAB == "local" else _NEED_NO_LAB)
 
 
 @pytest.fixture
 def site():
-    """The lab's own view of its backend. It fails a test that leaves anything there."""
+    """The lab's own view of its backend. It fails a test that leaves anything there, or misuses the proxy."""
     site = SITES[LAB]()
+    earlier = site.proxy_mistakes()
     yield site
+    assert site.proxy_mistakes()[len(earlier) :] == []
     assert site.ours() == []
 
 

@@ -7,7 +7,7 @@ import subprocess
 import tomllib
 from pathlib import Path
 
-from support import ROOT, eventually, marked_processes
+from support import ROOT, eventually
 from trainquake import Profile, load_profile
 
 LAB = os.environ.get("LAB", "local")
@@ -23,6 +23,16 @@ env = { MARK = "idle-job" }
 
 def say(*argv):
     return subprocess.run(argv, check=True, capture_output=True, text=True).stdout
+
+
+def admin(*argv):
+    """The tests run as an ordinary user."""
+    return say("sudo", *argv)
+
+
+def on_machine(machine):
+    """The words that run a command as root in that machine's network."""
+    return ["sudo", "ip", "netns", "exec", machine]
 
 
 def profile(top=None, **table):
@@ -54,12 +64,20 @@ class Site:
         """Whatever of trainquake's is there. A lab has its own processes, so all of them count."""
         if LAB == "local":
             return []
-        return [*self.held(), *processes_with("trainquake.host.agent"), *marked_processes("idle-job")]
+        # The brackets keep it from finding itself.
+        idle = admin("sh", "-c", "grep -ls 'idle-jo[b]' /proc/[0-9]*/environ; true").split()
+        return [*self.held(), *processes_with("trainquake.host.agent"), *idle]
+
+    def proxy_mistakes(self):
+        """The requests for the lab's own hosts that its proxy has had."""
+        return [] if LAB == "local" else Path(os.environ["LAB_PROXY_MISTAKES"]).read_text().splitlines()
 
     @contextlib.contextmanager
     def bystander(self):
         """Somebody else's work, which must be there afterwards."""
-        with subprocess.Popen(["ssh", "lab-1", "cat"], stdin=subprocess.PIPE) as session:
+        with subprocess.Popen(
+            ["ssh", "-T", "-oRemoteCommand=cat", "lab-1"], stdin=subprocess.PIPE
+        ) as session:
             yield
             assert session.poll() is None
 
@@ -123,14 +141,18 @@ class Kubernetes(Site):
         return [name for name in self.kubectl("get", "pods", "--output=name").split() if "trainquake" in name]
 
     @contextlib.contextmanager
-    def bystander(self):
+    def bystander(self, memory="16Mi"):
+        asks = {"name": "bystander", "resources": {"limits": {"cpu": "100m", "memory": memory}}}
         self.kubectl(
             "run",
             "bystander",
             f"--image={IMAGE}",
             "--image-pull-policy=Never",
             "--labels=trainquake.run=another",
+            "--override-type=strategic",
+            f"--overrides={json.dumps({'spec': {'containers': [asks]}})}",
         )
+        self.kubectl("wait", "--for=condition=Ready", "pod/bystander")
         yield
         assert (
             self.kubectl(

@@ -62,6 +62,7 @@ def test_a_plain_job_on_two_nodes_resumes_after_a_power_loss(site, tmp_path):
     run.assert_passed()
     run.assert_resume_parity()
     assert run.checks["lost-work"].evidence[0].startswith("resumed from step 8")
+    assert {path.lstat().st_uid for path in (run.run_dir / "ck").rglob("*")} == {os.getuid()}
 
 
 def assert_clocks_agree(run, hosts):

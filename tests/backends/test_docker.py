@@ -1,9 +1,11 @@
 import json
 import os
+import shutil
 import signal
+import sys
 
 import pytest
-from sites import IDLE, all_up, processes_with, profile, say
+from sites import IDLE, IMAGE, admin, all_up, processes_with, profile, say
 
 import trainquake
 from support import cli, events
@@ -61,9 +63,9 @@ def stand_in_devices():
         mknod kfd c 1 3; mknod dri/renderD128 c 1 3; chgrp 110 kfd dri/*
         mount --rbind /run/dev /dev
     """
-    say("sh", "-ec", script)
+    admin("sh", "-ec", script)
     yield
-    say("sh", "-ec", "umount --lazy /dev; rm -r /run/dev")
+    admin("sh", "-ec", "umount --lazy /dev; rm -r /run/dev")
 
 
 def test_rocm_devices_and_shares_of_the_gpus_reach_each_replica(site, tmp_path, stand_in_devices):
@@ -76,7 +78,8 @@ def test_rocm_devices_and_shares_of_the_gpus_reach_each_replica(site, tmp_path, 
     on_rocm = profile({"device": "rocm"}, gpus=8, shm_size="2G")
     run = trainquake.run(Scenario(job=job), out=tmp_path / "run", profile=on_rocm)
     seen = [(run.folder / f"logs/replica-{replica}.0.log").read_text().strip() for replica in range(4)]
-    assert seen == [f"{n},{n + 1} /dev/dri/renderD128 /dev/kfd 0 110 {2 << 20}" for n in (0, 2, 4, 6)]
+    given = f"/dev/dri/renderD128 /dev/kfd {os.getgid()} 0 110 {2 << 20}"
+    assert seen == [f"{n},{n + 1} {given}" for n in (0, 2, 4, 6)]
     assert run.verdict == "inconclusive"
 
 
@@ -89,6 +92,35 @@ def test_of_the_run_s_folder_the_job_can_write_only_its_own_part(site, tmp_path,
     run = trainquake.run(scenario, out=tmp_path / out, profile=profile())
     assert (run.folder / "job/checkpoint").exists() and (tmp_path / "project/own").exists()
     assert not (run.folder / "stray").exists()
+
+
+WRITES = """
+import getpass, os, pathlib, sys
+for folder in (sys.argv[1], ".", pathlib.Path.home()):
+    os.mkdir(f"{folder}/made", 0o700)
+    open(f"{folder}/made/file", "w").close()
+print(getpass.getuser(), os.environ["HOME"] == "/root")
+"""
+
+
+@pytest.mark.parametrize("image_user", ["root", "4321"])
+def test_what_a_container_writes_is_the_user_s(site, tmp_path, image_user):
+    made = say("docker", "create", IMAGE).strip()
+    say("docker", "commit", f"--change=USER {image_user}", made, image := f"lab.invalid/user:{image_user}")
+    say("docker", "rm", made)
+    job = Job(replicas=1, command=[sys.executable, "-c", WRITES, "{run_dir}"], folder=str(tmp_path))
+    run = trainquake.run(Scenario(job=job), out=tmp_path / "run", profile=profile(image=image))
+    said = (run.folder / "logs/replica-0.0.log").read_text()
+    assert said == f"{os.environ['USER']} {image_user == 'root'}\n"
+    for folder in (run.run_dir / "made", tmp_path / "made"):
+        assert ((folder / "file").stat().st_uid, folder.stat().st_gid) == (os.getuid(), os.getgid())
+        shutil.rmtree(folder)
+
+
+def test_a_user_that_the_profile_names_is_kept(site, tmp_path):
+    job = Job(replicas=1, command=["id", "-u"], folder=str(tmp_path))
+    run = trainquake.run(Scenario(job=job), out=tmp_path / "run", profile=profile(user="root"))
+    assert (run.folder / "logs/replica-0.0.log").read_text() == "0\n"
 
 
 def test_a_lost_lighthouse_is_found_again_under_its_name(site, tmp_path):

@@ -1,5 +1,6 @@
 """On every backend, a job leaves the user's files as they were."""
 
+import os
 import subprocess
 
 import pytest
@@ -30,6 +31,7 @@ def test_a_job_gets_a_private_view(site, tmp_path, work):
     assert not harmed(before)
     assert "['step-2'] ['old', 'new']" in output(run)
     assert (work / "ck/step-2").read_text() == "new"
+    assert (work / "ck/step-2").stat().st_uid == os.getuid()
     assert f"created {work}/ck/step-2" in (run.folder / "summary.md").read_text()
 
 

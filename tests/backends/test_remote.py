@@ -6,7 +6,7 @@ import signal
 import sys
 
 import pytest
-from sites import IDLE, LAB, all_up, processes_with, profile
+from sites import IDLE, LAB, all_up, on_machine, processes_with, profile
 
 import trainquake
 from interposed_hosts import AS_NOBODY, knock
@@ -95,9 +95,9 @@ def test_a_jobs_server_turns_away_other_machines_and_other_users(site, controlle
     # The controller's machine is none of the run's hosts.
     assert knock([], *server) == "refused"
     if LAB in ("slurm", "ssh"):
-        own, other = (["ip", "netns", "exec", hosts[replica].machine] for replica in (0, 1))
+        own, other = (on_machine(hosts[replica].machine) for replica in (0, 1))
         assert knock([*own, *AS_NOBODY], *server) == knock([*other, *AS_NOBODY], *server) == "refused"
-        assert knock(own, *server) == "answered"
+        assert knock([*own, "setpriv", f"--reuid={os.getuid()}"], *server) == "answered"
     eventually(lambda: any("turned away" in warning.text for warning in events(out, ev.Warned)))
     process.terminate()
     assert process.wait(120) == 3
@@ -121,6 +121,21 @@ def test_odd_text_arrives_intact_and_a_failed_run_leaves_nothing(site, tmp_path,
     run = trainquake.run(Scenario(name=ODD, job=job), out=tmp_path / ODD, profile=profile(**table))
     assert "exit status 5" in run.summary
     assert json.loads((run.folder / "logs/replica-0.0.log").read_text()) == [*[ODD] * 4, "found"]
+    eventually(lambda: not site.ours(), 30)
+
+
+ASKS = """
+import os, urllib.request
+for url in (os.environ["TORCHFT_LIGHTHOUSE"] + "/status", "http://outside.invalid/"):
+    print(urllib.request.urlopen(url, timeout=60).headers.get("Server", "lighthouse").split("/")[0])
+"""
+
+
+def test_only_the_job_s_outside_traffic_goes_to_the_proxy(site, tmp_path):
+    # With -I it has no code of trainquake's in it, and stands for any other program.
+    job = Job(replicas=1, command=[sys.executable, "-Ic", ASKS])
+    run = trainquake.run(Scenario(job=job), out=tmp_path / "run", profile=profile())
+    assert (run.folder / "logs/replica-0.0.log").read_text().split() == ["lighthouse", "BaseHTTP"]
     eventually(lambda: not site.ours(), 30)
 
 

@@ -2,13 +2,14 @@ import functools
 import glob
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
 import pytest
-from sites import IMAGE, profile, say
+from sites import IMAGE, admin, profile, say
 
 import trainquake
 from support import CLI, ROOT, events, eventually
@@ -57,6 +58,21 @@ def test_the_profile_reaches_the_job(site, tmp_path):
         assert fact in shown
 
 
+def test_a_controller_that_is_busy_for_a_moment_ends_no_run(site, tmp_path, monkeypatch):
+    """The first call of each command fails as it does on an overloaded cluster."""
+    for name in (names := ("sbatch", "squeue", "scontrol", "scancel")):
+        (tmp_path / name).write_text(
+            f'#!/bin/sh\nmkdir "$0.failed" 2>/dev/null || exec {shutil.which(name)} "$@"\n'
+            "echo 'error: Socket timed out on send/recv operation' >&2; exit 1"
+        )
+        (tmp_path / name).chmod(0o755)
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        run = trainquake.run(QUICK, out=tmp_path / "run", profile=profile())
+    assert "without using torchft" in run.summary and not events(run, ev.Warned)
+    assert {path.stem for path in tmp_path.glob("*.failed")} == set(names)
+
+
 def occupy(seconds):
     return say(
         "sbatch", "--parsable", "--nodes=4", "--exclusive", "--output=/dev/null", f"--wrap=sleep {seconds}"
@@ -84,12 +100,12 @@ def test_the_wait_for_a_new_allocation_is_no_part_of_the_recovery(site, tmp_path
 
     def hold_the_replacement():
         eventually(lambda: events(tmp_path / "run", ev.Spawned))
-        say("scontrol", "update", "partitionname=main", "state=down")
+        admin("scontrol", "update", "partitionname=main", "state=down")
         eventually(
             lambda: events(tmp_path / "run", ev.HostPending) and events(tmp_path / "run", ev.FaultEnded)
         )
         done.wait(8)
-        say("scontrol", "update", "partitionname=main", "state=up")
+        admin("scontrol", "update", "partitionname=main", "state=up")
 
     holder = threading.Thread(target=hold_the_replacement)
     holder.start()
@@ -116,34 +132,22 @@ def test_replicas_of_two_nodes(site, tmp_path):
     assert len(events(run, ev.FaultLanded)) == len(events(run, ev.FaultEnded)) == 2
 
 
-@pytest.fixture(scope="module")
-def user():
-    """The home of one who has no capabilities, and the words that run a command as them.
-
-    Root's folders may be closed to others. The lab has its own mounts, so they are opened only there.
-    """
-    home = Path("/run/user-home")
-    home.mkdir()
-    os.chown(home, 65534, 65534)
-    above = {*Path(sys.base_prefix).parents, *Path(sys.prefix).parents}
-    closed = sorted(folder for folder in above if not folder.stat().st_mode & 0o001)
-    for number, folder in enumerate(closed):
-        (top := Path(f"/run/open-{number}")).mkdir(mode=0o755)
-        say("mount", "-t", "overlay", "overlay", "-o", f"lowerdir={top}:{folder}", str(folder))
-    plain = Path(os.environ["LAB_PROFILE"]).read_text().replace("network_faults = true", "")
-    (home / "profile.toml").write_text(plain)
-    return home, ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "env", f"HOME={home}"]
+@pytest.fixture
+def home(tmp_path):
+    """A folder with the profile of a user who has no capability on the nodes."""
+    plain = re.sub("(?m)^(network_faults|python) = .*", "", Path(os.environ["LAB_PROFILE"]).read_text())
+    (tmp_path / "profile.toml").write_text(plain)
+    return tmp_path
 
 
-def test_an_ordinary_user_s_partition_leaves_nothing_when_the_controller_is_killed(site, user):
-    home, as_nobody = user
+def test_an_ordinary_user_s_partition_leaves_nothing_when_the_controller_is_killed(site, home):
     (home / "cut.toml").write_text(
         'job = { replicas = 2, min_replicas = 2, env = { MARK = "idle-job" } }\n'
         'faults = [{ kind = "partition", target = "replica:1", at_step = 2, duration = "forever" }]\n'
     )
     folders = functools.partial(glob.glob, os.environ["TMPDIR"] + "/trainquake*")
     before = set(folders())
-    argv = [*as_nobody, *CLI, "run", "cut.toml", "--cluster=profile.toml", "--out=cut"]
+    argv = [*CLI, "run", "cut.toml", "--cluster=profile.toml", "--out=cut"]
     with subprocess.Popen(argv, cwd=home) as controller:
         try:
             (landed,) = eventually(
@@ -157,10 +161,9 @@ def test_an_ordinary_user_s_partition_leaves_nothing_when_the_controller_is_kill
 
 
 @pytest.mark.soak
-def test_an_ordinary_user_passes_the_network_suite(site, user):
-    home, as_nobody = user
+def test_an_ordinary_user_passes_the_network_suite(site, home):
     flags = ["-rs", "-pno:cacheprovider", "--chaos-cluster=profile.toml", "--chaos-out=reports"]
-    argv = [*as_nobody, "pytest", ROOT / "suites/test_network.py", *flags]
+    argv = ["pytest", ROOT / "suites/test_network.py", *flags]
     done = subprocess.run(argv, cwd=home, stdout=subprocess.PIPE, text=True)
     print(done.stdout)
     assert done.returncode == 0
@@ -170,8 +173,7 @@ def test_an_ordinary_user_passes_the_network_suite(site, user):
     ]
 
 
-def test_an_ordinary_user_shares_the_allocation_they_are_in(site, user):
-    home, as_nobody = user
+def test_an_ordinary_user_shares_the_allocation_they_are_in(site, home):
     (home / "scenario.toml").write_text(
         "job = { replicas = 2, min_replicas = 2, steps = 10, options = { layers = 1 } }\n"
         'faults = [{ kind = "host-loss", target = "replica:1", at_step = 4 }]\n'
@@ -181,7 +183,7 @@ def test_an_ordinary_user_shares_the_allocation_they_are_in(site, user):
     inside = '"$@" && ! squeue --noheader --steps | grep . && srun true'
     run = [*CLI, "run", "scenario.toml", "--backend", "slurm", "--out", "out"]
     done = subprocess.run(
-        [*as_nobody, "salloc", "--nodes=3", "sh", "-c", inside, "-", *run],
+        ["salloc", "--nodes=3", "sh", "-c", inside, "-", *run],
         cwd=home,
         capture_output=True,
         text=True,
@@ -251,6 +253,7 @@ def test_a_container_wrapper(site, tmp_path, odd_folder, wrapper):
     assert "without using torchft" in run.summary
     assert (odd_folder / "a,b/seen").read_text() == "/busybox\n"
     assert (run.folder / "job/checkpoint").read_text() == "saved\n"
+    assert (run.folder / "job/checkpoint").stat().st_uid == os.getuid()
     # Apptainer brings the node's /tmp with it.
     assert wrapper == "apptainer" or not (run.folder / "stray").exists()
     eventually(lambda: not say("docker", "ps", "--all", "--quiet"), 30)

@@ -1,13 +1,16 @@
 import errno
 import re
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from sites import profile, say
+from sites import on_machine, profile, say
 
 import trainquake
 from support import events, eventually
-from trainquake import BadInput, Expect, LinkDown, Scenario, Unsupported
+from trainquake import BadInput, Expect, Job, LinkDown, Scenario, Unsupported
+from trainquake.backends.ssh_commands import for_a_login_shell
 from trainquake.history import events as ev
 
 NO_BASELINE = Expect(skip=["loss-parity"])
@@ -27,6 +30,30 @@ def test_a_machine_that_cannot_be_used_is_one_line(tmp_path, table, said):
     assert "\n" not in str(refused.value)
 
 
+@pytest.mark.parametrize("shell", ["sh", "bash", "tcsh"])
+def test_every_login_shell_reads_the_command_alike(shell):
+    odd = "a!b 'c' \"d\" $HOME `x` \\ \\n {e,f} * ü !!"
+    line = for_a_login_shell([sys.executable], ["-c", f"import sys\nprint({odd!r})\nprint(sys.argv[1])", odd])
+    assert say(shell, "-c", line).splitlines()[-2:] == [odd, odd]
+
+
+def test_a_machine_that_wants_a_second_factor_is_used_through_the_user_s_own_connection(site, tmp_path):
+    """Once the user has logged in, no key is enough."""
+    keys, scenario = Path.home() / "key.pub", Scenario(job=Job(replicas=1, command=["echo", "here"]))
+    one_machine, login = profile(machines=["lab-1"]), ["ssh", "-T", "-oRemoteCommand=echo in; cat", "lab-1"]
+    with subprocess.Popen(login, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as session:
+        assert b"in\n" in session.stdout
+        hidden = keys.rename(keys.with_suffix(".hidden"))
+        try:
+            with pytest.raises(BadInput, match=r"cannot log in to lab-2: .*ControlMaster"):
+                trainquake.run(scenario, out=tmp_path / "refused", profile=profile(machines=["lab-2"]))
+            run = trainquake.run(scenario, out=tmp_path / "run", profile=one_machine)
+        finally:
+            hidden.rename(keys)
+        assert (run.folder / "logs/replica-0.0.log").read_text() == "here\n"
+        assert session.poll() is None
+
+
 def test_the_interface_of_a_shared_machine_is_never_touched(tmp_path):
     scenario = Scenario(faults=[LinkDown(at_step=1)])
     with pytest.raises(Unsupported, match="share their machine's"):
@@ -34,10 +61,9 @@ def test_the_interface_of_a_shared_machine_is_never_touched(tmp_path):
 
 
 def test_an_agent_without_the_right_says_so_before_the_job_starts(site, tmp_path):
-    python = ["setpriv", "--bounding-set=-net_admin", sys.executable]
     # Only the kernel can apply this one.
     scenario = trainquake.Scenario(faults=[trainquake.PacketLoss(at_step=3)])
-    run = trainquake.run(scenario, out=tmp_path / "run", profile=profile(python=python))
+    run = trainquake.run(scenario, out=tmp_path / "run", profile=profile(python=sys.executable))
     assert run.verdict == "inconclusive"
     assert "lacks CAP_NET_ADMIN" in run.summary
     assert not events(run, ev.Spawned)
@@ -59,9 +85,9 @@ def test_a_cut_spares_a_bystander_and_follows_a_replaced_peer(site, controller):
         knock = (
             f"import socket; s = socket.socket(); s.settimeout(2); print(s.connect_ex(('{address}', {port})))"
         )
-        return int(say("ip", "netns", "exec", machine, sys.executable, "-Sc", knock))
+        return int(say(*on_machine(machine), sys.executable, "-Sc", knock))
 
-    listening = say("ip", "netns", "exec", "lab-3", "ss", "--listening", "--tcp", "--numeric", "--no-header")
+    listening = say(*on_machine("lab-3"), "ss", "--listening", "--tcp", "--numeric", "--no-header")
     (jobs, *_) = {int(port) for port in re.findall(r":(\d+) ", listening)} - {22}
     assert answer("lab-1", "lab-3", 22) == answer("lab-4", "lab-3", 22) == answer("lab-3", "lab-1", 22) == 0
     assert answer("lab-1", "lab-3", jobs) == answer("lab-4", "lab-3", jobs) == errno.EAGAIN
@@ -69,4 +95,4 @@ def test_a_cut_spares_a_bystander_and_follows_a_replaced_peer(site, controller):
     assert answer("lab-2", "lab-3", jobs) in (0, errno.ECONNRESET)
     process.terminate()
     assert process.wait(60) == 3
-    assert "trainquake" not in say("ip", "netns", "exec", "lab-3", "nft", "list", "tables")
+    assert "trainquake" not in say(*on_machine("lab-3"), "nft", "list", "tables")
