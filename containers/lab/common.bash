@@ -15,6 +15,8 @@ serve() {
     setsid "$@" </dev/null >"log/$(basename "$1").log" 2>&1 &
 }
 
+as_the_user() { setpriv --reuid "$LAB_USER" --regid "$LAB_USER" --init-groups "$@"; }
+
 await() {
     for _ in $(seq 600); do
         if "$@" >/dev/null 2>&1; then return; fi

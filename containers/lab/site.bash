@@ -3,7 +3,7 @@
 
 # Root's folders may be closed to others. The lab has its own mounts, so they are opened only there.
 open_folders() {
-    local path folder top
+    local path part folder top
     mkdir -m 700 /run/opened
     mkdir /run/opened/reports
     mount --bind "$checkout/reports" /run/opened/reports
@@ -21,11 +21,10 @@ open_folders() {
     mountpoint -q "$checkout/reports" || mount --bind /run/opened/reports "$checkout/reports"
 }
 
-as_the_user() { setpriv --reuid "$LAB_USER" --regid "$LAB_USER" --init-groups "$@"; }
-
 # A locked account would take no SSH key. /etc is the lab's own copy.
 useradd --uid 20202 --user-group --home-dir "$home" --shell /usr/bin/tcsh --password '*' --no-log-init "$LAB_USER"
 install -d -o "$LAB_USER" -g "$LAB_USER" "$home"
+as_the_user test -w "$home" || { echo "lab: others cannot enter $LAB_STORE; set LAB_STORE" >&2; exit 1; }
 # The tests are also the lab's administrator. trainquake itself never calls sudo.
 cat >/etc/sudoers <<END
 Defaults !env_reset, !fqdn, !use_pty, !pam_session, !pam_acct_mgmt, !pam_setcred, !syslog
@@ -43,8 +42,8 @@ chmod 755 "$with_net_admin"
 for group in /sys/fs/cgroup/unified /sys/fs/cgroup/lab; do
     [ ! -d "$group" ] || chown "$LAB_USER" "$group" "$group/cgroup.procs"
 done
-mkdir -p "$checkout/reports"
-setfacl --modify "user:$LAB_USER:rwx" "$checkout/reports"
+if mkdir "$checkout/reports" 2>/dev/null; then chown --reference "$checkout" "$checkout/reports"; fi
+setfacl --modify "user:$LAB_USER:rwx" "$checkout/reports" || echo "lab: its user cannot write in reports/" >&2
 open_folders
 
 ip link add lab-switch type bridge

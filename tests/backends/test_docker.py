@@ -74,7 +74,7 @@ def test_rocm_devices_and_shares_of_the_gpus_reach_each_replica(site, tmp_path, 
         "echo $HIP_VISIBLE_DEVICES $(ls /dev/kfd /dev/dri/*) $(id -G) $(df --output=size"
         " /dev/shm | tail -1); sleep 3"
     )
-    job = Job(replicas=4, ranks_per_replica=2, command=["sh", "-c", look])
+    job = Job(replicas=4, ranks_per_replica=2, command=["sh", "-c", look], folder=str(tmp_path))
     on_rocm = profile({"device": "rocm"}, gpus=8, shm_size="2G")
     run = trainquake.run(Scenario(job=job), out=tmp_path / "run", profile=on_rocm)
     seen = [(run.folder / f"logs/replica-{replica}.0.log").read_text().strip() for replica in range(4)]
@@ -115,6 +115,16 @@ def test_what_a_container_writes_is_the_user_s(site, tmp_path, image_user):
     for folder in (run.run_dir / "made", tmp_path / "made"):
         assert ((folder / "file").stat().st_uid, folder.stat().st_gid) == (os.getuid(), os.getgid())
         shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("is_mounted", [False, True])
+def test_the_container_knows_the_user_but_a_mounted_list_of_users_is_not_changed(site, tmp_path, is_mounted):
+    (accounts := tmp_path / "passwd").write_text(before := "root:x:0:0::/root:/bin/sh\n")
+    mounts = [*profile().docker.mounts, *([f"{accounts}:/etc/passwd"] if is_mounted else [])]
+    job = Job(replicas=1, command=["id", "-un"], folder=str(tmp_path))
+    run = trainquake.run(Scenario(job=job), out=tmp_path / "run", profile=profile(mounts=mounts))
+    assert (os.environ["USER"] in (run.folder / "logs/replica-0.0.log").read_text()) == (not is_mounted)
+    assert accounts.read_text() == before
 
 
 def test_a_user_that_the_profile_names_is_kept(site, tmp_path):

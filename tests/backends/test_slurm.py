@@ -259,6 +259,16 @@ def test_a_container_wrapper(site, tmp_path, odd_folder, wrapper):
     eventually(lambda: not say("docker", "ps", "--all", "--quiet"), 30)
 
 
+def test_a_container_that_cannot_become_the_user_says_so(site, tmp_path):
+    mounts = ["/usr:/usr:ro", *({sys.base_prefix, sys.prefix} - {"/usr"})]
+    table = {"container": "docker", "image": IMAGE, "python": sys.executable, "mounts": mounts}
+    here = profile(**table, workdir="/", container_flags=["--cap-drop=ALL"])
+    run = trainquake.run(QUICK, out=tmp_path / "run", profile=here)
+    (warning,) = (text for text in run.result.warnings if "will not be yours" in text)
+    assert "may not change its user" in warning
+    eventually(lambda: not say("docker", "ps", "--all", "--quiet"), 30)
+
+
 @pytest.mark.parametrize("ends_by_itself", [False, pytest.param(True, marks=pytest.mark.soak)])
 def test_an_sbatch_script_that_restarts_its_own_steps_on_other_nodes(site, tmp_path, ends_by_itself):
     command = ["sbatch", ROOT / "tests/jobs/launch.sh", ROOT / "tests/jobs/trainer.py"]

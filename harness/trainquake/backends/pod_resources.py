@@ -14,6 +14,8 @@ from trainquake.scenario.backend_configs import KubernetesConfig
 from trainquake.scenario.plan import Plan
 
 _GPU_RESOURCES = {"rocm": "amd.com/gpu", "cuda": "nvidia.com/gpu"}
+#: A pod that asks for no CPU gets only what others leave.
+_SOME_CPU = "250m"
 #: The most that a service gets unless the profile says otherwise. It imports torch, and may run Monarch.
 _FOR_A_SERVICE = {"cpu": "2", "memory": "8Gi", "ephemeral-storage": "1Gi"}
 _EXCEEDED = re.compile(r"exceeded quota: (\S+), requested: (\S+), used: \S+, limited: (\S+)")
@@ -39,13 +41,13 @@ def resources_of(plan: Plan, for_a_service: bool) -> dict[str, dict[str, str]]:
     config = plan.profile.kubernetes
     if for_a_service:
         # A quota that wants a request or a limit of the replicas wants one of every pod.
-        requests = _a_little_of(config.resources) | {"cpu": "250m"} | config.lighthouse_resources
+        cpu = min(config.resources.get("cpu", _SOME_CPU), _SOME_CPU, key=parse_quantity)
+        requests = _a_little_of(config.resources) | {"cpu": cpu} | config.lighthouse_resources
         limits = (
             _a_little_of(config.limits) | _but_cpu(config.lighthouse_resources) | config.lighthouse_limits
         )
     else:
-        # A pod that asks for no CPU gets only what others leave.
-        requests, limits = {"cpu": "250m"} | config.resources, config.limits
+        requests, limits = {"cpu": _SOME_CPU} | config.resources, config.limits
         if plan.gpus_per_host:
             requests[config.gpu_resource or _GPU_RESOURCES[plan.profile.device]] = str(plan.gpus_per_host)
     return {"requests": requests, "limits": _but_cpu(requests) | limits}
