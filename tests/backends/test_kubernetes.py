@@ -12,6 +12,7 @@ import trainquake
 from support import events, eventually
 from trainquake import BadInput, Expect, HostLoss, Job, LinkDown, Partition, Scenario, Unsupported
 from trainquake.backends import channel, kubernetes
+from trainquake.explore.doctor.cluster import examine_cluster
 from trainquake.history import events as ev
 
 QUICK = Scenario(job=Job(replicas=1, command=["true"]))
@@ -27,6 +28,8 @@ QUICK = Scenario(job=Job(replicas=1, command=["true"]))
         ({"resources": {"memory": "lots"}}, "kubernetes.resources.memory: 'lots' is not a quantity"),
         ({"limits": {}}, "must specify limits.cpu.*set that in kubernetes.resources or kubernetes.limits"),
         ({"resources": {"memory": "21Gi"}}, "needs more limits.memory than the 20Gi that the quota 'team'"),
+        # Either pod fits by itself.
+        ({"resources": {"memory": "13Gi"}}, "needs more limits.memory than the 20Gi that the quota 'team'"),
         ({"lighthouse_resources": {"cpu": "3"}}, "cpu limit.*set that in kubernetes.lighthouse_resources"),
     ],
 )
@@ -45,14 +48,35 @@ def test_what_the_server_would_refuse_is_one_line(site, tmp_path, table, said):
         ({}, {"image": "lab.invalid/other:1"}, "ErrImageNeverPull"),
         ({}, {"image": "127.0.0.1:9/other:1", "pull_policy": "always", "wait": "5s"}, "127.0.0.1:9/other"),
         ({}, {"python": "/no/python"}, "/no/python"),
-        # Either pod fits by itself.
-        ({}, {"resources": {"memory": "13Gi"}}, "needs more limits.memory than the 20Gi"),
     ],
 )
 def test_a_pod_that_cannot_start_says_why(site, tmp_path, top, table, said):
     run = trainquake.run(QUICK, out=tmp_path / "run", profile=profile(top, **table))
     assert run.verdict == "inconclusive"
     assert said in run.summary
+
+
+def test_a_range_for_each_pod_is_not_held_against_the_whole_run(site, tmp_path):
+    """Such a range hides the quota from the preflight, so only the start finds that a run is too large."""
+    spec = {"limits": [{"type": "Pod", "max": {"memory": "13Gi"}}]}
+    (path := tmp_path / "range.json").write_text(
+        json.dumps({"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "each"}, "spec": spec})
+    )
+    site.kubectl("create", f"--filename={path}")
+    try:
+        with pytest.raises(BadInput, match=r"usage per Pod is 13Gi.*set that in kubernetes.resources"):
+            trainquake.run(QUICK, out=tmp_path / "one", profile=profile(resources={"memory": "14Gi"}))
+        run = trainquake.run(QUICK, out=tmp_path / "all", profile=profile(resources={"memory": "13Gi"}))
+    finally:
+        site.kubectl("delete", f"--filename={path}")
+    assert run.verdict == "inconclusive" and "needs more limits.memory than the 20Gi" in run.summary
+
+
+def test_doctor_warns_of_a_quota_that_is_too_small_for_the_suites():
+    lines = examine_cluster(profile(resources={"memory": "5Gi"}), carry_out=None)
+    takes_two, takes_four = itertools.islice(lines, 2)
+    assert (takes_two.status, takes_four.status) == ("ok", "warning")
+    assert "4 replicas" in takes_four.what and "the quota 'team'" in takes_four.advice
 
 
 def test_packet_loss_needs_the_profile_to_grant_net_admin(tmp_path):

@@ -22,12 +22,23 @@ NO_BASELINE = Expect(skip=["loss-parity"])
         ({"machines": ["lab-1", "lab-2", "lab-9"]}, "cannot log in to lab-9: .*resolve"),
         ({"user": "no-such-user"}, "cannot log in to lab-1: .*Permission denied"),
         ({"python": "/no/python"}, "cannot run Python on lab-1"),
+        ({"python": "true"}, "lab-1 ran something other than Python"),
     ],
 )
 def test_a_machine_that_cannot_be_used_is_one_line(tmp_path, table, said):
     with pytest.raises(BadInput, match=said) as refused:
         trainquake.run("kill-one-replica", out=tmp_path / "run", profile=profile(**table))
     assert "\n" not in str(refused.value)
+
+
+def test_a_login_that_never_runs_the_command_is_refused(tmp_path):
+    keys = Path.home() / "key.pub"
+    keys.write_text(f'command="echo Please use the portal" {(key := keys.read_text())}')
+    try:
+        with pytest.raises(BadInput, match=r"lab-1 ran something other than Python.*forces a command"):
+            trainquake.run("kill-one-replica", out=tmp_path / "run", profile=profile())
+    finally:
+        keys.write_text(key)
 
 
 @pytest.mark.parametrize("shell", ["sh", "bash", "tcsh"])

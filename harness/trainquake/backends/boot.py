@@ -11,6 +11,8 @@ from trainquake.host.system import PACKAGE_ROOT
 
 #: What the boot script prints once a relay can connect.
 LISTENING = b"trainquake-listening"
+#: What a trial prints, to show that it was Python that ran.
+TRIED = b"trainquake-tried"
 #: What a relay says when nothing is there to connect to.
 NO_AGENT = "no agent is running there"
 
@@ -95,6 +97,11 @@ _PATIENCE = 300
 def direct() -> list[str]:
     """Python's arguments for an agent that speaks over the streams it is started with."""
     return ["-I", "-c", _BOOT]
+
+
+def trial() -> list[str]:
+    """The same start, for a preflight. It ends when it reads `null`."""
+    return ["-I", "-c", f"print({TRIED.decode()!r}){_BOOT}"]
 
 
 def waiting_at(socket: str, detach: bool = False) -> list[str]:

@@ -21,7 +21,7 @@ if importlib.util.find_spec("kubernetes") is None:
     raise BadInput("the kubernetes backend needs Kubernetes' client: pip install kubernetes")
 
 from trainquake.backends import pod_resources, pod_streams, pods
-from trainquake.backends.kubernetes_api import ApiServer
+from trainquake.backends.kubernetes_api import ApiServer, OverQuota
 
 #: The verb, and the part of a pod, of each right in containers/kubernetes-role.yaml.
 _RIGHTS = (("create", ""), ("get", ""), ("list", ""), ("delete", ""), ("get", "exec"))
@@ -147,6 +147,14 @@ def _try_pods(plan: Plan, server: ApiServer, waiting: Waiting) -> None:
             server.try_out(pods.manifest(plan, run, name, for_a_service), waiting)
         except BackendError as error:
             raise BackendError(f"{error}{pod_resources.advice(str(error), for_a_service)}") from None
+    # The server adds up what the quotas count, so we need no right to read them.
+    try:
+        server.try_out(pods.all_in_one(plan, run), waiting)
+    except OverQuota:
+        raise
+    except BackendError:
+        # A rule about the size of one pod, which says nothing about the real ones.
+        pass
 
 
 def _end_reason_of(name: str, pod: pods.Document) -> str:

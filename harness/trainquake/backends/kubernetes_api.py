@@ -25,6 +25,10 @@ _PASSING_REFUSALS = re.compile(r'exceeded quota|status unknown for quota|service
 _TIMEOUTS = (2.0, 30.0)
 
 
+class OverQuota(BackendError):
+    """A quota would have no room for the run even if nobody else used it."""
+
+
 class _PassingError(BackendError):
     def __init__(self, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
@@ -110,7 +114,7 @@ class ApiServer:
             )
         except _PassingError as error:
             if reason := pod_resources.why_it_never_fits(str(error), list(own_pods)):
-                raise BackendError(reason) from None
+                raise OverQuota(reason) from None
             raise
 
     def _call(self, method: Callable[..., Any], waiting: Waiting, **arguments: Any) -> Document:

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainquake.backends import boot, pod_resources
 from trainquake.backends.remote import HOST_LABEL, RUN_LABEL, deadline_of, full_name, has_network_faults
+from trainquake.host.protocol import is_service
 from trainquake.scenario.plan import Plan
 
 Document = dict[str, Any]
@@ -59,6 +60,18 @@ def manifest(plan: Plan, run: str, host: str, for_a_service: bool) -> Document:
     labels = {**config.labels, RUN_LABEL: run, HOST_LABEL: host}
     metadata = {"name": name, "labels": labels, "annotations": config.annotations}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": _without_blanks(spec)}
+
+
+def all_in_one(plan: Plan, run: str) -> Document:
+    """A pod that asks for as much as all of the run's pods together. It is only for a dry run."""
+    pod = manifest(plan, run, "all", for_a_service=False)
+    (container,) = pod["spec"]["containers"]
+    pod["spec"]["containers"] = [
+        container
+        | {"name": f"host-{number}", "resources": pod_resources.resources_of(plan, is_service(each))}
+        for number, each in enumerate(plan.components)
+    ]
+    return pod
 
 
 def python_of(plan: Plan) -> list[str]:

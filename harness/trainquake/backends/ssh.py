@@ -24,6 +24,7 @@ from trainquake.words import counted
 _SECOND_FACTOR = (
     " If it asks for a password or a second factor, log in first with a ControlMaster and a ControlPath"
 )
+_IN_PYTHONS_PLACE = "check ssh.python, your shell's start-up files, and whether sshd forces a command"
 
 
 class SshBackend:
@@ -58,7 +59,7 @@ class SshBackend:
         def problem(machine: str) -> str:
             try:
                 # An agent's own start, which is told at once that there is no controller.
-                argv = ssh_command(config, machine, boot.direct())
+                argv = ssh_command(config, machine, boot.trial())
                 done = subprocess.run(argv, input=b"null\n", capture_output=True, timeout=60)
             except FileNotFoundError:
                 raise BadInput("there is no ssh here; install OpenSSH's client") from None
@@ -70,7 +71,11 @@ class SshBackend:
             if done.returncode == 255:
                 asks = "keyboard-interactive" in said or "password" in said
                 return f"cannot log in to {machine}: {said}{_SECOND_FACTOR if asks else ''}"
-            return f"cannot run Python on {machine} ({said}); set ssh.python" if done.returncode else ""
+            if done.returncode:
+                return f"cannot run Python on {machine} ({said}); set ssh.python"
+            if boot.TRIED not in done.stdout:
+                return f"{machine} ran something other than Python; {_IN_PYTHONS_PLACE}"
+            return ""
 
         with ThreadPoolExecutor(16) as pool:
             problems = list(filter(None, pool.map(problem, _machines(config))))

@@ -77,7 +77,7 @@ def _plan(profile: Profile, families: list[Family], replicas: int = 2, preflight
 
 def _room(profile: Profile) -> Iterator[Line]:
     try:
-        _plan(profile, [], _SUITES_REPLICAS)
+        _plan(profile, [], _SUITES_REPLICAS, preflight=True)
     except BadInput as error:
         yield Line("Profile", "warning", f"some of the suites need {_SUITES_REPLICAS} replicas", str(error))
 

@@ -14,7 +14,7 @@ _HOSTS = {
     "local": "see `trainquake doctor`",
     "docker": "check docker.image, docker.python, docker.mounts and the devices",
     "slurm": "check slurm.partition, slurm.wait, slurm.python, the container and what each job asks for",
-    "kubernetes": "check kubernetes.image, kubernetes.python, the resources and the node selector",
+    "kubernetes": "check kubernetes.image, kubernetes.python, the resources, quotas and node selector",
     "ssh": "check that `ssh MACHINE` logs in with no prompt, and ssh.python",
 }
 _AFTER_A_FAULT = {
