@@ -3,6 +3,7 @@
 import json
 import os
 
+import kubernetes
 import pytest
 
 from trainquake import Profile
@@ -53,6 +54,12 @@ def test_a_file_that_cannot_be_read_is_not_quoted(tmp_path):
     with pytest.raises(BackendError, match="is not YAML") as refused:
         load(kubeconfig=str(tmp_path / "config"))
     assert "hush" not in str(refused.value)
+
+
+def test_a_client_that_is_too_old_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(kubernetes, "__version__", "36.0.0")
+    with pytest.raises(BackendError, match=r"client 36.0.0 is too old: pip install 'kubernetes>=37'"):
+        load(kubeconfig=write(tmp_path / "config", "a"), context="a")
 
 
 def test_a_login_program_cannot_block_the_start(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import kubernetes
 import yaml
 from kubernetes import client
 from kubernetes.config import load_incluster_config, load_kube_config
@@ -19,6 +20,8 @@ from trainquake.words import listed, seconds
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 #: A kubeconfig may run a program for its credentials, which may wait for a login in a browser.
 LOGIN_WAIT = 300.0
+#: As in pyproject.toml. Something else may have installed an older one, without our extra.
+_OLDEST_CLIENT = 37
 
 
 @dataclass
@@ -31,6 +34,11 @@ class Access:
 
 
 def load(config: KubernetesConfig) -> Access:
+    if int(kubernetes.__version__.partition(".")[0]) < _OLDEST_CLIENT:
+        raise BackendError(
+            f"Kubernetes' client {kubernetes.__version__} is too old:"
+            f" pip install 'kubernetes>={_OLDEST_CLIENT}'"
+        )
     given = config.kubeconfig or os.environ.get("KUBECONFIG")
     names = given or "~/.kube/config"
     configuration = client.Configuration()
