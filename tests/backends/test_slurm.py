@@ -1,5 +1,6 @@
 import functools
 import glob
+import itertools
 import os
 import re
 import shutil
@@ -59,10 +60,12 @@ def test_the_profile_reaches_the_job(site, tmp_path):
 
 
 def test_a_controller_that_is_busy_for_a_moment_ends_no_run(site, tmp_path, monkeypatch):
-    """The first call of each command fails as it does on an overloaded cluster."""
-    for name in (names := ("sbatch", "squeue", "scontrol", "scancel")):
+    """The first call of each command fails as it does on an overloaded cluster, salloc's after its grant."""
+    for name in (names := ("sbatch", "salloc", "srun", "squeue", "scontrol", "scancel")):
+        real = f'{shutil.which(name)} "$@"'
         (tmp_path / name).write_text(
-            f'#!/bin/sh\nmkdir "$0.failed" 2>/dev/null || exec {shutil.which(name)} "$@"\n'
+            f'#!/bin/sh\nmkdir "$0.failed" 2>/dev/null || exec {real}\n'
+            f"{real + ' 2>/dev/null' if name == 'salloc' else ''}\n"
             "echo 'error: Socket timed out on send/recv operation' >&2; exit 1"
         )
         (tmp_path / name).chmod(0o755)
@@ -71,6 +74,10 @@ def test_a_controller_that_is_busy_for_a_moment_ends_no_run(site, tmp_path, monk
         run = trainquake.run(QUICK, out=tmp_path / "run", profile=profile())
     assert "without using torchft" in run.summary and not events(run, ev.Warned)
     assert {path.stem for path in tmp_path.glob("*.failed")} == set(names)
+    jobs = say("squeue", "--noheader", "--states=all", "--sort=i", "--format=%j %S %e").splitlines()[-3:]
+    by_name = itertools.combinations(map(str.split, jobs), 2)
+    ((lost, second),) = ((one, other) for one, other in by_name if one[0] == other[0])
+    assert lost[2] <= second[1]
 
 
 def occupy(seconds):

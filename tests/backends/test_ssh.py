@@ -41,6 +41,22 @@ def test_a_login_that_never_runs_the_command_is_refused(tmp_path):
         keys.write_text(key)
 
 
+def test_a_machine_that_hangs_up_on_every_other_login_ends_no_run(site, tmp_path):
+    """So does an sshd at which many others are logging in."""
+    (way := tmp_path / "way").write_text(
+        '#!/bin/sh\necho >>"$0.logins"\nmkdir "$0.dropped" 2>/dev/null && exit\n'
+        'rmdir "$0.dropped"; exec busybox nc "$@"'
+    )
+    way.chmod(0o755)
+    here = profile(machines=["lab-1"], options=[f"ProxyCommand={way} %h %p"])
+    job = Job(stack="pytorch", command=["echo", "here"])
+    run = trainquake.run(Scenario(job=job), out=tmp_path / "run", profile=here)
+    assert [log.read_text() for log in run.folder.glob("logs/*.0.log")] == ["here\n"]
+    assert not events(run, ev.Warned)
+    # The preflight, the agent's start, its channel and the sweep.
+    assert (tmp_path / "way.logins").read_text().count("\n") == 2 * 4
+
+
 @pytest.mark.parametrize("shell", ["sh", "bash", "tcsh"])
 def test_every_login_shell_reads_the_command_alike(shell):
     odd = "a!b 'c' \"d\" $HOME `x` \\ \\n {e,f} * ü !!"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import importlib
+import re
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 from trainquake.backends.ledger import Ledger
 from trainquake.backends.streams import Stream
@@ -18,6 +19,8 @@ from trainquake.host.protocol.messages import Hello
 from trainquake.scenario.models import Profile
 from trainquake.scenario.plan import Plan
 from trainquake.words import seconds
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -78,6 +81,16 @@ class Waiting:
         # A scheduler is not to be asked ten times a second for an hour.
         if self._stopping.wait(max(min(5.0, 0.05 + waited / 10), min(at_least, self.left))):
             raise BackendError("the run has ended")
+
+    def outlast(self, passing: re.Pattern[str], attempt: Callable[[], T]) -> T:
+        """The attempt's result. It is made again after each BackendError that the pattern finds."""
+        while True:
+            try:
+                return attempt()
+            except BackendError as error:
+                if not passing.search(reason := str(error)):
+                    raise
+            self.pause(reason, at_least=1)
 
 
 class Backend(Protocol):

@@ -122,5 +122,5 @@ def dismiss(stream: ProcessStream) -> bool:
         pass
     timer.cancel()
     if stream.process.returncode and not any(boot.NO_AGENT in line for line in stream.errors):
-        raise BackendError("; ".join(list(stream.errors)[-1:]) or "a machine did not answer")
+        raise BackendError("; ".join(list(stream.errors)[-2:]) or "a machine did not answer")
     return not stream.process.returncode

@@ -108,7 +108,7 @@ class SlurmBackend:
         if self._placement is not None:
             job, slots = self._shared, self._placement.take(component, waiting)
         else:
-            job = self._allocate(name, is_service(component), waiting)
+            job = waiting.outlast(commands.BUSY, lambda: self._allocate(name, is_service(component), waiting))
             slots = [Slot(node) for node in _nodes_of(job)]
         return [self._start(job, slot, name, index, component, waiting) for index, slot in enumerate(slots)]
 
@@ -143,8 +143,10 @@ class SlurmBackend:
     ) -> Host:
         socket = full_name(self._ledger.run, name) + f"-{index}" * bool(index)
         dial = functools.partial(self._step, job, slot.machine, socket, component, False)
-        holder = self._step(job, slot.machine, socket, component, True, boot.waiting_at(socket))
-        await_listening(holder, waiting, slot.machine)
+        start = functools.partial(self._step, job, slot.machine, socket, component, True)
+        waiting.outlast(
+            commands.BUSY, lambda: await_listening(start(boot.waiting_at(socket)), waiting, slot.machine)
+        )
         host = Host(f"{name}@{slot.machine}", dial, False, socket, interface=self._config.interface or "")
         host.env, host.end_reason = slot.env(self._plan.profile.device), functools.partial(_end_reason, job)
         # The other wrappers run as the user.
@@ -195,7 +197,11 @@ class SlurmBackend:
             ended.join(5)
             raise
         if not any("Granted" in line for line in salloc.errors):
-            raise BackendError(f"SLURM gave {name} no allocation: {commands.complaint(list(salloc.errors))}")
+            said = commands.complaint(list(salloc.errors))
+            if commands.BUSY.search(said):
+                # It may have been granted, and only the answer lost.
+                ask("scancel", f"--user={os.getuid()}", f"--name={job_name}")
+            raise BackendError(f"SLURM gave {name} no allocation: {said}")
         return _job_in(salloc)
 
     def _mounts(self, component: Component) -> list[Mount]:

@@ -17,7 +17,7 @@ from trainquake.scenario.backend_configs import Mount, SlurmConfig
 from trainquake.scenario.plan import Plan
 
 #: What the commands say of a controller that is overloaded, or is being restarted.
-_BUSY = re.compile(
+BUSY = re.compile(
     r"Socket timed out|Unable to contact slurm controller|Zero Bytes were|temporarily unavailable"
 )
 
@@ -34,18 +34,12 @@ def environment() -> dict[str, str]:
 
 def ask(*argv: str) -> str:
     """For a command that does no harm if it is run twice."""
-    waiting = Waiting.for_an_answer(60)
-    while (done := _run(argv)).returncode:
-        said = complaint(done.stderr.splitlines()) or f"{argv[0]} failed"
-        if not _BUSY.search(done.stderr):
-            raise BackendError(said)
-        waiting.pause(said, at_least=1)
-    return done.stdout
+    return Waiting.for_an_answer(60).outlast(BUSY, lambda: _run(argv))
 
 
-def _run(argv: tuple[str, ...]) -> subprocess.CompletedProcess[str]:
+def _run(argv: tuple[str, ...]) -> str:
     try:
-        return subprocess.run(
+        done = subprocess.run(
             argv,
             input="",
             capture_output=True,
@@ -59,6 +53,9 @@ def _run(argv: tuple[str, ...]) -> subprocess.CompletedProcess[str]:
         raise BackendError(f"there is no {argv[0]} here; run trainquake on a login node") from None
     except subprocess.TimeoutExpired:
         raise BackendError(f"{argv[0]} did not answer in two minutes") from None
+    if done.returncode:
+        raise BackendError(complaint(done.stderr.splitlines()) or f"{argv[0]} failed")
+    return done.stdout
 
 
 def complaint(lines: list[str]) -> str:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import subprocess
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from trainquake.backends import Host, Waiting, boot
@@ -13,14 +15,17 @@ from trainquake.backends.ledger import Ledger
 from trainquake.backends.placement import Placement, pool_of, validate_capacity
 from trainquake.backends.remote import Names, await_listening, dismiss, full_name, validate_remote
 from trainquake.backends.ssh_commands import ssh_command
-from trainquake.backends.streams import ProcessStream
-from trainquake.errors import BadInput, Unsupported
+from trainquake.backends.streams import ProcessStream, Stream
+from trainquake.errors import BackendError, BadInput, Unsupported
 from trainquake.host.protocol import INTERPOSED_KINDS, PACKET_NEEDS, Component
 from trainquake.scenario.backend_configs import SshConfig
 from trainquake.scenario.models import Profile
 from trainquake.scenario.plan import Plan
 from trainquake.words import counted
 
+#: A busy sshd hangs up before it greets. To repeat a login that got further might lock an account.
+_BUSY = re.compile(r"exchange_identification")
+_BUSY_WAIT = 30.0
 _SECOND_FACTOR = (
     " If it asks for a password or a second factor, log in first with a ControlMaster and a ControlPath"
 )
@@ -58,23 +63,9 @@ class SshBackend:
 
         def problem(machine: str) -> str:
             try:
-                # An agent's own start, which is told at once that there is no controller.
-                argv = ssh_command(config, machine, boot.trial())
-                done = subprocess.run(argv, input=b"null\n", capture_output=True, timeout=60)
-            except FileNotFoundError:
-                raise BadInput("there is no ssh here; install OpenSSH's client") from None
-            except subprocess.TimeoutExpired:
-                return f"{machine} did not answer in a minute"
-            said = (
-                done.stderr.decode(errors="replace").strip().splitlines() or [f"status {done.returncode}"]
-            )[-1]
-            if done.returncode == 255:
-                asks = "keyboard-interactive" in said or "password" in said
-                return f"cannot log in to {machine}: {said}{_SECOND_FACTOR if asks else ''}"
-            if done.returncode:
-                return f"cannot run Python on {machine} ({said}); set ssh.python"
-            if boot.TRIED not in done.stdout:
-                return f"{machine} ran something other than Python; {_IN_PYTHONS_PLACE}"
+                Waiting.for_an_answer(_BUSY_WAIT).outlast(_BUSY, lambda: _try_out(config, machine))
+            except BackendError as error:
+                return str(error)
             return ""
 
         with ThreadPoolExecutor(16) as pool:
@@ -86,7 +77,7 @@ class SshBackend:
     @staticmethod
     def sweep(profile: Profile, run: str, entries: list[list[str]]) -> int:
         def sweep_one(entry: list[str]) -> bool:
-            return dismiss(_dial(profile.ssh, entry[0], boot.relay_to(entry[1])))
+            return _dismiss(functools.partial(_dial, profile.ssh, entry[0]), entry[1])
 
         gone = {socket for machine, socket in entries if not machine}
         with ThreadPoolExecutor(8) as pool:
@@ -98,8 +89,7 @@ class SshBackend:
             socket = full_name(self._ledger.run, name)
             dial = functools.partial(_dial, self._config, slot.machine)
             self._ledger.enter(slot.machine, socket)
-            with self._logins[slot.machine]:
-                await_listening(dial(boot.waiting_at(socket, detach=True)), waiting, slot.machine)
+            waiting.outlast(_BUSY, functools.partial(self._start, slot.machine, socket, waiting))
             env = slot.env(self._plan.profile.device)
             hosts.append(
                 Host(
@@ -119,13 +109,17 @@ class SshBackend:
 
     def release(self, hosts: list[Host]) -> None:
         for host in hosts:
-            stream = host.dial(boot.relay_to(host.socket))
-            assert isinstance(stream, ProcessStream)
-            dismiss(stream)
+            _dismiss(host.dial, host.socket)
         self._ledger.enter("", hosts[0].socket)
 
     def close(self) -> None:
         self._placement.close()
+
+    def _start(self, machine: str, socket: str, waiting: Waiting) -> None:
+        with self._logins[machine]:
+            await_listening(
+                _dial(self._config, machine, boot.waiting_at(socket, detach=True)), waiting, machine
+            )
 
 
 def _machines(config: SshConfig) -> list[str]:
@@ -142,3 +136,32 @@ def _machines(config: SshConfig) -> list[str]:
 
 def _dial(config: SshConfig, machine: str, arguments: list[str]) -> ProcessStream:
     return ProcessStream(ssh_command(config, machine, arguments))
+
+
+def _dismiss(dial: Callable[[list[str]], Stream], socket: str) -> bool:
+    def attempt() -> bool:
+        stream = dial(boot.relay_to(socket))
+        assert isinstance(stream, ProcessStream)
+        return dismiss(stream)
+
+    return Waiting.for_an_answer(_BUSY_WAIT).outlast(_BUSY, attempt)
+
+
+def _try_out(config: SshConfig, machine: str) -> None:
+    try:
+        # An agent's own start, which is told at once that there is no controller.
+        argv = ssh_command(config, machine, boot.trial())
+        done = subprocess.run(argv, input=b"null\n", capture_output=True, timeout=60)
+    except FileNotFoundError:
+        raise BadInput("there is no ssh here; install OpenSSH's client") from None
+    except subprocess.TimeoutExpired:
+        raise BackendError(f"{machine} did not answer in a minute") from None
+    lines = done.stderr.decode(errors="replace").strip().splitlines() or [f"status {done.returncode}"]
+    said = next(filter(_BUSY.search, lines), lines[-1])
+    if done.returncode == 255:
+        asks = "keyboard-interactive" in said or "password" in said
+        raise BackendError(f"cannot log in to {machine}: {said}{_SECOND_FACTOR if asks else ''}")
+    if done.returncode:
+        raise BackendError(f"cannot run Python on {machine} ({said}); set ssh.python")
+    if boot.TRIED not in done.stdout:
+        raise BackendError(f"{machine} ran something other than Python; {_IN_PYTHONS_PLACE}")
