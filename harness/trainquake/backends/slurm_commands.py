@@ -6,13 +6,20 @@ import csv
 import io
 import math
 import os
+import re
 import subprocess
 import sys
 
+from trainquake.backends import Waiting
 from trainquake.backends.remote import RUN_LABEL, deadline_of
 from trainquake.errors import BackendError
 from trainquake.scenario.backend_configs import Mount, SlurmConfig
 from trainquake.scenario.plan import Plan
+
+#: What the commands say of a controller that is overloaded, or is being restarted.
+BUSY = re.compile(
+    r"Socket timed out|Unable to contact slurm controller|Zero Bytes were|temporarily unavailable"
+)
 
 
 def environment() -> dict[str, str]:
@@ -26,6 +33,11 @@ def environment() -> dict[str, str]:
 
 
 def ask(*argv: str) -> str:
+    """For a command that does no harm if it is run twice."""
+    return Waiting.for_an_answer(60).outlast(BUSY, lambda: _run(argv))
+
+
+def _run(argv: tuple[str, ...]) -> str:
     try:
         done = subprocess.run(
             argv,

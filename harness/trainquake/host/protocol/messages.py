@@ -34,6 +34,8 @@ class AgentSettings(Message):
     network_faults: bool
     #: The name of the agent's own log, if one is wanted.
     log: str
+    #: The name, the id and the groups of the user whose files a container is to write.
+    owner: tuple[str, int, list[int]] | None
 
 
 @dataclass
@@ -221,6 +223,13 @@ class Expel(Message):
     """That host is no longer the run's."""
 
     host: int
+
+
+@dataclass
+class HostsJoined(Message):
+    """The names and addresses of more of the run's hosts."""
+
+    names: list[str]
 
 
 @dataclass
