@@ -31,6 +31,9 @@ TimeScaleOption = Annotated[
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Changes a key, as in job.replicas=4.")
 ]
+LabelOption = Annotated[
+    str, typer.Option(metavar="TEXT", help="Stored with the run. `compare` says when it changes.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 VerboseOption = Annotated[
     bool,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from trainquake.cli.options import EXIT_STATUS, OutOption, VerboseOption, say, stop_on_signals
+from trainquake.cli.options import EXIT_STATUS, LabelOption, OutOption, VerboseOption, say, stop_on_signals
 from trainquake.explore.resume.explorer import DEFAULT_BUDGET, Explorer
 from trainquake.history import folders, store
 from trainquake.report import html
@@ -27,10 +27,11 @@ def resume(
     budget: Annotated[
         str, typer.Option(metavar="TIME", help="The command stops after this long.")
     ] = DEFAULT_BUDGET,
+    label: LabelOption = "",
     verbose: VerboseOption = False,
 ) -> None:
     """Crash any PyTorch job at every point of its saves, and check that it resumes exactly."""
-    explorer = Explorer(command or [], Path.cwd(), strict, parse_budget(budget), say)
+    explorer = Explorer(command or [], Path.cwd(), strict, parse_budget(budget), say, label)
     folder = folders.claim(out, "resume")
     (folder / store.LOGS).rmdir()
     stop_on_signals()

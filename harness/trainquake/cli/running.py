@@ -12,6 +12,7 @@ from trainquake.cli.options import (
     ClusterOption,
     FolderArgument,
     JsonOption,
+    LabelOption,
     OutOption,
     ScenarioArgument,
     SeedOption,
@@ -40,10 +41,11 @@ def run(
     seed: SeedOption = None,
     time_scale: TimeScaleOption = 1.0,
     settings: SetOption = None,
+    label: LabelOption = "",
     verbose: VerboseOption = False,
 ) -> None:
     """Run a scenario, judge it and write its reports."""
-    resolved = plan_of(scenario, backend, cluster, seed, time_scale, settings)
+    resolved = plan_of(scenario, backend, cluster, seed, time_scale, settings, label=label)
     outcome = watch(resolved, folders.claim(out, resolved.name))
     conclude(outcome, outcome.report)
 
@@ -87,6 +89,7 @@ def plan_of(
     time_scale: float,
     settings: list[str] | None,
     preflight: bool = True,
+    label: str = "",
 ) -> Plan:
     scenario = with_settings(load_scenario(source), settings or [])
     repeat = ["trainquake", "run", source, "--seed", str(scenario.seed if seed is None else seed)]
@@ -99,7 +102,13 @@ def plan_of(
     repeat += ["--time-scale", f"{time_scale:g}"] if time_scale != 1 else []
     profile = load_profile(cluster, backend)
     resolved = prepare(
-        scenario, profile, seed=seed, time_scale=time_scale, repeat=shlex.join(repeat), preflight=preflight
+        scenario,
+        profile,
+        seed=seed,
+        time_scale=time_scale,
+        repeat=shlex.join(repeat),
+        preflight=preflight,
+        label=label,
     )
     for warning in resolved.warnings:
         terminal.console(stderr=True).print(f"warning: {warning}", style="yellow")

@@ -94,7 +94,7 @@ class Redactor:
         return map_free_keys(table, self._referring)
 
     def plan(self, plan: dict[str, Any]) -> dict[str, Any]:
-        texts = {key: self.text(plan[key]) for key in ("name", "description")}
+        texts = {key: self.text(plan[key]) for key in ("name", "description", "label")}
         return self.settings(plan) | texts | {"repeat": self._repeat(plan["repeat"])}
 
     def _learn(self, secrets: Iterable[Secret]) -> set[str]:

@@ -42,6 +42,22 @@ class Goodput(msgspec.Struct, kw_only=True):
     productive: float
     lost: dict[str, float]
 
+    @property
+    def useful_steps(self) -> float:
+        """A step that half of the replicas contributed to counts as half."""
+        return self.commits * self.participation
+
+    @property
+    def step_seconds(self) -> float | None:
+        """The productive time of one step. A slower step raises `share`, so the two are shown together."""
+        return self.productive / self.useful_steps if self.useful_steps else None
+
+    @property
+    def lost_in_training(self) -> float:
+        """Seconds. The wait for hosts is the cluster's doing, and is left out."""
+        left_out = ("start-up", "stopping", "waiting for hosts")
+        return sum(time for cause, time in self.lost.items() if cause not in left_out)
+
 
 class Projection(msgspec.Struct):
     mttf: float
@@ -56,6 +72,11 @@ def efficiencies(
     """Step efficiency, participation and training efficiency, as torchft's authors define them."""
     step, participation = commits / attempts if attempts else 0.0, participants / replicas
     return step, participation, step * participation
+
+
+def share_at_pace(steps: float, best_step: float, step: float, lost: float) -> float:
+    """Goodput, if a step is worth only `best_step` seconds. It falls as `step` or the `lost` time grows."""
+    return steps * best_step / (steps * step + lost)
 
 
 def mttf(gpus: int, per_node_day: float = FAILURES_PER_NODE_DAY) -> float:

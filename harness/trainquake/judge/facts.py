@@ -220,6 +220,24 @@ def metrics(run: Timeline) -> dict[str, MetricResult]:
     return found
 
 
+def start_seconds(run: Timeline) -> float | None:
+    """The wait for hosts is the cluster's doing, and is left out."""
+    attempts = (attempt for own in run.records.attempts.values() for attempt in own.values())
+    began = min((spawned.t for attempt in attempts for spawned in attempt.spawned), default=None)
+    return None if began is None or not run.lineage.commits else max(0.0, run.lineage.commits[0].t - began)
+
+
+def loss_by_step(run: Timeline) -> dict[int, float]:
+    """At the powers of two and at the job's own length, since two runs of a job seldom end at one step."""
+    curve, found = run.curve().loss, {}
+    ends = {2**power for power in range(run.last_step.bit_length())} | {run.plan.job.steps or 1}
+    for end in sorted(end for end in ends if end <= run.last_step):
+        losses = [curve[step] for step in range(end // 2 + 1, end + 1) if step in curve]
+        if losses and math.isfinite(mean := sum(losses) / len(losses)):
+            found[end] = mean
+    return found
+
+
 def _number(component: Component) -> int:
     return component if isinstance(component, int) else NOT_A_REPLICA
 

@@ -78,6 +78,14 @@ class Result(msgspec.Struct, kw_only=True):
     command: list[str] = []
     workload: str = ""
     profile: str = ""
+    #: The trainer's git commit, the user's label, and the version of trainquake that made the run.
+    commit: str = ""
+    label: str = ""
+    version: str = ""
+    #: From the start of the job's first process until its first step was committed.
+    start_seconds: float | None = None
+    #: For some steps, the mean loss over the second half of the way to each.
+    loss_by_step: dict[int, float] = {}
     #: How much its checks have proved.
     proof: Proof = msgspec.field(default_factory=Proof)
 

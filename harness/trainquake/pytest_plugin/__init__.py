@@ -43,6 +43,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
         default=[],
         help="changes a key of every scenario",
     )
+    add("--chaos-label", metavar="TEXT", default="", help="stored with each run, for trainquake compare")
     add(
         "--chaos-verbose",
         action="store_true",

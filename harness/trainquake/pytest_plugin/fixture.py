@@ -42,6 +42,7 @@ class Chaos:
         self._item = item
         self._config = item.config
         self._folder = folder
+        self._label: str = item.config.getoption("chaos_label")
         self._runs: list[Run] = []
         self._resumes: list[ResumeReport] = []
         self._accounted = 0
@@ -79,7 +80,14 @@ class Chaos:
         assert time_scale is not None
         try:
             scenario = with_settings(self._scenario(job, faults, expect), option("chaos_set"))
-            plan = prepare(scenario, self.profile, seed=seed, time_scale=time_scale, repeat=self._repeat())
+            plan = prepare(
+                scenario,
+                self.profile,
+                seed=seed,
+                time_scale=time_scale,
+                repeat=self._repeat(),
+                label=self._label,
+            )
         except Unsupported as error:
             # Without the test's own file, so that the tests with one reason can be counted together.
             self.skip(str(error).replace(f"{self._item.path}: ", ""))
@@ -107,7 +115,9 @@ class Chaos:
         __tracebackhide__ = True
         words = shlex.split(command) if isinstance(command, str) else list(map(os.fspath, command))
         try:
-            explorer = Explorer(words, self._item.path.parent, strict, parse_budget(budget), print)
+            explorer = Explorer(
+                words, self._item.path.parent, strict, parse_budget(budget), print, self._label
+            )
         except Unsupported as error:
             self.skip(str(error))
         folder = self._new_folder()

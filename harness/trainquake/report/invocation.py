@@ -65,10 +65,13 @@ class TestRecord(msgspec.Struct):
     unfit: str = ""
 
     @property
+    def folders(self) -> list[str]:
+        return [*(run.folder for run in self.runs), *(resume.folder for resume in self.resumes)]
+
+    @property
     def first_folder(self) -> str:
         """It has a number after the name if another test has the same name, as in another class."""
-        folders = [*(run.folder for run in self.runs), *(resume.folder for resume in self.resumes)]
-        return min(folders, key=lambda name: (len(name), name), default=self.folder)
+        return min(self.folders, key=lambda name: (len(name), name), default=self.folder)
 
     @property
     def trainers(self) -> list[tuple[list[str], str]]:
@@ -98,6 +101,8 @@ class StoredTest(msgspec.Struct, kw_only=True):
     outcome: str
     cause: str = ""
     folder: str = ""
+    #: Those of its further runs.
+    other_folders: list[str] = []
 
 
 class StoredInvocation(msgspec.Struct, kw_only=True):
@@ -181,6 +186,7 @@ class Invocation(msgspec.Struct):
                 outcome="unfit" if test.unfit and test.outcome == "skipped" else test.outcome,
                 cause="" if test.outcome in ("passed", "xfailed") else test.headline,
                 folder=test.first_folder,
+                other_folders=[folder for folder in test.folders if folder != test.first_folder],
             )
             for test in self.tests
         ]

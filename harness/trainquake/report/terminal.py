@@ -36,7 +36,7 @@ def print_result(out: Console, result: Result, report: Path | None) -> None:
     print_table(rows, out=out)
     if result.steps:
         out.print(
-            f"  goodput {result.goodput.share:.1%};"
+            f"  goodput {result.goodput.share:.1%}, at {seconds(result.goodput.step_seconds or 0)} a step;"
             f" training efficiency {result.goodput.training_efficiency:.1%}"
         )
     for name, metric in result.metrics.items():
@@ -92,6 +92,7 @@ def print_goodput(results: Sequence[Result]) -> None:
             "step efficiency",
             "participation",
             "training efficiency",
+            "step time",
             "productive",
             *map(label_of, CAUSES),
             "wall clock",
@@ -106,6 +107,7 @@ def print_goodput(results: Sequence[Result]) -> None:
                 result.orchestrator,
                 result.verdict,
                 *(f"{each:.1%}" for each in shares),
+                seconds(good.step_seconds or 0),
                 *(f"{each:,.2f} s" for each in times),
             ]
         )

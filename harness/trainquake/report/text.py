@@ -27,7 +27,13 @@ def what_was_tested(result: Result) -> dict[str, str]:
     """Empty for a result from an earlier release."""
     if not (result.command or result.workload):
         return {}
-    return {"profile": result.profile or "none", "trainer": describe_trainer(result.command, result.workload)}
+    tested = {
+        "profile": result.profile or "none",
+        "trainer": describe_trainer(result.command, result.workload),
+    }
+    return tested | {
+        name: text for name, text in (("commit", result.commit), ("label", result.label)) if text
+    }
 
 
 def describe_metric(metric: MetricResult) -> str:

@@ -97,6 +97,11 @@ def judge(run: Timeline) -> Result:
         command=list(run.plan.job.command or ()),
         workload=run.plan.job.workload or "",
         profile=run.plan.profile_file,
+        commit=run.plan.commit,
+        label=run.plan.label,
+        version=run.records.started.version if run.records.started else "",
+        start_seconds=facts.start_seconds(run),
+        loss_by_step=facts.loss_by_step(run),
     )
     if verdict != "pass":
         result.hangs = hangs(run)

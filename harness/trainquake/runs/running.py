@@ -18,6 +18,7 @@ from trainquake.history import folders, store
 from trainquake.history.references import References
 from trainquake.history.timeline import Timeline
 from trainquake.runs.baselines import automatic_baseline, stored_baseline
+from trainquake.runs.commits import trainer_commit
 from trainquake.runs.making import BesideTheRun, make_run
 from trainquake.runs.plugin_checks import run_plugin_checks
 from trainquake.runs.references import ReferenceRuns
@@ -43,6 +44,7 @@ def run(
     profile: Profile | None = None,
     seed: int | None = None,
     time_scale: float = 1.0,
+    label: str = "",
 ) -> Run:
     """Run a scenario, judge it and write its reports. Raises `BadInput` if it cannot run as it is.
 
@@ -52,6 +54,7 @@ def run(
         profile: Where it runs. The default is this machine.
         seed: Replaces the scenario's seed.
         time_scale: Divides the times in the fault schedule, and the job's duration.
+        label: Any text, such as a build's name. `trainquake compare` says when it changes.
     """
     repeat = ""
     if not isinstance(scenario, Scenario):
@@ -59,7 +62,7 @@ def run(
         scenario = load_scenario(scenario)
         words += ["--seed", str(scenario.seed if seed is None else seed), "--time-scale", f"{time_scale:g}"]
         repeat = shlex.join(words) if profile is None else ""
-    plan = prepare(scenario, profile, seed=seed, time_scale=time_scale, repeat=repeat)
+    plan = prepare(scenario, profile, seed=seed, time_scale=time_scale, repeat=repeat, label=label)
     return carry_out(plan, folders.claim(out, plan.name))
 
 
@@ -71,6 +74,7 @@ def prepare(
     time_scale: float,
     repeat: str,
     preflight: bool = True,
+    label: str = "",
 ) -> Plan:
     """Make the plan, and refuse it if it cannot run here.
 
@@ -90,7 +94,7 @@ def prepare(
     if preflight:
         backend.preflight(plan)
         guarding_libraries(plan)
-    return plan
+    return plan.model_copy(update={"commit": trainer_commit(plan), "label": label})
 
 
 def carry_out(plan: Plan, folder: Path, progress: Progress | None = None, is_a_try: bool = False) -> Run:

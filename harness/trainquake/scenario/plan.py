@@ -77,6 +77,9 @@ class Plan(Model):
     notes: list[str] = Field(default_factory=list)
     #: The command that repeats the run.
     repeat: str = ""
+    #: The trainer's git commit, and what the user calls this run. Neither decides anything.
+    commit: str = ""
+    label: str = ""
     plugins: Plugins = Field(default_factory=Plugins)
     #: Whether the job's `steps` or `duration` only stop a job that goes on, and it may end long before them.
     length_is_a_limit: bool = False

@@ -59,7 +59,13 @@ class _Batch:
 
 class Explorer:
     def __init__(
-        self, command: list[str], cwd: Path, strict: bool, budget: float, say: Callable[[str], None]
+        self,
+        command: list[str],
+        cwd: Path,
+        strict: bool,
+        budget: float,
+        say: Callable[[str], None],
+        label: str = "",
     ) -> None:
         """Raises `BadInput` if the command cannot be run."""
         self._began = time.monotonic()
@@ -74,7 +80,7 @@ class Explorer:
         self._tried: dict[object, TryResult] = {}
         #: By their names.
         self._failed_kills: dict[str, TryResult] = {}
-        self._runner, self._budget, self._say = Runner(command, cwd), budget, say
+        self._runner, self._budget, self._say = Runner(command, cwd, label), budget, say
         # The budget ends that run before either of these does.
         limits = {"start": budget + 600, "run": budget + 3600}
         try:

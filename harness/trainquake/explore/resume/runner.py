@@ -26,7 +26,8 @@ from trainquake.scenario.plan import Plan
 
 
 class Runner:
-    def __init__(self, command: list[str], cwd: Path) -> None:
+    def __init__(self, command: list[str], cwd: Path, label: str = "") -> None:
+        self._label = label
         self.job: dict[str, Any] = {
             "stack": "pytorch",
             "command": command,
@@ -56,7 +57,9 @@ class Runner:
     def plan(self, attempt: Try, **job: Any) -> Plan:
         # With a network of its own, a job could not fetch its model or its data.
         profile = Profile(local=LocalConfig(namespaces="off"))
-        plan = prepare(self.scenario(attempt, **job), profile, seed=None, time_scale=1, repeat="")
+        plan = prepare(
+            self.scenario(attempt, **job), profile, seed=None, time_scale=1, repeat="", label=self._label
+        )
         return plan.model_copy(update={"length_is_a_limit": plan.job.duration is not None})
 
     def run(
