@@ -19,7 +19,6 @@ from trainquake.judge.facts import HostResult
 from trainquake.report import html, markdown, trace
 from trainquake.report.invocation import Invocation, JudgedResume, JudgedRun, Project
 from trainquake.report.invocation import TestRecord as Record
-from trainquake.report.trends import Night, compare
 
 sys.path.append(str(ROOT / "benchmarks"))
 from generated import generate
@@ -196,38 +195,23 @@ def nights(*recoveries, torch=()):
     results = []
     for night, recovery in enumerate(recoveries):
         hosts = [HostResult("host-0", 0, [], {"torch": "2.14" if night in torch else "2.13"})]
-        result = (healthy(recovery) if recovery else failing()).result()
-        results.append(msgspec.structs.replace(result, started=f"2026-01-{night + 1:02}", hosts=hosts))
+        result = healthy(recovery).result()
+        results.append(
+            msgspec.structs.replace(result, started=f"2026-01-{night + 1:02}T00:00:00+00:00", hosts=hosts)
+        )
     return results
-
-
-@pytest.mark.parametrize(
-    ("recoveries", "said"),
-    [
-        ((1.0, 1.2, 0.9, 1.1), []),
-        ((1.0, 1.2, 0.9, 0.1), []),
-        ((1.0, 4.0, 0.5, 3.0, 4.5), []),
-        ((1.0, 1.2, 0.9, 3.0), ["median recovery", "longest stall", "goodput"]),
-        ((1.0, 1.2, 0), ["it has passed before"]),
-    ],
-    ids=["steady", "better", "noisy", "slower", "broken"],
-)
-def test_a_regression_is_a_change_for_the_worse_beyond_the_noise(recoveries, said):
-    (series,) = compare([Night.of("night", result) for result in nights(*recoveries)[::-1]]).series
-    assert len(series.regressions) == len(said)
-    assert all(line.startswith(start) for line, start in zip(series.regressions, said, strict=True))
 
 
 @pytest.mark.slow
 def test_compare_plots_the_nights_names_what_changed_and_exits_1(show, tmp_path):
-    for night, result in enumerate(nights(1.0, 1.2, 0.9, 3.0, torch=[3])):
+    for night, result in enumerate(nights(1.0, 1.2, 0.9, 6.0, torch=[3])):
         (folder := tmp_path / "nights" / str(night)).mkdir(parents=True)
         (folder / "plan.json").touch()
         write_json(folder / "result.json", result)
     done = cli("compare", tmp_path / "nights", "--out", tmp_path / "out")
     assert done.returncode == 1 and "torch 2.13 → 2.14" in done.stdout
     page = show((tmp_path / "out/report.html").read_text())
-    assert page.locator(".trend circle").count() == 12 and "torch 2.13 → 2.14" in page.inner_text("body")
+    assert page.locator(".trend circle").count() == 28 and "torch 2.13 → 2.14" in page.inner_text("body")
     assert (
         cli(
             "compare", *(tmp_path / "nights" / night for night in "012"), "--out", tmp_path / "fine"

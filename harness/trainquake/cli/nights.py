@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -14,11 +14,14 @@ from trainquake.history import store
 from trainquake.history.events import FORMAT
 from trainquake.judge.result import Result
 from trainquake.judge.verdict import RunVerdict
-from trainquake.report import invocation, junit, markdown
+from trainquake.report import invocation, junit, markdown, trend_files
 from trainquake.report.invocation import StoredInvocation, StoredTest
 from trainquake.report.text import describe_trainer
-from trainquake.report.trends import Night
+from trainquake.report.trends.comparison import Roster, rivals_among
+from trainquake.report.trends.kept import Nights
+from trainquake.report.trends.night import Night, versions_of
 from trainquake.runs.run import open_run
+from trainquake.scenario.migration import migrated_plan
 
 _DEEPEST = 2
 _TRIES = "tries"
@@ -41,44 +44,39 @@ class StoredNights:
         #: By their real paths, since `latest` is a link to one of the others.
         self._nights: dict[Path, Night] = {}
         self._invocations: dict[Path, StoredInvocation] = {}
+        #: The latest of each name and orchestrator. All of a year's would fill the memory.
+        self._results: dict[tuple[str, str], Result] = {}
         for source in sources:
             if not self._read(source.resolve(), 0):
                 problem = "has no run folder in it" if source.is_dir() else "no such folder"
+                if trend_files.is_output(source):
+                    problem = "is an earlier output of trainquake compare; give it as --out"
                 raise BadInput(problem, str(source))
         for folder, stored in self._invocations.items():
             for test in stored.tests:
                 self._add_test(folder, stored, test)
+        for folder, night in self._nights.items():
+            if folder.parent in self._invocations:
+                night.invocation = self._invocations[folder.parent].started
 
     @property
-    def nights(self) -> list[Night]:
-        # Runs give their time to the second, and their invocations more exactly.
-        def started(folder: Path) -> str:
-            return self._invocations[folder.parent].started if folder.parent in self._invocations else ""
-
-        return [self._nights[folder] for folder in sorted(self._nights, key=started)]
+    def nights(self) -> Nights:
+        # A copy of `latest` is the same invocation again.
+        rosters = {stored.started: _roster(stored) for stored in self._invocations.values()}
+        runs = {
+            (night.name, night.invocation) if night.invocation else folder: night
+            for folder, night in self._nights.items()
+        }
+        return Nights(list(runs.values()), list(rosters.values()))
 
     @property
-    def stopped(self) -> str:
-        """Why the latest invocation stopped short. Its missing tests must not pass for unchanged ones."""
-        if not self._invocations:
-            return ""
-        folder, latest = max(self._invocations.items(), key=lambda pair: pair[1].started)
-        others = [night.started for path, night in self._nights.items() if path.parent != folder]
-        if not others or max(others) > latest.started:
-            return ""
-        uncollected = (
-            f"{test.name} could not be collected: {test.cause}"
-            for test in latest.tests
-            if test.outcome == "failed" and not test.folder
-        )
-        has_problems = any(test.outcome in _PROBLEMS for test in latest.tests)
-        untested = "no test ran a job" if latest.verdict == "inconclusive" and not has_problems else ""
-        return next(uncollected, latest.stopped or untested)
+    def rivals(self) -> dict[str, list[Result]]:
+        return rivals_among((name, result) for (name, _), result in self._results.items())
 
     def _read(self, folder: Path, depth: int) -> bool:
         """Whether there was anything in it. What is inside a run, such as its baselines, is no night."""
         if (folder / store.PLAN).is_file():
-            self._nights[folder] = _night_of_run(folder)
+            self._add_run(folder)
             return True
         if night := _night_of_resume(folder):
             self._nights[folder] = night
@@ -86,10 +84,29 @@ class StoredNights:
         if (folder / invocation.FILE).is_file():
             if (stored := _decode(folder / invocation.FILE, StoredInvocation)) is None:
                 raise BadInput("is damaged", str(folder / invocation.FILE))
+            _check_time(stored.started, folder / invocation.FILE)
             self._invocations[folder] = stored
         inner = sorted(folder.glob("*/")) if depth < _DEEPEST else []
-        found = [self._read(path.resolve(), depth + 1) for path in inner if path.is_dir()]
+        found = [
+            self._read(path.resolve() if path.is_symlink() else path, depth + 1)
+            for path in inner
+            if path.is_dir()
+        ]
         return any(found) or folder in self._invocations
+
+    def _add_run(self, folder: Path) -> None:
+        result = _decode(folder / store.RESULT, Result)
+        if result is None or result.format != FORMAT:
+            # An earlier release wrote it, or its run was cut short.
+            result = open_run(folder).result
+        # A test may make several runs, and two files may have tests of one name. Its folders tell them apart.
+        name = folder.name if result.repeat.startswith("pytest ") else result.name
+        night = self._nights[folder] = Night.of(name, result, _plan_in(folder))
+        night.started = _check_time(
+            night.started or _last_changed(folder / store.PLAN), folder / store.RESULT
+        )
+        if self._results.setdefault(key := (name, result.orchestrator), result).started <= result.started:
+            self._results[key] = result
 
     def _add_test(self, folder: Path, stored: StoredInvocation, test: StoredTest) -> None:
         has_passed = test.outcome in ("passed", "xfailed")
@@ -97,22 +114,30 @@ class StoredNights:
             return
         problem = "" if has_passed else ": ".join(filter(None, (_PROBLEMS[test.outcome], test.cause)))
         verdict: RunVerdict = "pass" if has_passed else "fail" if test.outcome == "failed" else "inconclusive"
-        night = self._nights.setdefault(folder / test.folder, Night(test.folder, "", verdict, problem))
-        night.started = night.started or _to_the_second(datetime.fromisoformat(stored.started))
+        started = _to_the_second(datetime.fromisoformat(stored.started))
+        first = self._nights.setdefault(folder / test.folder, Night(test.folder, started, verdict))
         # Two tests may have one name.
-        if night.test_passed is not False:
-            night.test_passed, night.test_problem = has_passed, problem
+        first.test_problem = first.test_problem or problem
+        for name in (test.folder, *test.other_folders):
+            if night := self._nights.get(folder / name):
+                is_expected = test.outcome == "xfailed" or (has_passed and night.verdict != "pass")
+                night.is_expected_to_fail = is_expected and not night.test_problem
 
 
-def _night_of_run(folder: Path) -> Night:
-    result = _decode(folder / store.RESULT, Result)
-    if result is None or result.format != FORMAT:
-        # An earlier release wrote it, or its run was cut short.
-        result = open_run(folder).result
-    # A test may make several runs, and two files may have tests of one name. Its folders tell them apart.
-    night = Night.of(folder.name if result.repeat.startswith("pytest ") else result.name, result)
-    night.started = night.started or _last_changed(folder / store.PLAN)
-    return night
+def _roster(stored: StoredInvocation) -> Roster:
+    uncollected = (
+        f"{test.name} could not be collected: {test.cause}"
+        for test in stored.tests
+        if test.outcome == "failed" and not test.folder
+    )
+    has_problems = any(test.outcome in _PROBLEMS for test in stored.tests)
+    untested = "no test ran a job" if stored.verdict == "inconclusive" and not has_problems else ""
+    return Roster(
+        stored.started,
+        tests=[name for test in stored.tests for name in (test.folder, *test.other_folders) if name],
+        skipped=[test.folder for test in stored.tests if test.outcome == "skipped"],
+        stopped=next(uncollected, stored.stopped or untested),
+    )
 
 
 def _night_of_resume(folder: Path) -> Night | None:
@@ -129,7 +154,27 @@ def _night_of_resume(folder: Path) -> Night | None:
     started = next(filter(None, (getattr(start, "started", "") for start in starts)), _last_changed(dated))
     is_a_test = all((folder.parent / name).is_file() for name in (markdown.FILE, junit.FILE))
     name = folder.name if is_a_test else f"resume -- {describe_trainer(found.command)}"
-    return Night(name, started, found.verdict, found.summary)
+    plan = _plan_in(plans[0].parent) if plans else {}
+    conditions = {key: str(plan[key]) for key in ("commit", "label") if plan.get(key)}
+    conditions |= {"trainer": describe_trainer(found.command), "strict": str(found.strict).lower()}
+    if plans and (first := _decode(plans[0].parent / store.RESULT, Result)):
+        conditions |= versions_of(first)
+    summary = "" if found.verdict == "pass" else found.summary
+    return Night(name, _check_time(started, dated), found.verdict, summary, conditions=conditions)
+
+
+def _plan_in(folder: Path) -> dict[str, Any]:
+    """As plain data, which is far quicker to read. Empty if it is damaged."""
+    return migrated_plan(_decode(folder / store.PLAN, dict[str, Any]) or {})
+
+
+def _check_time(started: str, source: Path) -> str:
+    try:
+        if datetime.fromisoformat(started).tzinfo:
+            return started
+    except ValueError:
+        pass
+    raise BadInput(f"is damaged: {started[:40]!r} is no time with a zone", str(source))
 
 
 def _decode(path: Path, kind: type[_Decoded]) -> _Decoded | None:

@@ -17,7 +17,8 @@ from trainquake.judge.symptom import first_symptom
 from trainquake.report import charts, evidence, tables
 from trainquake.report.invocation import Invocation
 from trainquake.report.text import describe_metric, printable, what_was_tested
-from trainquake.report.trends import Comparison
+from trainquake.report.trends import accepted, wording
+from trainquake.report.trends.comparison import Comparison
 
 FILE = "report.html"
 
@@ -107,4 +108,11 @@ def invocation_page(invocation: Invocation) -> str:
 
 
 def comparison_page(comparison: Comparison) -> str:
-    return render("comparison.html", comparison=comparison, scale=charts.Scale, causes=CAUSES)
+    return render(
+        "comparison.html",
+        comparison=comparison,
+        wording=wording,
+        entries=accepted.as_toml([regression.acceptance() for regression in comparison.regressions]),
+        scale=charts.Scale,
+        causes=CAUSES,
+    )

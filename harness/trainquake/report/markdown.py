@@ -8,11 +8,14 @@ from collections.abc import Iterable, Sequence
 from trainquake.judge.result import Result, by_cause
 from trainquake.report.invocation import Invocation
 from trainquake.report.text import describe_metric, printable, what_was_tested
+from trainquake.report.trends import accepted, wording
+from trainquake.report.trends.comparison import Comparison
 from trainquake.words import seconds
 
 FILE = "summary.md"
 #: GitHub takes a summary of at most 1 MiB.
 _MOST_ROWS, _LONGEST = 300, 600
+_MOST_REGRESSED = 40
 
 
 def plain(text: str) -> str:
@@ -98,4 +101,31 @@ def for_invocation(invocation: Invocation) -> str:
         )
     if rows:
         parts.append(_table(("Test", "Outcome", "Faults", "Slowest recovery", "Goodput"), rows))
+    return "\n\n".join(parts) + "\n"
+
+
+def for_comparison(comparison: Comparison) -> str:
+    parts = [f"## Trends: {comparison.headline}"]
+    if comparison.stopped:
+        parts.append(f"The latest pytest invocation: {plain(comparison.stopped)}")
+    red = [series for series in comparison.series if series.status == "regressed"]
+    for series in red[:_MOST_REGRESSED]:
+        summaries = "\n".join(f"- {plain(regression.summary)}" for regression in series.regressions)
+        parts += [f"### {plain(series.name)}", summaries, *_lines(list(wording.change_points(series))[:6])]
+    if red:
+        entries = [found.acceptance() for series in red[:_MOST_REGRESSED] for found in series.regressions]
+        parts += [
+            f"<details><summary>To accept</summary>\n\n{plain(wording.HOW_TO_ACCEPT)}:",
+            block(accepted.as_toml(entries), "toml"),
+            "</details>",
+        ]
+    parts += _lines(wording.notes(comparison))
+    for name, results in comparison.rivals.items():
+        rows = [
+            (result.orchestrator, result.verdict, wording.percent(result.goodput.share)) for result in results
+        ]
+        parts += [f"### {plain(name)}", _table(("orchestrator", "verdict", "goodput"), rows)]
+    head, *tests = wording.overview(comparison)
+    if tests:
+        parts.append(_table(head, tests))
     return "\n\n".join(parts) + "\n"

@@ -13,13 +13,15 @@ from rich.text import Text
 from trainquake.history.goodput import CAUSES, label_of
 from trainquake.judge.result import Result, by_cause
 from trainquake.report.text import describe_metric, printable, what_was_tested
-from trainquake.report.trends import Comparison
+from trainquake.report.trends import wording
+from trainquake.report.trends.comparison import Comparison
 from trainquake.scenario.plan import Plan
 from trainquake.words import counted, seconds
 
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "skipped": "dim"}
 #: A width that no table reaches, so that each row stays on one line.
 _UNWRAPPED = 1_000_000
+_FEW_TESTS, _LATEST_NIGHTS = 5, 10
 
 
 def console(stderr: bool = False) -> Console:
@@ -118,18 +120,25 @@ def print_comparison(comparison: Comparison) -> None:
     for name, results in comparison.rivals.items():
         print(printable(name))
         print_goodput(results)
-    for series in comparison.series:
-        print(printable(series.name))
-        rows = [["started", "verdict", *(trend.measure.name for trend in series.trends), "changed"]]
-        for number, night in enumerate(series.nights):
-            shown = (
-                "" if (value := each.values[number]) is None else each.measure.show(value)
-                for each in series.trends
-            )
-            rows.append([night.started, night.verdict, *shown, ", ".join(series.changes[number])])
-        print_table(rows, has_figures=True)
-    for line in comparison.regressions:
-        print(printable(f"regression: {line}"))
+    # A whole suite's nights would push the regressions out of sight.
+    is_short = len(comparison.series) <= _FEW_TESTS
+    red = [series for series in comparison.series if series.status == "regressed"]
+    if not is_short:
+        print_table(wording.overview(comparison), has_figures=True)
+    for series in comparison.series if is_short else red[:_FEW_TESTS]:
+        if len(series.nights) > 1 or not comparison.rivals:
+            print(printable(series.name))
+            print_table(wording.latest_nights(series, _LATEST_NIGHTS))
+    lines = list(wording.notes(comparison))
+    if comparison.stopped:
+        lines.append(f"regression: the latest pytest invocation: {comparison.stopped}")
+    for series in red:
+        lines += [f"regression: {series.name}: {regression.summary}" for regression in series.regressions]
+        lines += [f"    {line}" for line in wording.change_points(series)]
+    if red:
+        lines.append(wording.HOW_TO_ACCEPT)
+    for line in [*lines, comparison.headline.upper()]:
+        print(printable(line))
 
 
 def print_plan(plan: Plan) -> None:

@@ -43,7 +43,7 @@ def load_scenario(source: str | os.PathLike[str]) -> Scenario:
     """
     path = _find(os.fspath(source))
     try:
-        data = _read_toml(path)
+        data = _read_settings(path)
         if any(field_name(key) == "source" for key in data):
             raise BadInput("unknown key; remove it", "source")
         return Scenario(**{"name": path.stem, **migrated(data), "source": path})
@@ -63,7 +63,7 @@ def load_profile(cluster: str | os.PathLike[str] | None = None, backend: str | N
     if cluster is None:
         return Profile() if backend is None else Profile(backend=backend)
     try:
-        profile = Profile(**_read_toml(Path(cluster)))
+        profile = Profile(**_read_settings(Path(cluster)))
     except BadInput as error:
         raise error.inside(cluster) from None
     profile._file = Path(cluster).absolute()
@@ -123,20 +123,23 @@ def _find(source: str) -> Path:
     raise BadInput(f"no such file{hint}", source)
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def _read_settings(path: Path) -> dict[str, Any]:
+    if not (data := read_toml(path)):
+        raise BadInput("is empty; start with a [job] table")
+    return data
+
+
+def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_BYTES)
     if long := _LONG_KEY.search(text):
         line = text.count("\n", 0, long.start()) + 1
         raise BadInput(f"line {line} has a key of more than the limit of {MAX_KEY_PARTS} parts")
     try:
-        data = tomllib.loads(text)
+        return tomllib.loads(text)
     except RecursionError:
         raise BadInput("is nested too deeply") from None
     except ValueError as error:
         raise BadInput(f"is not valid TOML: {error}{_toml_hint(text, str(error))}") from None
-    if not data:
-        raise BadInput("is empty; start with a [job] table")
-    return data
 
 
 def _toml_hint(text: str, error: str) -> str:
