@@ -43,6 +43,11 @@ def seconds(value: float) -> str:
     return f"{round(value, 2 if value < 10 else 1):g} s"
 
 
+def step_time(value: float) -> str:
+    """With three digits, since a step may take a few hundredths of a second."""
+    return f"{value * 1000:.3g} ms" if value < 0.9995 else seconds(value)
+
+
 def byte_count(count: float) -> str:
     power = min(4, int(math.log10(max(1, count)) // 3))
     return f"{count / 1000**power:.4g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"

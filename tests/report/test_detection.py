@@ -42,11 +42,20 @@ def test_a_recovery_four_times_slower_is_red_on_its_first_night_and_on_all_later
         ([1, 1, 1, 4, 4, 1, 1], "...RR.."),
         ([1, 1, 4, 1, 4, 1, 4, 1, 4], "..R.R.R.R"),
         ([1, 1, 1, 2, 2, 2, 2, 1], ".....RR."),
+        ([1, 2, 2, 2, 2], "...RR"),
         ([1, 1, 1, 2, 1, 2, 2, 1], "........"),
         ([1, 1, 1, 4, 2, 2, 1.5, 1.5], "...RRRRR"),
         ([1, 1, 1, 0.1, 0.1, 1], "......"),
     ],
-    ids=["fixed", "again and again", "doubled", "outliers", "half fixed", "better for a while"],
+    ids=[
+        "fixed",
+        "again and again",
+        "doubled",
+        "doubled at once",
+        "outliers",
+        "half fixed",
+        "better for a while",
+    ],
 )
 def test_it_is_red_until_it_is_back(factors, expected):
     assert colours(noisy(factors)) == expected

@@ -31,6 +31,7 @@ def day(number):
 @functools.cache
 def judged(recovery, step):
     model = Model(max_stall=100, max_recovery=100)
+    model.job = model.job.model_copy(update={"steps": 20})
     for number in range(20):
         if number == 8:
             model.kill(2).wait(recovery)
@@ -40,10 +41,12 @@ def judged(recovery, step):
     return model.end().result(), model.timeline().plan.model_dump(mode="json")
 
 
-def run(recovery=2.0, step=0.1, torch="2.13", job=None, **fields):
+def run(recovery=2.0, step=0.1, start=10.0, torch="2.13", job=None, **fields):
     result, plan = judged(recovery, step)
     own = {"hosts": [HostResult("host-0", 0, [], {"torch": torch})], "repeat": "pytest x", **fields}
-    return msgspec.structs.replace(result, **own), plan | {"job": plan["job"] | (job or {})}
+    return msgspec.structs.replace(result, start_seconds=start, **own), plan | {
+        "job": plan["job"] | (job or {})
+    }
 
 
 def failed():
@@ -122,7 +125,7 @@ def test_slower_steps_are_red_and_lower_the_goodput_that_is_shown(nightly):
 
 def test_the_start_and_the_loss_are_followed(nightly):
     losses = {step: 1.2 * loss for step, loss in run()[0].loss_by_step.items()}
-    assert nightly.night(a=run(start_seconds=5.0), b=run(loss_by_step=losses)) == {
+    assert nightly.night(a=run(start=40), b=run(loss_by_step=losses)) == {
         ("a", "start"),
         ("b", "loss"),
     }
@@ -130,7 +133,7 @@ def test_the_start_and_the_loss_are_followed(nightly):
 
 def test_a_run_that_went_further_is_compared_at_a_step_that_both_reached(nightly):
     assert not nightly.night(a=run(loss_by_step=run()[0].loss_by_step | {32: 9.0}), b=run())
-    assert "loss at step 16" in nightly.said
+    assert "loss at step 20" in nightly.said
 
 
 def test_an_acceptance_lasts_and_covers_neither_other_tests_nor_later_changes(nightly):
@@ -141,6 +144,15 @@ def test_an_acceptance_lasts_and_covers_neither_other_tests_nor_later_changes(ni
     assert {entry.reason for entry in accepted.read(nightly.out / "accepted.toml")} == {'a "new"\ntimeout'}
     assert not nightly.night(a=run(9), b=run())
     assert nightly.night(a=run(40), b=run()) == SLOW
+
+
+def test_a_figure_that_is_only_watched_is_accepted_with_the_change_that_it_came_with(nightly):
+    for _ in range(2):
+        assert nightly.night(a=run(step=0.3, start=20), b=run()) == {("a", "step")}
+        assert "watch: a: start time is 20 s" in nightly.said
+    assert not nightly.compare("--accept", "a")
+    for _ in range(3):
+        assert not nightly.night(a=run(step=0.3, start=20), b=run())
 
 
 def test_the_summary_s_entries_accept_a_regression_from_a_file_of_the_user_s(nightly, tmp_path):

@@ -117,16 +117,16 @@ def _side_by_side(healing: Plan, whole: Plan, out: Path | None) -> int:
 
 
 def _accept(found: Comparison, patterns: Sequence[str], reason: str, file: Path) -> list[Acceptance]:
-    red = [series for series in found.series if series.status == "regressed"]
+    red = found.red
     for pattern in patterns:
         if not any(series.is_called(pattern) for series in red):
             others = f"these have: {few(series.name for series in red)}" if red else "no test has"
             raise BadInput(f"no test called {pattern!r} has regressed; {others}", "--accept")
     entries = [
-        regression.acceptance(reason)
+        entry
         for series in red
         if any(map(series.is_called, patterns))
-        for regression in series.regressions
+        for entry in series.acceptances(reason)
     ]
     accepted.add(file, entries)
     for entry in entries:

@@ -118,10 +118,13 @@ class StoredNights:
         first = self._nights.setdefault(folder / test.folder, Night(test.folder, started, verdict))
         # Two tests may have one name.
         first.test_problem = first.test_problem or problem
-        for name in (test.folder, *test.other_folders):
-            if night := self._nights.get(folder / name):
-                is_expected = test.outcome == "xfailed" or (has_passed and night.verdict != "pass")
-                night.is_expected_to_fail = is_expected and not night.test_problem
+        runs = [
+            night for name in (test.folder, *test.other_folders) if (night := self._nights.get(folder / name))
+        ]
+        # All its runs, since a test may try several times for the failure that it expects.
+        if test.outcome == "xfailed" or (has_passed and any(night.verdict != "pass" for night in runs)):
+            for night in runs:
+                night.is_expected_to_fail = not night.test_problem
 
 
 def _roster(stored: StoredInvocation) -> Roster:

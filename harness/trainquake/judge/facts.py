@@ -10,7 +10,7 @@ import msgspec
 from trainquake.history.heals import heal_times
 from trainquake.history.timeline import Timeline
 from trainquake.history.view import metric_series
-from trainquake.host.protocol import Component
+from trainquake.host.protocol import Component, is_service
 from trainquake.words import few
 
 _MOST_NAMED = 10
@@ -221,16 +221,21 @@ def metrics(run: Timeline) -> dict[str, MetricResult]:
 
 
 def start_seconds(run: Timeline) -> float | None:
-    """The wait for hosts is the cluster's doing, and is left out."""
-    attempts = (attempt for own in run.records.attempts.values() for attempt in own.values())
-    began = min((spawned.t for attempt in attempts for spawned in attempt.spawned), default=None)
-    return None if began is None or not run.lineage.commits else max(0.0, run.lineage.commits[0].t - began)
+    """From the first replica's start. The waits for hosts and for services are not the trainer's doing."""
+    starts = [
+        (is_service(component), spawned.t)
+        for component, attempts in run.records.attempts.items()
+        for attempt in attempts.values()
+        for spawned in attempt.spawned
+    ]
+    return max(0.0, run.lineage.commits[0].t - min(starts)[1]) if starts and run.lineage.commits else None
 
 
 def loss_by_step(run: Timeline) -> dict[int, float]:
     """At the powers of two and at the job's own length, since two runs of a job seldom end at one step."""
     curve, found = run.curve().loss, {}
-    ends = {2**power for power in range(run.last_step.bit_length())} | {run.plan.job.steps or 1}
+    length = run.plan.job.steps
+    ends = {min(2**power, length or 2**power) for power in range(run.last_step.bit_length() + 1)}
     for end in sorted(end for end in ends if end <= run.last_step):
         losses = [curve[step] for step in range(end // 2 + 1, end + 1) if step in curve]
         if losses and math.isfinite(mean := sum(losses) / len(losses)):

@@ -82,7 +82,7 @@ class Result(msgspec.Struct, kw_only=True):
     commit: str = ""
     label: str = ""
     version: str = ""
-    #: From the start of the job's first process until its first step was committed.
+    #: From the start of the first replica until its first step was committed.
     start_seconds: float | None = None
     #: For some steps, the mean loss over the second half of the way to each.
     loss_by_step: dict[int, float] = {}

@@ -37,7 +37,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters |= {"seconds": words.seconds, "counted": words.counted, "percent": "{:.1%}".format}
     templates.filters |= {"breakable": _breakable, "cause": label_of, "metric": describe_metric}
-    templates.filters |= {"bytes": words.byte_count, "code": _with_code}
+    templates.filters |= {"bytes": words.byte_count, "code": _with_code, "step_time": words.step_time}
     return templates
 
 
@@ -112,7 +112,7 @@ def comparison_page(comparison: Comparison) -> str:
         "comparison.html",
         comparison=comparison,
         wording=wording,
-        entries=accepted.as_toml([regression.acceptance() for regression in comparison.regressions]),
+        entries=accepted.as_toml([entry for series in comparison.red for entry in series.acceptances()]),
         scale=charts.Scale,
         causes=CAUSES,
     )

@@ -108,12 +108,12 @@ def for_comparison(comparison: Comparison) -> str:
     parts = [f"## Trends: {comparison.headline}"]
     if comparison.stopped:
         parts.append(f"The latest pytest invocation: {plain(comparison.stopped)}")
-    red = [series for series in comparison.series if series.status == "regressed"]
+    red = comparison.red
     for series in red[:_MOST_REGRESSED]:
         summaries = "\n".join(f"- {plain(regression.summary)}" for regression in series.regressions)
         parts += [f"### {plain(series.name)}", summaries, *_lines(list(wording.change_points(series))[:6])]
     if red:
-        entries = [found.acceptance() for series in red[:_MOST_REGRESSED] for found in series.regressions]
+        entries = [entry for series in red[:_MOST_REGRESSED] for entry in series.acceptances()]
         parts += [
             f"<details><summary>To accept</summary>\n\n{plain(wording.HOW_TO_ACCEPT)}:",
             block(accepted.as_toml(entries), "toml"),

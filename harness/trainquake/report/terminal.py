@@ -16,7 +16,7 @@ from trainquake.report.text import describe_metric, printable, what_was_tested
 from trainquake.report.trends import wording
 from trainquake.report.trends.comparison import Comparison
 from trainquake.scenario.plan import Plan
-from trainquake.words import counted, seconds
+from trainquake.words import counted, seconds, step_time
 
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "skipped": "dim"}
 #: A width that no table reaches, so that each row stays on one line.
@@ -38,7 +38,7 @@ def print_result(out: Console, result: Result, report: Path | None) -> None:
     print_table(rows, out=out)
     if result.steps:
         out.print(
-            f"  goodput {result.goodput.share:.1%}, at {seconds(result.goodput.step_seconds or 0)} a step;"
+            f"  goodput {result.goodput.share:.1%}, at {step_time(result.goodput.step_seconds or 0)} a step;"
             f" training efficiency {result.goodput.training_efficiency:.1%}"
         )
     for name, metric in result.metrics.items():
@@ -109,7 +109,7 @@ def print_goodput(results: Sequence[Result]) -> None:
                 result.orchestrator,
                 result.verdict,
                 *(f"{each:.1%}" for each in shares),
-                seconds(good.step_seconds or 0),
+                step_time(good.step_seconds or 0),
                 *(f"{each:,.2f} s" for each in times),
             ]
         )
@@ -122,7 +122,7 @@ def print_comparison(comparison: Comparison) -> None:
         print_goodput(results)
     # A whole suite's nights would push the regressions out of sight.
     is_short = len(comparison.series) <= _FEW_TESTS
-    red = [series for series in comparison.series if series.status == "regressed"]
+    red = comparison.red
     if not is_short:
         print_table(wording.overview(comparison), has_figures=True)
     for series in comparison.series if is_short else red[:_FEW_TESTS]:

@@ -42,8 +42,12 @@ class Comparison:
     warnings: list[str] = field(default_factory=list)
 
     @property
+    def red(self) -> list[Series]:
+        return [series for series in self.series if series.regressions and not series.is_gone]
+
+    @property
     def regressions(self) -> list[Regression]:
-        return [found for series in self.series if not series.is_gone for found in series.regressions]
+        return [regression for series in self.red for regression in series.regressions]
 
     @property
     def is_red(self) -> bool:

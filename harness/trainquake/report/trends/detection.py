@@ -116,12 +116,16 @@ class Detector:
         return self._margins.above(self.usual, self._margins.lasting)
 
     @property
-    def is_suspect(self) -> bool:
-        """Whether the latest night is well above all the recent ones, and yet is not red."""
-        *earlier, latest = self._good_values(slice(-RECENT_NIGHTS, None)) or [0.0]
-        if self.shift or not earlier:
-            return False
-        return latest > max(self._margins.above(statistics.median(earlier), self._margins.in_a_row), *earlier)
+    def suspect_from(self) -> int | None:
+        """The first of the latest nights that are well above all before them, and yet are not red."""
+        recent = [] if self.shift else self._good_values(slice(-RECENT_NIGHTS, None))
+        for nights in range(1, min(_WEEK + 1, len(recent))):
+            band = Band.of(recent[:-nights])
+            if min(recent[-nights:]) > max(
+                self._margins.above(band.usual, self._margins.in_a_row), band.worst
+            ):
+                return self.good[-nights]
+        return None
 
     @property
     def evidence(self) -> set[int]:
@@ -166,10 +170,11 @@ class Detector:
 
     def _stayed_up(self, recent: list[float]) -> Band | None:
         earlier, latest = recent[:-_IN_A_ROW], recent[-_IN_A_ROW:]
-        if len(earlier) < 2:
+        if not earlier:
             return None
-        band, margins = Band.of(earlier), self._margins
-        limit = max(margins.above(band.usual, margins.in_a_row), self._beyond(band.high, band))
+        # A single night may have been a lucky one.
+        band, share = Band.of(earlier), self._margins.in_a_row * (2 if len(earlier) == 1 else 1)
+        limit = max(self._margins.above(band.usual, share), self._beyond(band.high, band))
         return band if min(latest) > limit else None
 
     def _beyond(self, high: float, band: Band) -> float:

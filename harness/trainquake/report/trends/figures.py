@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trainquake.judge.result import Result
 from trainquake.report.trends.detection import Margins
-from trainquake.words import seconds
+from trainquake.words import seconds, step_time
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,10 @@ STALL = Measure("stall", "longest stall", _of_a_time(0.5))
 # Not goodput, which is a share: slower steps raise it. These two are its parts, and each only gets worse.
 LOST = Measure("lost-time", "lost time per fault", _of_a_time(0.5))
 STEP = Measure(
-    "step", "step time", Margins(once=1.0, in_a_row=0.3, lasting=0.15, beyond_the_best=1.4, floor=0.015)
+    "step",
+    "step time",
+    Margins(once=1.0, in_a_row=0.3, lasting=0.15, beyond_the_best=1.4, floor=0.015),
+    step_time,
 )
 START = Measure("start", "start time", _of_a_time(1.0))
 LOSS = Measure(

@@ -42,11 +42,6 @@ class Regression(msgspec.Struct, kw_only=True):
     #: The `since` that accepts it.
     accept_since: str
 
-    def acceptance(self, reason: str = "") -> Acceptance:
-        return Acceptance(
-            test=self.test, figure=self.figure, since=datetime.fromisoformat(self.accept_since), reason=reason
-        )
-
 
 @dataclass
 class Trend:
@@ -93,8 +88,21 @@ class Series:
     @property
     def suspicions(self) -> Iterator[str]:
         for trend in self.trends:
-            if trend.judged[-1:] == [len(self.nights) - 1] and trend.detector.is_suspect:
+            if trend.judged[-1:] == [len(self.nights) - 1] and trend.detector.suspect_from is not None:
                 yield f"{_against_the_usual(trend)}; it turns red if that lasts"
+
+    def acceptances(self, reason: str = "") -> list[Acceptance]:
+        """For its regressions, and for the figures that the same change is about to turn red."""
+        since = {regression.figure: regression.accept_since for regression in self.regressions}
+        nights = {point.night for regression in self.regressions for point in regression.change_points}
+        for trend in self.trends:
+            suspect = trend.detector.suspect_from
+            if suspect is not None and (started := self.nights[trend.judged[suspect]].started) in nights:
+                since[trend.measure.name] = started
+        return [
+            Acceptance(test=self.name, figure=figure, since=datetime.fromisoformat(started), reason=reason)
+            for figure, started in since.items()
+        ]
 
     @functools.cached_property
     def goodput(self) -> list[float | None]:
