@@ -1,9 +1,11 @@
+import statistics
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import trainquake
-from histories import STEP, Model
+from histories import STEP, Model, loss_at
 from support import TIMEOUTS, cli, events, verdicts
 from trainquake import CollectiveError, Expect, Job, Kill, Scenario
 from trainquake.history import events as ev
@@ -32,6 +34,27 @@ def test_each_cause_gets_its_own_time():
     assert found.lost["refused steps"] == pytest.approx(STEP, abs=0.01)
     assert found.lost["absent replicas"] == pytest.approx(41 * STEP / 4, abs=0.05)
     assert found.lost["redone steps"] == 0
+
+
+def test_a_fault_adds_to_the_lost_time_and_not_to_the_time_of_a_step():
+    found = goodput(Model().wait(30).train(50).kill(2).wait(2).train(30).start(2).train(50).end().timeline())
+    assert found.step_seconds == pytest.approx(STEP, abs=0.005)
+    assert found.lost_in_training == pytest.approx(2 + 31 * STEP / 3, abs=0.05)
+
+
+def test_a_result_has_the_time_of_its_start_and_its_loss_at_steps_that_other_runs_reach():
+    model = Model()
+    model.job = model.job.model_copy(update={"steps": 20})
+    result = model.wait(7).train(23).end().result()
+    assert result.start_seconds == pytest.approx(7 + STEP, abs=0.01)
+    assert list(result.loss_by_step) == [1, 2, 4, 8, 16, 20]
+    assert result.loss_by_step[20] == pytest.approx(statistics.mean(map(loss_at, range(11, 21))))
+    untrained = Model().wait(7).end().result()
+    assert (untrained.start_seconds, untrained.loss_by_step, untrained.goodput.step_seconds) == (
+        None,
+        {},
+        None,
+    )
 
 
 @given(st.lists(st.sampled_from(["train", "refuse", "kill", "wait", "all"]), max_size=12))

@@ -116,6 +116,20 @@ def test_it_stays_red_and_names_all_that_changed_on_that_night(nightly):
     assert not nightly.night(a=run(), b=run())
 
 
+def test_a_creep_is_red_and_names_what_changed_while_it_added_up(nightly):
+    for number in [0] * 10 + list(range(1, 16)):
+        red = nightly.night(a=run(start=10 + 0.5 * number, torch=f"2.13.{number}"), b=run())
+    assert red == {("a", "start")}
+    (point,) = nightly.data["regressions"][0]["change_points"]
+    assert point["is_gradual"] and point["night"] == day(12)
+    assert f"start crept up from about {day(12)}, with torch 2.13.0 → 2.13." in nightly.said
+
+
+def test_with_confirm_a_jump_is_red_on_its_second_night_and_its_first_is_named(nightly):
+    assert [nightly.night("--confirm", a=run(9), b=run()) for _ in range(2)] == [set(), SLOW]
+    assert f"changed on {day(2)}" in nightly.said
+
+
 def test_slower_steps_are_red_and_lower_the_goodput_that_is_shown(nightly):
     before = nightly.data["tests"][0]["goodput"]
     assert run(step=0.3)[0].goodput.share > run()[0].goodput.share
@@ -208,8 +222,14 @@ def test_accepting_what_is_not_red_is_refused(nightly):
 
 @pytest.mark.parametrize(
     "later",
-    [{"a": ["xfailed", failed()]}, {"a": ["passed", failed()]}, {"a": ["skipped"]}, {}],
-    ids=["xfail", "declared", "skipped", "removed"],
+    [
+        {"a": ["xfailed", failed()]},
+        {"a": ["passed", failed()]},
+        {"a": ["skipped"]},
+        {"a": ["skipped", failed()]},
+        {},
+    ],
+    ids=["xfail", "declared", "skipped", "skipped after its run", "removed"],
 )
 def test_a_test_that_is_expected_to_fail_or_is_gone_keeps_nothing_red(nightly, later):
     assert nightly.night(a=run(9), b=run()) == SLOW
@@ -218,9 +238,16 @@ def test_a_test_that_is_expected_to_fail_or_is_gone_keeps_nothing_red(nightly, l
     assert nightly.night(a=run(9), b=run()) == SLOW
 
 
-def test_a_test_s_second_run_may_be_the_one_that_is_expected_to_fail(nightly):
-    nightly.night(a=["passed", run(), run()])
-    assert not nightly.night(a=["passed", run(), failed()])
+@pytest.mark.parametrize("outcome", ["passed", "xfailed", "skipped"])
+def test_a_test_s_second_run_may_be_the_one_that_is_expected_to_fail(nightly, outcome):
+    nightly.night(a=["passed", run(), run()], b=run())
+    assert not nightly.night(a=[outcome, run(), failed()], b=run())
+
+
+def test_a_known_defect_may_take_another_number_of_tries_each_night_and_be_fixed(nightly):
+    for runs in ([run(), run(9), failed()], [failed()], [run(20), failed()]):
+        assert not nightly.night(defect=["xfailed", *runs], b=run())
+    assert not nightly.night(defect=run(), b=run())
 
 
 def test_a_canary_is_red_only_when_its_run_passes(nightly):
@@ -271,6 +298,29 @@ def test_other_files_may_be_in_its_output_but_no_other_folder_becomes_one(nightl
         nightly.out = folder
         with pytest.raises(BadInput, match="is not empty"):
             nightly.compare(nightly.tonight)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("trends --out new", "trends: is an earlier output of trainquake compare; give it as --out"),
+        ("missing --out trends", "missing: no such folder"),
+        ("tonight --out trends --acceptances missing.toml", "missing.toml: no such file"),
+        ("tonight --out trends --reason why", "--reason: goes with --accept"),
+        ("tonight --out trends --seed 1", "not for stored runs"),
+        ("tonight --out trends/nights.json", "is a file"),
+        ("tonight --accept a", "--accept: needs --out"),
+        ("--out new", "give folders of runs"),
+    ],
+)
+def test_a_mistake_in_the_command_is_named_and_changes_nothing(
+    nightly, tmp_path, monkeypatch, arguments, said
+):
+    monkeypatch.chdir(tmp_path)
+    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+    with pytest.raises(BadInput, match=said):
+        CliRunner().invoke(app, ["compare", *arguments.split()], catch_exceptions=False)
+    assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
 
 
 def test_damaged_nights_are_reported_and_not_started_afresh(nightly):

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+import trainquake
+from support import cli
 from trainquake import Job, Scenario
 from trainquake.controller.secrets import Redactor
 from trainquake.runs.commits import trainer_commit
@@ -68,3 +70,53 @@ def test_a_secret_in_the_label_is_not_stored(monkeypatch):
     )
     stored = Redactor.of(plan).plan(plan.model_dump(mode="json"))
     assert stored["label"] == "rc1 [redacted]" and "s3cr3t" not in json.dumps(stored)
+
+
+@pytest.mark.slow
+def test_the_command_and_the_function_store_both(tmp_path):
+    commit = repository(folder := tmp_path / "trainer")
+    (file := folder / "job.toml").write_text('[job]\ncommand = "python train.py"\nreplicas = 1')
+    assert "rc1" in cli("run", file, "--label", "rc1", "--out", tmp_path / "a").stdout
+    trainquake.run(file, label="rc1", out=tmp_path / "b")
+    for name in "ab":
+        result = trainquake.open_run(tmp_path / name).result
+        assert (result.commit, result.label) == (commit, "rc1")
+
+
+NIGHTLY = """
+import pytest
+from trainquake import Expect, Job, Kill
+
+def run(chaos, pause, **expect):
+    job = Job(replicas=2, steps=10, options={"layers": 1, "pause": pause})
+    return chaos.run(job, Kill(at_step=3), expect=Expect(skip=["loss-parity"], **expect))
+
+def test_job(chaos):
+    run(chaos, PAUSE)
+
+def test_canary(chaos):
+    run(chaos, 0, max_recovery=0.001).assert_fails("recovery-time")
+
+@pytest.mark.xfail(strict=True)
+def test_defect(chaos):
+    run(chaos, 0, max_recovery=0.001)
+"""
+
+
+@pytest.mark.slow
+def test_a_real_nightly_names_the_commit_that_made_its_steps_slower(pytester):
+    repository(folder := pytester.path / "project")
+    commits = []
+    for label, pause in (("fast", "0.01"), ("slow", "0.5")):
+        (folder / "test_mine.py").write_text(NIGHTLY.replace("PAUSE", pause))
+        git(folder, "add", "test_mine.py")
+        git(folder, "commit", "-qm", label)
+        commits.append(git(folder, "rev-parse", "HEAD")[:12])
+        ran = pytester.runpytest_subprocess(folder, "--chaos-label", label, "--chaos-out", label)
+        ran.assert_outcomes(passed=2, xfailed=1)
+        done = cli("compare", pytester.path / label / "latest", "--out", pytester.path / "trends")
+        assert done.returncode == (label == "slow"), done.stdout + done.stderr
+    changed = f"commit {' → '.join(commits)}; label fast → slow; job.options.pause 0.01 → 0.5"
+    assert "regression: test_mine.test_job: step time" in done.stdout and changed in done.stdout
+    tests = json.loads((pytester.path / "trends/trends.json").read_text())["tests"]
+    assert [test["status"] for test in tests] == ["regressed", "expected failure", "expected failure"]

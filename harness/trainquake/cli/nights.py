@@ -118,9 +118,7 @@ class StoredNights:
         first = self._nights.setdefault(folder / test.folder, Night(test.folder, started, verdict))
         # Two tests may have one name.
         first.test_problem = first.test_problem or problem
-        runs = [
-            night for name in (test.folder, *test.other_folders) if (night := self._nights.get(folder / name))
-        ]
+        runs = [night for name in test.folders if (night := self._nights.get(folder / name))]
         # All its runs, since a test may try several times for the failure that it expects.
         if test.outcome == "xfailed" or (has_passed and any(night.verdict != "pass" for night in runs)):
             for night in runs:
@@ -137,8 +135,8 @@ def _roster(stored: StoredInvocation) -> Roster:
     untested = "no test ran a job" if stored.verdict == "inconclusive" and not has_problems else ""
     return Roster(
         stored.started,
-        tests=[name for test in stored.tests for name in (test.folder, *test.other_folders) if name],
-        skipped=[test.folder for test in stored.tests if test.outcome == "skipped"],
+        tests=[name for test in stored.tests for name in test.folders],
+        skipped=[name for test in stored.tests if test.outcome == "skipped" for name in test.folders],
         stopped=next(uncollected, stored.stopped or untested),
     )
 

@@ -104,6 +104,10 @@ class StoredTest(msgspec.Struct, kw_only=True):
     #: Those of its further runs.
     other_folders: list[str] = []
 
+    @property
+    def folders(self) -> list[str]:
+        return [name for name in (self.folder, *self.other_folders) if name]
+
 
 class StoredInvocation(msgspec.Struct, kw_only=True):
     """What `compare` needs to know beyond the folders of the runs."""

@@ -142,6 +142,8 @@ def _is_gone(last: Night, newest: Night, invocations: list[Roster]) -> bool:
     for roster in invocations if last.invocation else ():
         if roster.started == last.invocation:
             companions = set(roster.tests)
+            # It was skipped after its run.
+            is_gone |= last.name in roster.skipped
         elif roster.started > last.invocation and not roster.stopped:
             is_gone |= last.name in roster.skipped or (
                 last.name not in roster.tests and not companions.isdisjoint(roster.tests)
