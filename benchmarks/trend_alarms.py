@@ -111,20 +111,18 @@ def main():
     noise, seeds = NOISES[options.noise], range(options.seed, options.seed + options.count)
     has_targets = options.noise != "harsh"
     red = steady(noise, seeds, options.confirm)
-    report(f"red nights, of {red.size:,} steady ones", 100 * red.mean(), "%", most=3 if has_targets else None)
+    # Without --confirm, a single night that is as slow as a regression is red by design.
+    most = 3 if has_targets and options.confirm else None
+    report(f"red nights, of {red.size:,} steady ones", 100 * red.mean(), "%", most=most)
     report("    in a suite's first 20", 100 * red[:, :20].mean(), "%")
-    report("    that follow one that was not red", 100 * (red[:, 1:] & ~red[:, :-1]).mean(), "%")
+    report("    after those", 100 * red[:, 20:].mean(), "%")
     for name, (measure, factor) in CHANGES.items():
         found = list(trials(noise, seeds, measure, factor, options.confirm))
         print(f"       {name}: {summary(found)}", flush=True)
-        if name in ("recovery 4x", "step 3x") and not options.confirm:
-            held = np.mean([each.delay == 1 and not each.lapses for each in found])
-            report(
-                f"{name}, red on its first night and all later ones",
-                100 * held,
-                "%",
-                least=99 if has_targets else None,
-            )
+        if name in ("recovery 4x", "step 3x"):
+            report("    red on its first night", 100 * np.mean([each.delay == 1 for each in found]), "%")
+            held = np.mean([each.delay <= 2 and not each.lapses for each in found])
+            report("    on its second and all later ones", 100 * held, "%", least=99 if has_targets else None)
     leave()
 
 

@@ -87,10 +87,15 @@ def test_a_second_change_on_top_of_the_first_has_its_own_night():
     assert [shift.began for shift in detector.shifts()] == [5, 25]
 
 
-def test_a_slow_mode_that_it_has_always_had_is_noise_and_a_jump_is_still_seen():
+@pytest.mark.parametrize(
+    ("then", "expected"),
+    [([8, 4, 4], "RRR"), ([3.8, 3.8, 8], ".RR"), ([3.8, 1], ".."), ([8, 2, 2], "R..")],
+    ids=["a jump on a slow night", "a jump on a quick one", "an outlier", "a large outlier"],
+)
+def test_a_slow_mode_that_it_has_always_had_is_noise_and_a_jump_is_still_seen(then, expected):
     rng = random.Random(0)
     modes = [1, 2, *(rng.choice([1, 1, 2]) for _ in range(300))]
-    assert colours(noisy([*modes, 4])) == "." * len(modes) + "R"
+    assert colours(noisy([*modes, *then])) == "." * len(modes) + expected
 
 
 def test_with_confirmation_one_night_is_not_enough():

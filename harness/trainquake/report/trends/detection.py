@@ -95,7 +95,7 @@ class Detector:
         if self.shift is None:
             self.good.append(night)
             recent = self._good_values(slice(-RECENT_NIGHTS - _IN_A_ROW, None))
-            rules = (self._jumped, self._stayed_up, self._shifted, self._climbed)
+            rules = (self._jumped, self._jumped_twice, self._stayed_up, self._shifted, self._climbed)
             if before := next(filter(None, (rule(recent) for rule in rules)), None):
                 self.shift = Shift(before, night, night, False)
             elif nights := self._nights_improved(recent):
@@ -155,18 +155,27 @@ class Detector:
         return [self.values[night] for night in self.good[which]]
 
     def _jumped(self, recent: list[float]) -> Band | None:
-        nights = 2 if self._confirms else 1
-        earlier, latest = recent[:-nights], min(recent[-nights:])
-        if not earlier:
+        *earlier, latest = recent
+        if self._confirms or not earlier:
             return None
-        band, margins = Band.of(earlier), self._margins
+        band = Band.of(earlier)
+        # A figure that is often high needs a second night, since an outlier on such a night looks the same.
+        usual_high = self._margins.above(band.high, self._margins.once / 2)
+        return band if latest > max(self._jump_limit(earlier, band, band.worst), usual_high) else None
+
+    def _jumped_twice(self, recent: list[float]) -> Band | None:
+        if not (earlier := recent[:-2]):
+            return None
         # A jump that was not confirmed is among the good nights, and must not hide the next one.
-        worst = sorted(earlier)[(len(earlier) - 1) * 9 // 10] if self._confirms else band.worst
+        band, high = Band.of(earlier), sorted(earlier)[(len(earlier) - 1) * 9 // 10]
+        return band if min(recent[-2:]) > self._jump_limit(earlier, band, high) else None
+
+    def _jump_limit(self, earlier: list[float], band: Band, high: float) -> float:
         # From the low end, so that a jump is seen on a night that would have been a quick one.
-        limit = max(margins.above(band.low, margins.once), self._beyond(worst, band))
-        if len(earlier) >= _KNOWN:
-            limit = max(limit, margins.above(min(earlier), margins.beyond_the_best))
-        return band if latest > limit else None
+        limit = max(self._margins.above(band.low, self._margins.once), self._beyond(high, band))
+        if len(earlier) < _KNOWN:
+            return limit
+        return max(limit, self._margins.above(min(earlier), self._margins.beyond_the_best))
 
     def _stayed_up(self, recent: list[float]) -> Band | None:
         earlier, latest = recent[:-_IN_A_ROW], recent[-_IN_A_ROW:]
@@ -225,6 +234,9 @@ class Detector:
         before, above = shift.before, self._margins.above
         lasting = self._margins.lasting
         if latest <= above(before.low, lasting) and above(latest, self._margins.in_a_row) < Band.of(red).low:
+            return True
+        # One bad night was an outlier if the next is like those before it.
+        if len(red) == 1 and latest <= above(before.high, lasting):
             return True
         week = Band.of(self.values[max(shift.began, len(self.values) - _WEEK) :])
         pairs = ((week.low, before.low), (week.usual, before.usual))
