@@ -16,6 +16,8 @@ from trainquake.report.trends.figures import LOSS, MEASURES, RECOVERY, STEP
 TESTS, NIGHTS = 40, 120
 #: A change comes after 3 to 60 steady nights, and is followed for this many.
 FOLLOWED = 60
+#: Each change is made to every test of this many suites.
+CHANGED_SUITES = 10
 #: Each with its factor on the nights since it began, counted from 1.
 CHANGES = {
     "recovery 4x": (RECOVERY, lambda night: 4.0),
@@ -104,7 +106,7 @@ def summary(found):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1000, help="that of the first suite")
-    parser.add_argument("--count", type=int, default=25, help="how many suites")
+    parser.add_argument("--count", type=int, default=80, help="how many suites")
     parser.add_argument("--noise", choices=NOISES, default="usual")
     parser.add_argument("--confirm", action="store_true", help="as for trainquake compare")
     options = parser.parse_args()
@@ -117,7 +119,7 @@ def main():
     report("    in a suite's first 20", 100 * red[:, :20].mean(), "%")
     report("    after those", 100 * red[:, 20:].mean(), "%")
     for name, (measure, factor) in CHANGES.items():
-        found = list(trials(noise, seeds, measure, factor, options.confirm))
+        found = list(trials(noise, seeds[:CHANGED_SUITES], measure, factor, options.confirm))
         print(f"       {name}: {summary(found)}", flush=True)
         if name in ("recovery 4x", "step 3x"):
             report("    red on its first night", 100 * np.mean([each.delay == 1 for each in found]), "%")

@@ -25,6 +25,7 @@ _IN_A_ROW = 3
 _KNOWN = 10
 #: How unlikely a shift must be by chance. A false improvement would make every later night red.
 _CHANCE_OF_WORSE, _CHANCE_OF_A_CLIMB, _CHANCE_OF_BETTER = 1e-4, 1e-5, 1e-6
+_CHANCE_OF_A_ROW = 0.01
 #: The nights that show a small regression to be over, and that give the level of a figure that creeps.
 _WEEK = 7
 
@@ -33,7 +34,7 @@ _WEEK = 7
 class Margins:
     """How much worse a figure has to be, as shares of its usual value."""
 
-    #: On one night, on three in a row, and on most nights for longer than chance explains.
+    #: On one night, on several in a row, and on most nights for longer than chance explains.
     once: float
     in_a_row: float
     lasting: float
@@ -178,13 +179,13 @@ class Detector:
         return max(limit, self._margins.above(min(earlier), self._margins.beyond_the_best))
 
     def _stayed_up(self, recent: list[float]) -> Band | None:
-        earlier, latest = recent[:-_IN_A_ROW], recent[-_IN_A_ROW:]
-        if not earlier:
-            return None
-        # A single night may have been a lucky one.
-        band, share = Band.of(earlier), self._margins.in_a_row * (2 if len(earlier) == 1 else 1)
-        limit = max(self._margins.above(band.usual, share), self._beyond(band.high, band))
-        return band if min(latest) > limit else None
+        for nights in range(_IN_A_ROW, min(_WEEK + 1, len(recent))):
+            if nights == _row_needed(len(recent) - nights):
+                band, margins = Band.of(recent[:-nights]), self._margins
+                limit = max(margins.above(band.usual, margins.in_a_row), self._beyond(band.high, band))
+                if min(recent[-nights:]) > limit:
+                    return band
+        return None
 
     def _beyond(self, high: float, band: Band) -> float:
         """What the noise that has been seen does not explain."""
@@ -249,6 +250,13 @@ class Detector:
         values = [self.values[night] for night in nights]
         start, shift.is_gradual = _fit(values, shift.before.usual, nights.index(shift.noticed))
         shift.began, self.good = nights[start], nights[:start]
+
+
+@functools.cache
+def _row_needed(earlier: int) -> int:
+    """How many high nights in a row count. After only a few earlier ones, three are often chance."""
+    rows = range(_IN_A_ROW, _WEEK)
+    return next((row for row in rows if 1 / math.comb(earlier + row, row) < _CHANCE_OF_A_ROW), _WEEK)
 
 
 @functools.lru_cache(maxsize=4 * FIRST_NIGHTS)
