@@ -11,6 +11,7 @@ import pytest
 import trainquake
 from support import ROOT, cli
 from trainquake import load_profile, load_scenario
+from trainquake.report.trends import accepted
 from trainquake.runs.judging import check_names
 from trainquake.scenario.faults.base import BUILT_IN
 from trainquake.scenario.plan import make_plan
@@ -33,6 +34,8 @@ def test_each_scenario_and_profile_in_the_docs_loads(text, tmp_path):
     (path := tmp_path / "example.toml").write_text(text)
     if "backend" in (data := tomllib.loads(text)):
         assert load_profile(path).backend == data["backend"]
+    elif "accept" in data:
+        assert len(accepted.read(path)) == len(data["accept"])
     else:
         assert len(load_scenario(path).faults) == len(data.get("faults", ()))
         jsonschema.validate(data, scenario_schema())
