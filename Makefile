@@ -130,12 +130,12 @@ repeat-stack: $(VENV)/installed
 
 ## Speed. Exits 1 on a missed target, after running them all.
 bench: $(VENV)/installed
-	status=0; for name in fault_timing probe_overhead guard_overhead allreduce_overhead cycles intake large_history time_to_verdict; do \
+	status=0; for name in fault_timing probe_overhead guard_overhead allreduce_overhead cycles intake large_history time_to_verdict trend_year; do \
 		$(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 ## How well the checks and the search find what is wrong. It takes hours.
 bench-checks: $(VENV)/installed
-	status=0; for name in accuracy planted_bugs false_alarms search_speed defect_rates; do \
+	status=0; for name in accuracy planted_bugs false_alarms search_speed defect_rates trend_alarms; do \
 		$(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 ## `trainquake resume` against ckpt-chaos.

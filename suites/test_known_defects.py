@@ -44,6 +44,9 @@ LOGGED = {
 TORCHFT, TITAN = ["torchft 0.2.0", "torchft 2026.10.26"], ["torchtitan 0.3.0", "torchtitan 0.4.0"]
 ABSENT_FROM = {
     "ddp-survivor-crash": ["torchft 2026.10.26"],
+    "titan-stale-lr": ["torchtitan 0.4.0"],
+    "titan-fused-qkv": ["torchtitan 0.4.0"],
+    "titan-healed-step": ["torchtitan 0.3.0"],
 }
 
 

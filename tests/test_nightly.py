@@ -27,7 +27,7 @@ def test_no_step_is_over_github_s_limit_and_the_job_outlasts_them_all():
 def test_only_what_export_has_copied_is_uploaded():
     steps = workflow.job()["steps"]
     (upload,) = (step for step in steps if "upload-artifact" in step.get("uses", ""))
-    before = steps[steps.index(upload) - 1]
+    (before,) = (step for step in steps[: steps.index(upload)] if "trainquake export" in step.get("run", ""))
     assert f"trainquake export reports --out {upload['with']['path']}\n" in before["run"]
     assert before["if"] == upload["if"] == "always()"
 

@@ -104,6 +104,26 @@ jobs:
           .venv/bin/trainquake export reports --out upload
           if [ -f reports/doctor.txt ]; then cp reports/doctor.txt upload/; fi
 
+      # The nights are kept on the runner, outside the checkout. The upload has a copy to restore them from.
+      - name: Compare with the earlier nights
+        if: always()
+        timeout-minutes: 10
+        env:
+          TESTS: ${{ inputs.tests }}
+        run: |
+          trends="${TRENDS:-$HOME/trainquake-trends}"
+          if [ -n "$TESTS" ] || [ ! -f reports/latest/invocation.json ]; then
+            echo "**No trends:** only a night that starts all the tests counts." >> "$GITHUB_STEP_SUMMARY"
+            exit 0
+          fi
+          status=0
+          .venv/bin/trainquake compare reports/latest --out "$trends" --confirm --acceptances .github/accepted.toml || status=$?
+          if [ "$status" -le 1 ]; then
+            cat "$trends/summary.md" >> "$GITHUB_STEP_SUMMARY"
+            mkdir -p upload && cp -r "$trends" upload/trends
+          fi
+          exit "$status"
+
       - name: Keep the reports
         if: always()
         timeout-minutes: 30

@@ -94,7 +94,9 @@ def nightly_steps(tests: str) -> Iterator[dict[str, Any]]:
             build = r"docker build --tag (\S+) --file (\S+) .*"
             step["run"] = re.sub(build, r"test -f \2 && docker tag lab.invalid/empty:1 \1", step["run"])
             env = step.get("env", {})
-            step["env"] = {name: value.replace("${{ inputs.tests }}", tests) for name, value in env.items()}
+            # Trends are kept only of a whole night, and these tests stand for one.
+            chosen = "" if "trainquake compare" in step["run"] else tests
+            step["env"] = {name: value.replace("${{ inputs.tests }}", chosen) for name, value in env.items()}
             yield step
         elif paths := step.get("with", {}).get("report_paths") or step.get("with", {}).get("path"):
             # An action cannot run here. What it would publish has to be there.
@@ -107,6 +109,7 @@ def slurm_steps(tests: str) -> Iterator[dict[str, Any]]:
     yield {"name": "Run the suites", "run": f"pytest suites/ -k '{tests}' {options}"}
     yield {"name": "Clean up", "run": "trainquake cleanup", "if": "always()"}
     yield {"name": "Show the summary", "run": "cat reports/latest/summary.md", "if": "always()"}
+    yield {"name": "Compare", "run": 'trainquake compare reports/latest --out "$TRENDS" --confirm'}
     yield {"name": "Gather the reports", "run": "trainquake export reports --out upload", "if": "always()"}
 
 
@@ -116,6 +119,7 @@ def run_steps(steps: Iterator[dict[str, Any]], workspace: Path) -> list[str]:
     env = os.environ | {
         "GITHUB_STEP_SUMMARY": str(workspace / "step-summary.md"),
         "RUNNER_TEMP": str(folders.new_folder(workspace, "runner-temp")),
+        "TRENDS": str(workspace / "trends"),
         "PYTEST_ADDOPTS": PYTEST_OPTIONS,
     }
     for step in steps:
