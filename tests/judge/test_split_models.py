@@ -17,9 +17,9 @@ def split(folder, how, target, *flags, steps=12):
         steps=steps,
         timeouts={"heartbeat": "1s", "collective": "2s", "join": "3s"},
     )
-    expect = Expect(max_stall="60s", max_recovery="3m", run_baseline="if-needed")
-    if flags:
-        expect.skip = ["loss-parity"]
+    expect = Expect(
+        max_stall="60s", max_recovery="3m", run_baseline="if-needed", skip=["loss-parity"] * len(flags)
+    )
     return trainquake.run(
         Scenario(job=job, faults=[Kill(target=target, at_step=6)], expect=expect), out=folder / "run"
     )
@@ -43,7 +43,7 @@ def test_a_healthy_job_passes(tmp_path, how, target):
 @pytest.mark.parametrize(
     ("bug", "check", "cause"),
     [
-        ("optimizer-not-healed", "peer-heal", "`optimizer`.* on replica 2 rank 1 .*sent, and not loaded"),
+        ("optimizer-not-healed", "peer-heal", "replica 2 rank 1 .*`optimizer.*sent, and not loaded"),
         ("divided-by-all", "gradient-mean", r"rank 1 is 0\.6667 times the mean"),
     ],
 )

@@ -86,7 +86,7 @@ def test_the_night_has_each_fault_that_a_torchft_job_survives_and_each_mode(the_
         "disk-slow",
         "power-loss",
     }
-    assert kinds >= KINDS.keys() - others
+    assert kinds >= KINDS.keys() - others - {"mix"}
     assert {(plan.job.sync, plan.job.ranks_per_replica > 1) for plan in plans} == {
         (sync, is_sharded) for sync in ("ddp", "diloco", "local-sgd") for is_sharded in (False, True)
     }

@@ -69,7 +69,7 @@ def test_a_scenario_in_a_windows_code_page_is_refused_and_not_guessed_at(tmp_pat
         ("replicas", "replcas", "job.replcas: unknown key; did you mean 'replicas'?"),
         ("collective-abort", "kil", "faults[0].kind: unknown kind 'kil'; did you mean 'kill'?"),
         ("replica:2", "replica:9", "faults[0].target: there is no replica 9 of 4; use 0 to 3"),
-        ("replica:2", "lighthouse/stage:1", "the lighthouse has no stages"),
+        ("replica:2", "lighthouse/stage:1", "faults[0].target: the lighthouse has no stages"),
         ("replica:2", "replica:2/rank:1", "faults[0].target: there is no rank 1 of 1"),
         ("replica:2", "lighthouse", "faults[0].target: collective-abort acts inside a rank"),
         ("replica:2", "donr", "faults[0].target: unknown target 'donr'; did you mean 'donor'?"),

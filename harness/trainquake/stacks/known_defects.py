@@ -159,7 +159,6 @@ def _streams(run: Timeline) -> bool:
 _FACTS: dict[str, Callable[[Timeline, Anomaly], bool]] = {
     "first-step": lambda _, anomaly: anomaly.step == 1,
     "not-sent": lambda _, anomaly: anomaly.cause == "absent",
-    "sent-stale": lambda _, anomaly: anomaly.cause == "stale",
     "lacks-it-here": lambda _, anomaly: anomaly.cause == "absent here",
     "lacks-it-or-cannot-start": lambda _, anomaly: anomaly.kind != "noise" or anomaly.cause == "absent here",
     "starts-its-data-over": lambda _, anomaly: 0 < anomaly.facts.get("went_back_to", 0) <= 3,
