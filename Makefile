@@ -98,7 +98,7 @@ $(LABS): test-%: $(VENV)/installed
 test-rdma: $(VENV)/installed
 	LAB_VENV=$(abspath $(VENV)) containers/lab/rdma pytest tests/rdma -p no:cacheprovider $(ARGS)
 
-## The nightly's own steps and profiles on a CPU, in the Docker and SLURM labs. It needs root, and 45 minutes.
+## The nightly's own steps and profiles on a CPU, in the Docker and SLURM labs. It needs root, and 25 minutes.
 rehearsal: $(VENV)/installed
 	$(BIN)/python containers/rehearsal/night.py
 	$(IN_LAB) docker python containers/rehearsal/rehearse.py

@@ -4,6 +4,7 @@
 """
 
 import argparse
+import itertools
 import os
 from datetime import timedelta
 
@@ -12,13 +13,16 @@ import torch.distributed as dist
 import torchft
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torchft.local_sgd import DiLoCo
 
 parser = argparse.ArgumentParser()
-parser.add_argument("split", choices=["tensor", "pipeline"])
+parser.add_argument("split", choices=["tensor", "pipeline", "fsdp"])
 parser.add_argument("--bug", default="")
+parser.add_argument("--diloco", action="store_true")
 args = parser.parse_args()
 
 torch.set_num_threads(1)
@@ -29,8 +33,12 @@ torch.manual_seed(0)
 teacher = torch.randn(16, 4)
 model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4))
 
-if args.split == "tensor":
-    parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+if args.split != "pipeline":
+    mesh = init_device_mesh("cpu", (2,))
+    if args.split == "tensor":
+        parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    else:
+        fully_shard(model, mesh=mesh)
 
     def backward(inputs, labels):
         nn.functional.cross_entropy(model(inputs), labels).backward()
@@ -67,12 +75,28 @@ manager = torchft.Manager(
     timeout=timedelta(seconds=20),
     init_sync=False,
 )
-while True:
-    manager.start_quorum()
-    generator = torch.Generator().manual_seed(replica * 10**6 + manager.current_step())
+shard = 2 * replica + rank * (args.split == "fsdp" and bug != "same-shard")
+
+
+def train_on(position):
+    generator = torch.Generator().manual_seed(shard * 10**6 + position)
     inputs = torch.randn(256, 16, generator=generator)
     optimizer.zero_grad()
     backward(inputs, (inputs @ teacher + 2 * torch.randn(256, 4, generator=generator)).argmax(1))
+
+
+if args.diloco:
+    # The position is in no state dict.
+    positions, outer = itertools.count(), torch.optim.SGD(model.parameters(), lr=0.7)
+    with DiLoCo(manager, [model], optimizer, outer, sync_every=2):
+        while True:
+            first = 2 * (next(positions) if args.bug == "data-starts-over" else manager.current_step())
+            for position in (first, first + 1):
+                train_on(position)
+                optimizer.step()
+while True:
+    manager.start_quorum()
+    train_on(manager.current_step())
     with torch.no_grad():
         for parameter in model.parameters():
             manager.allreduce(local(parameter.grad)).wait()

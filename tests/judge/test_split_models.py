@@ -18,7 +18,7 @@ def split(folder, how, target, *flags, steps=12):
         timeouts={"heartbeat": "1s", "collective": "2s", "join": "3s"},
     )
     expect = Expect(
-        max_stall="60s", max_recovery="3m", run_baseline="if-needed", skip=["loss-parity"] * len(flags)
+        max_stall="60s", max_recovery="3m", run_baseline="if-needed", skip=["loss-parity"] * bool(flags)
     )
     return trainquake.run(
         Scenario(job=job, faults=[Kill(target=target, at_step=6)], expect=expect), out=folder / "run"
@@ -56,3 +56,16 @@ def test_a_stage_that_no_rank_holds_is_no_pass(tmp_path):
     run = split(tmp_path, "pipeline", "replica:2/stage:2", "--bug=")
     run.assert_inconclusive("faults-landed", match="stage")
     assert not failed(run)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("how", "flags", "bug", "cause"),
+    [
+        ("fsdp", [], "same-shard", "FSDP averages over 2 ranks"),
+        ("pipeline", ["--diloco"], "data-starts-over", "repeats"),
+    ],
+)
+def test_data_is_accounted_for_rank_by_rank(tmp_path, how, flags, bug, cause):
+    split(tmp_path / "healthy", how, "replica:2", "--bug=", *flags).assert_passed()
+    split(tmp_path, how, "replica:2", f"--bug={bug}", *flags).assert_fails("data-accounting", match=cause)

@@ -57,7 +57,7 @@ def compare(tmp_path):
         (("failed", "fail"), ("failed", "fail"), ""),
         (("failed",), ("failed", "inconclusive"), ""),
         (("passed", "fail"), ("passed", "fail"), ""),
-        (("passed", "pass"), ("failed", "fail"), "now is fail: a fail"),
+        (("passed", "pass"), ("failed", "fail"), "now fails: a fail"),
         (("passed", "pass"), ("failed", "inconclusive"), "now is inconclusive"),
         (("passed", "pass"), ("failed", "pass"), "now its test fails: it broke"),
         (("passed", "fail"), ("failed", "pass"), "now its test fails"),
@@ -87,7 +87,7 @@ def test_a_night_of_the_last_release_is_compared_with_tonight(tmp_path):
     stored_night(tmp_path / "nights/1", 1, "passed", "pass")
     (tmp_path / "nights/1/invocation.json").unlink()
     stored_night(tmp_path / "nights/2", 2, "failed", "fail")
-    assert compare(tmp_path) == [f"regression: {NAME}: it has passed before, and now is fail: a fail"]
+    assert compare(tmp_path) == [f"regression: {NAME}: it has passed before, and now fails: a fail"]
 
 
 def test_the_resume_command_s_folders_are_grouped_by_command_and_their_tries_are_no_nights(tmp_path):
@@ -97,7 +97,7 @@ def test_the_resume_command_s_folders_are_grouped_by_command_and_their_tries_are
     for number in "12":
         shutil.copytree(ROOT / "tests/stored/format-2", tmp_path / "nights/3/tries" / number)
     (tmp_path / "nights/3/tries/2/history.jsonl").write_text("")
-    assert compare(tmp_path) == ["regression: resume -- a.py: it has passed before, and now is fail: a fail"]
+    assert compare(tmp_path) == ["regression: resume -- a.py: it has passed before, and now fails: a fail"]
 
 
 @pytest.mark.parametrize(

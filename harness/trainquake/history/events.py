@@ -520,8 +520,8 @@ class Gradients(RankEvent):
     sketches: dict[str, tuple[float, ...]]
     #: The coarsest relative rounding of their types, if that is coarser than float32's.
     rounding: float = 0.0
-    #: Whether the first stage is what FSDP has reduced for this rank's shards, and not autograd's own result.
-    is_sharded: bool = False
+    #: Over how many ranks FSDP shards them.
+    shards: int = 1
     #: As in `Digest`.
     step: int | None = None
 

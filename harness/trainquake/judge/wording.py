@@ -80,6 +80,10 @@ SENTENCES = {
         "{who} was given the same batches as replica {other} in each of the first {steps} steps: do they read"
         " the same shard?"
     ),
+    "same shard in a replica": (
+        "FSDP averages over {shards} ranks of {who}, and some were given the same batches in each of the"
+        " first {steps} steps: do they read the same shard?"
+    ),
     "uneven epoch": (
         "the epoch that ends at step {step} did not have each sample once, as it does with no fault: is"
         " the order of the data restored?"

@@ -88,7 +88,7 @@ def pytest_configure(config: pytest.Config) -> None:
             config.stash[_REPORTER] = Reporter(config)
         config.stash[_FOLDER] = config.stash[_REPORTER].folder.path
         config.pluginmanager.register(config.stash[_REPORTER])
-        if most := config.getoption("chaos_max_dead_jobs"):
+        if (most := config.getoption("chaos_max_dead_jobs")) is not None:
             config.pluginmanager.register(DeadJobs(most))
 
 

@@ -9,6 +9,8 @@ import pytest
 
 class DeadJobs:
     def __init__(self, most: int) -> None:
+        if most < 1:
+            raise pytest.UsageError(f"--chaos-max-dead-jobs is {most}, and must be 1 or more")
         self._most, self._in_a_row = most, 0
         self._session: Any = None
 

@@ -114,9 +114,10 @@ def may_do_without(plan: Plan) -> bool:
 
 
 def _is_proved_by_relations(run: Timeline) -> bool:
-    return set(_RELATIONS) <= set(check_names(run.plan)) and all(
-        run_check(name, run).verdict == "pass" for name in _RELATIONS
-    )
+    if not set(_RELATIONS) <= set(check_names(run.plan)):
+        return False
+    findings = (run_check(name, run) for name in _RELATIONS)
+    return all(found.verdict == "pass" and not found.figures.get("only_the_allreduce") for found in findings)
 
 
 def _left_the_band(found: Finding) -> bool:

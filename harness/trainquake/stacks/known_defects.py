@@ -168,6 +168,7 @@ _FACTS: dict[str, Callable[[Timeline, Anomaly], bool]] = {
     # A history does not have TorchTitan's count.
     "keeps-its-own-count": lambda run, _: "titan-healed-step" in run.plan.job.options.get("without", ()),
     "not-titan": lambda run, _: not _is_titan(run),
+    "several-ranks": lambda run, _: any(rank.joined.ranks > 1 for rank in run.records.ranks),
     "never-committed": lambda run, _: not run.lineage.commits,
     "lighthouse-restarted": lambda run, _: _last_fault_hit_the_lighthouse(
         run, "kill", "terminate", "segfault"

@@ -99,7 +99,7 @@ def _shared_shards(run: Timeline, found: Tally) -> Iterator[Anomaly]:
 
 
 def _same_batches_from_the_start(run: Timeline) -> Iterator[Anomaly]:
-    """Ranks of one replica may share a batch, since they may split the model. Two replicas may not."""
+    """Tensor-parallel ranks share a batch. Replicas may not, nor the ranks that FSDP averages over."""
     first = run.surviving[:_STEPS_THAT_SHOW_A_SHARD]
     if run.plan.expect.max_repeated is not None or not run.plan.job.terms.membership_timeouts:
         return
@@ -115,6 +115,19 @@ def _same_batches_from_the_start(run: Timeline) -> Iterator[Anomaly]:
         if owner != replica and len(set(stream)) == _STEPS_THAT_SHOW_A_SHARD:
             facts = {"other": owner, "steps": len(stream)}
             yield Anomaly("same shard", first[0].t, first[0].step, f"replica {replica}", facts=facts)
+            return
+    shards = (
+        max((each.gradients.shards for each in first[0].rounds if each.gradients), default=1) if first else 1
+    )
+    for replica in sorted({replica for _, replica in streams}):
+        own = [tuple(stream) for (_, of), stream in streams.items() if of == replica]
+        if len(set(own)) < shards <= len(own) and all(
+            len(set(each)) == _STEPS_THAT_SHOW_A_SHARD for each in own
+        ):
+            facts = {"shards": shards, "steps": _STEPS_THAT_SHOW_A_SHARD}
+            yield Anomaly(
+                "same shard in a replica", first[0].t, first[0].step, f"replica {replica}", facts=facts
+            )
             return
 
 

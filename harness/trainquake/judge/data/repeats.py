@@ -262,7 +262,10 @@ def repeated_data(run: Timeline) -> list[Anomaly]:
 
 def _too_many(run: Timeline, found: Tally, has_epochs: bool) -> str:
     """Why those are more than is allowed, or nothing."""
-    heals, largest = len(run.lineage.heals), max((size for _, _, size in found.repeats), default=0)
+    # A rank that reads no data, as a pipeline's later stages, has no allowance to lend.
+    ranks = {round_.rank.joined.rank for round_, _, _ in found.repeats}
+    heals = sum(heal.rank.joined.rank in ranks for heal in run.lineage.heals)
+    largest = max((size for _, _, size in found.repeats), default=0)
     if found.repeated <= (0 if has_epochs else _BY_CHANCE[found.lens.unit]):
         return ""
     whole = {round_ for round_, count, size in found.repeats if count == size}

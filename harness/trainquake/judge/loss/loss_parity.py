@@ -110,6 +110,8 @@ def _against_the_baseline(run: Timeline, curve: Curve) -> Finding:
         for window, mine, target, gap in zip(windows, own, targets, gaps, strict=True)
     ]
     evidence = [f"baseline: {run.baseline.source}", f"tolerance: {tolerance:.1%}, {origin}", *lines]
+    if any(behind or ahead for behind, ahead in shifts):
+        evidence.append("each is held against the nearest mean of the baseline within its allowed shift")
     held_out = held_out_gaps(run, windows, shifts, tolerance)
     evidence += [line for line, _ in held_out]
     label = "the loss (inferred from backward calls)" if curve.inferred else "the loss"

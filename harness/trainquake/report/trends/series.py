@@ -180,7 +180,7 @@ class Series:
             latest.verdict != "pass" and latest.summary and not self.nights[last_good].is_expected_to_fail
         )
         problem = (
-            f"is {latest.verdict}: {latest.summary}"
+            f"{'fails' if latest.verdict == 'fail' else 'is inconclusive'}: {latest.summary}"
             if is_the_run or not latest.test_problem
             else latest.test_problem
         )

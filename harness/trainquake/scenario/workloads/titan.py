@@ -69,8 +69,8 @@ class TitanOptions(Model):
     #: FSDP gets what these two leave of a replica's ranks.
     tensor_parallel: Count = 1
     pipeline_parallel: Count = 1
-    #: By torch's name for it. "Interleaved1F1B" gives each rank two stages.
-    pipeline_schedule: Name = "1F1B"
+    #: The second gives each rank two stages.
+    pipeline_schedule: Annotated[str, one_of(("1F1B", "Interleaved1F1B"), "schedule")] = "1F1B"
     fragments: Count = 1
     fragment_sync_delay: Annotated[Whole, Field(ge=0)] = 0
     #: Your own config, as TorchTitan's --module and --config name it.
@@ -100,10 +100,12 @@ def _check(options: TitanOptions, job: Job) -> None:
     split = options.tensor_parallel * options.pipeline_parallel
     if job.ranks_per_replica and job.ranks_per_replica % split:
         raise BadInput(
-            f"needs a multiple of {split} ranks in a replica, and job.ranks_per_replica is"
-            f" {job.ranks_per_replica}",
+            f"tensor_parallel times pipeline_parallel is {split}, which must divide job.ranks_per_replica,"
+            f" and that is {job.ranks_per_replica}",
             "tensor_parallel" if options.tensor_parallel > 1 else "pipeline_parallel",
         )
+    if options.pipeline_parallel == 1 and options.pipeline_schedule != "1F1B":
+        raise BadInput("needs a pipeline; set options.pipeline_parallel", "pipeline_schedule")
     if job.sync != "diloco" and (options.fragments > 1 or options.fragment_sync_delay):
         key = "fragments" if options.fragments > 1 else "fragment_sync_delay"
         raise BadInput('is for streaming DiLoCo; set job.sync = "diloco"', key)

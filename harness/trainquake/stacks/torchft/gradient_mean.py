@@ -124,8 +124,9 @@ def gradient_mean(run: Timeline) -> Finding:
     passed = finding("pass", summary, steps=len(verdict.steps), tolerance=verdict.tolerance)
     passed.compared["updates"] = "by relations"
     if best.source == SENT:
+        passed.figures["only_the_allreduce"] = True
         passed.not_checked.append("the gradient from the backward pass to the allreduce")
-    elif any(round_.gradients and round_.gradients.is_sharded for round_ in run.surviving[-1].rounds):
+    elif any(round_.gradients and round_.gradients.shards > 1 for round_ in run.surviving[-1].rounds):
         passed.not_checked.append("FSDP's own reduction inside a replica")
     if verdict.divisor > 1:
         passed.not_checked.append(f"whether the job means to divide each gradient by {verdict.divisor}")

@@ -37,7 +37,7 @@ class GradientSketches:
         self._trained: list[weakref.ref[Any]] = []
         self._hooks: list[Any] = []
         self._shards = ShardWatcher(guard, self)
-        self._is_sharded = self._has_sent = False
+        self._has_sent = False
         #: By the index of the parameter, the sum of what the round's backward passes have made.
         self._made: dict[int, Any] = {}
         #: By its place among the round's allreduces, what has entered one and may not have come back.
@@ -72,7 +72,6 @@ class GradientSketches:
         return index is not None and self._parameters[index]() is parameter and not graphs.is_capturing()
 
     def shard_made(self, parameter: Any, gradient: Any) -> None:
-        self._is_sharded = True
         self._add(self._indices[id(parameter)], self._sample(gradient), self._kept(parameter))
 
     def until_accumulated(self, parameter: Any) -> Callable[[Any], None]:
@@ -80,7 +79,7 @@ class GradientSketches:
 
         def accumulated(_: Any) -> None:
             with self._guard:
-                self._is_sharded, after = True, self._sample(parameter.grad)
+                after = self._sample(parameter.grad)
                 self._add(self._indices[id(parameter)], after if before is None else after - before, before)
 
         return accumulated
@@ -129,7 +128,7 @@ class GradientSketches:
                 "sketches": {stage: sketch for stage, sketch in sketches if sketch},
                 "rounding": rounding,
             }
-            return found | ({"is_sharded": True} if self._is_sharded else {})
+            return found | ({"shards": self._shards.count} if self._shards.count > 1 else {})
 
         return fields, copies is not None
 

@@ -33,6 +33,8 @@ class ShardWatcher:
         self._guard, self._listener = guard, listener
         #: Whether the job's hook is running, on shards that have been seen.
         self.is_in_a_hook = False
+        #: Over how many ranks FSDP shards.
+        self.count = 0
 
     def install(self) -> None:
         imports.after(_MODULE, self._wrap)
@@ -50,6 +52,8 @@ class ShardWatcher:
         def watched(*args: Any, **kwargs: Any) -> Any:
             if len(args) <= place:
                 return reduce(*args, **kwargs)
+            with self._guard:
+                self.count = max(self.count, getattr(args[0][0].mesh_info, "shard_mesh_size", 1))
             if args[place] is None:
                 # A hook of ours would move FSDP's work to another stream.
                 with self._watching_accumulation(args[0]):
