@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -70,7 +70,7 @@ class TitanOptions(Model):
     tensor_parallel: Count = 1
     pipeline_parallel: Count = 1
     #: The second gives each rank two stages.
-    pipeline_schedule: Annotated[str, one_of(("1F1B", "Interleaved1F1B"), "schedule")] = "1F1B"
+    pipeline_schedule: Literal["1F1B", "Interleaved1F1B"] = "1F1B"
     fragments: Count = 1
     fragment_sync_delay: Annotated[Whole, Field(ge=0)] = 0
     #: Your own config, as TorchTitan's --module and --config name it.

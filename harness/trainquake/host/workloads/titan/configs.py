@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from trainquake.host.workloads.titan import assets, cpu, workarounds
-from trainquake.host.workloads.titan.release import C4, Recipe, Release
+from trainquake.host.workloads.titan.release import C4, LlamaRecipe, Release
 from trainquake.host.workloads.titan.release_0_3 import Release03
 
 #: For each size: TorchTitan's name for it, and the defaults of batch, context, lr and warmup.
@@ -45,7 +45,7 @@ def data_of(settings: SimpleNamespace) -> str | None:
 
 def llama3(release: Release, settings: SimpleNamespace, scratch: Path) -> Any:
     flavor, batch, context, lr, warmup = SIZES[settings.size]
-    recipe = Recipe(
+    recipe = LlamaRecipe(
         flavor,
         settings.layers,
         settings.batch or batch,

@@ -16,7 +16,7 @@ import torch
 from trainquake.host.workloads.titan import assets
 
 
-class Recipe(NamedTuple):
+class LlamaRecipe(NamedTuple):
     """The built-in Llama 3, with every default filled in."""
 
     flavor: str
@@ -135,7 +135,7 @@ class Release:
         with patch.dict(sys.modules, recipe=SimpleNamespace(config=lambda: config)):
             return ConfigLoader().load(["--module=recipe", "--config=config", *flags])
 
-    def llama3(self, recipe: Recipe) -> Any:
+    def llama3(self, recipe: LlamaRecipe) -> Any:
         """There is no stock fault-tolerant config of the 8B size, so both sizes grow from the debug one."""
         from torchtitan.experiments.torchft.llama3 import build_model_config
         from torchtitan.models.common.config_utils import decoder_vocab_size

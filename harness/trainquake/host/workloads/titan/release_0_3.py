@@ -13,7 +13,7 @@ from unittest.mock import MagicMock, patch
 import torch
 
 from trainquake.host.workloads.titan import assets
-from trainquake.host.workloads.titan.release import C4, Recipe, Release, TrainerParts
+from trainquake.host.workloads.titan.release import C4, LlamaRecipe, Release, TrainerParts
 
 
 class TrainerParts03(TrainerParts):
@@ -87,7 +87,7 @@ class Release03(Release):
         ConfigManager()
         return tyro.cli(type(config), args=flags, default=config, registry=custom_registry)
 
-    def llama3(self, recipe: Recipe) -> Any:
+    def llama3(self, recipe: LlamaRecipe) -> Any:
         from torchtitan.components.optimizer import default_adamw
         from torchtitan.experiments.torchft.llama3 import model_registry
         from torchtitan.experiments.torchft.llama3.config_registry import llama3_torchft_debugmodel
