@@ -40,6 +40,8 @@ def train():
     average = copy.deepcopy(model).requires_grad_(False)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     step, count, left, ring = 0, 0, 900, torch.randn(100, 6)
+    # Far from the outputs, so that one in the wrong place moves the loss whatever the seed.
+    ring += 20 * ("queue" in USES)
     if path.exists():
         state = torch.load(path)
         for part, name in ((model, "model"), (average, "average"), (optimizer, "optimizer")):
