@@ -108,7 +108,7 @@ def test_checkpoint_restart_resumes_from_titan_s_own_checkpoint(tmp_path):
     assert [each.step for each in events(run, ev.Ready) if each.attempt] == [2] * 4
     assert any("layers" in read.parts for read in run.disk_reads)
     run.assert_resume_parity()
-    assert "1 redone step gave the same bits" in run.checks["resume-parity"].summary
+    assert "gave the fault-free run's bits" in run.checks["resume-parity"].summary
 
 
 @pytest.mark.slow

@@ -263,7 +263,7 @@ class Observer:
         self._members = []
 
     def drop_passes(self) -> None:
-        """They have led to no update, and the job has loaded other state since."""
+        """They have led to no update: they were a warm-up, or the job has loaded other state since."""
         self._losses.clear()
         self.batches_seen.of_the_round()
 

@@ -279,6 +279,9 @@ class _Wrappers:
             with self.observer.guard:
                 self.watches_gradients = bool(trained := self.observer.inventory.trained())
                 self.observer.gradients.watch(trained)
+                if trained:
+                    # A pass before the first quorum is a warm-up, and no step trains on its batch.
+                    self.observer.drop_passes()
 
     def quorum_formed(self, result: Any) -> None:
         with self.understanding:

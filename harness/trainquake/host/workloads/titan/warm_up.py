@@ -17,15 +17,17 @@ from trainquake.host.workloads.titan.release import TrainerParts
 
 
 def before_the_first_step(parts: TrainerParts) -> None:
-    train_step = parts.trainer.train_step
+    train_step, is_warm = parts.trainer.train_step, False
 
-    def first(batches: Iterator[Any]) -> None:
-        parts.trainer.train_step = train_step
-        peeked = list(itertools.islice(batches, parts.microbatches))
-        _pass_alone(parts, peeked)
-        train_step(itertools.chain(parts.read_again(peeked), batches))
+    def warmed_up(batches: Iterator[Any]) -> None:
+        nonlocal is_warm
+        if not is_warm:
+            is_warm, peeked = True, list(itertools.islice(batches, parts.microbatches))
+            _pass_alone(parts, peeked)
+            batches = itertools.chain(parts.read_again(peeked), batches)
+        train_step(batches)
 
-    parts.trainer.train_step = first
+    parts.trainer.train_step = warmed_up
 
 
 def _pass_alone(parts: TrainerParts, batches: list[Any]) -> None:

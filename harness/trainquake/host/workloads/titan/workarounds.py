@@ -60,11 +60,12 @@ def for_trainer(parts: TrainerParts, without: Collection[str], goes_back: bool =
         _schedule_only_commits(parts.schedulers, parts.manager)
     if "titan-donor-race" not in without:
         _after(parts.manager, "start_quorum", parts.manager.wait_quorum)
-    if "titan-data-position" not in without:
-        data_position.follow_the_step(parts, goes_back)
     # The other sync modes train for a while before their first quorum anyway.
     if "titan-late-compile" not in without and parts.is_ddp:
         warm_up.before_the_first_step(parts)
+    # Around the warm-up, so that after a resume that takes the batch of its own step.
+    if "titan-data-position" not in without:
+        data_position.follow_the_step(parts, goes_back)
 
 
 def _schedule_only_commits(schedulers: Any, manager: Any) -> None:
