@@ -92,6 +92,18 @@ class TrainerParts:
     def work_around_own_defects(self, without: Collection[str]) -> None:
         if "titan-healed-step" not in without and self.is_ddp:
             self._keep_the_healed_step()
+        if "titan-stale-lr" not in without:
+            self._save_the_live_rate()
+
+    def _save_the_live_rate(self) -> None:
+        """The cached state dict is refreshed for a heal, and not for a checkpoint."""
+        optimizers, state_dict = self.optimizers, self.optimizers.state_dict
+
+        def refreshed() -> Any:
+            optimizers._refresh_cached_state_dict()
+            return state_dict()
+
+        optimizers.state_dict = refreshed
 
     def _keep_the_healed_step(self) -> None:
         """A heal lands inside `optim_step`, which then writes back the count that it read before."""
