@@ -165,8 +165,7 @@ class Trainer:
 
     def backward(self):
         time.sleep(self.args.pause)
-        if self.args.bug != "keeps-the-gradient":
-            self.optimizer.zero_grad()
+        self.clear_gradients()
         step = self.manager.current_step()
         for _ in range(self.micro_batches):
             inputs, labels = self.next_batch()
@@ -180,7 +179,26 @@ class Trainer:
                 loss = loss * min(1, (self.warm_up + 1) / 100)
             if "nondeterministic" in self.args.uses:
                 loss = loss * (1 + os.urandom(1)[0] / 1e4)
-            self.scaler.scale(loss).backward()
+            if "assigns-gradients" in self.args.uses:
+                for weight, gradient in zip(
+                    self.weights, torch.autograd.grad(loss, self.weights), strict=True
+                ):
+                    weight.grad = gradient
+            else:
+                self.scaler.scale(loss).backward()
+
+    def clear_gradients(self):
+        if "momentum-in-grad" in self.args.uses:
+            for weight in self.weights:
+                if weight.grad is not None:
+                    weight.grad.data.mul_(0.5)
+        elif self.args.bug == "zeroes-one-layer":
+            self.model[1].zero_grad()
+        elif (
+            self.args.bug not in ("keeps-the-gradient", "never-zeroes")
+            and "assigns-gradients" not in self.args.uses
+        ):
+            self.optimizer.zero_grad(set_to_none="zeroes-in-place" not in self.args.uses)
 
     def step(self):
         self.manager.start_quorum()

@@ -54,6 +54,29 @@ def test_a_wrong_gradient_fails_on_all_replicas_alike(full, bug, uses, said):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
+    ("bug", "uses"), [("never-zeroes", ["accumulation", "clipping"]), ("zeroes-one-layer", [])]
+)
+def test_a_gradient_that_is_never_zeroed_fails(quake, bug, uses):
+    run = quake(bug=bug, options={"uses": uses}, workload="full", steps=6)
+    run.assert_fails("gradient-mean", match="at step 2.* `zero_grad` was not called")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("use", "compared"),
+    [
+        ("zeroes-in-place", "gradient that was applied"),
+        ("assigns-gradients", "gradient that was applied"),
+        ("momentum-in-grad", "gradient after the allreduce"),
+    ],
+)
+def test_a_gradient_may_outlive_its_update_if_the_job_sees_to_it(quake, use, compared):
+    check = quake(options={"uses": [use]}, workload="full", steps=6).checks["gradient-mean"]
+    assert check.verdict == "pass" and compared in check.summary
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
     ("bug", "uses", "said"),
     [
         ("schedules-on-abort", [], "`scheduler.last_epoch`.* changed when step [56] was aborted"),

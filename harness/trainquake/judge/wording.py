@@ -97,6 +97,10 @@ SENTENCES = {
         "at step {step}{since}, the {stage} on {who} is not the mean of {source}: it is off by {error:.1e} of"
         " their size, so a gradient was lost, stale, doubled or damaged"
     ),
+    "gradient applied again": (
+        "at step {step}{since}, the gradient that was applied on {who} still holds that of the update before:"
+        " `zero_grad` was not called, or not for every parameter"
+    ),
     # Loss
     "weights not finite": "the weights are NaN or infinite: `{part}` on {who} at step {step}{since}",
     "loss not finite": "the {part} is NaN or infinite at step {step}{since}",

@@ -215,7 +215,7 @@ class Observer:
     def _before_update(self, optimizer: Any) -> None:
         self._losses.updated()
         with self.guard:
-            self.gradients.about_to_update()
+            self.gradients.about_to_update(optimizer)
         self.transfers.about_to_update()
         self._updates += self.sync != "ddp" and optimizer not in self.optimizers.outer
         if self.sync != "ddp" and len(self._samples) > max(self._batch_ends[-1:], default=0):

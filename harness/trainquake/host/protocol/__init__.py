@@ -51,6 +51,8 @@ INDICES, LOADED, TARGETS, INPUTS = VIEWS = "indices", "loaded", "targets", "inpu
 #: The stages of a round's gradient: as its backward passes made it, as it entered the allreduce and came
 #: back, as the parameters had it at the vote, and as the optimizer took it.
 MADE, SENT, RECEIVED, REDUCED, APPLIED = "made", "sent", "received", "reduced", "applied"
+#: What an optimizer had taken already, and the parameters still held as the round's backward passes began.
+STALE = "stale"
 
 #: The code of a refusal by `trainquake resume`.
 SAVED_OUTSIDE = "saved-outside"

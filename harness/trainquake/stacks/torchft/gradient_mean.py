@@ -16,7 +16,7 @@ from typing import NamedTuple
 from trainquake.history.model import Commit, Round
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
-from trainquake.host.protocol import APPLIED, MADE, RECEIVED, REDUCED, SENT
+from trainquake.host.protocol import APPLIED, MADE, RECEIVED, REDUCED, SENT, STALE
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.finding import Finding, failure, finding
 from trainquake.words import counted
@@ -35,6 +35,8 @@ class _Relation(NamedTuple):
     result: str
     #: Whose sources are averaged: the contributors' ranks of one number, all their ranks, or the rank alone.
     over: str = "counterparts"
+    #: Whether what an optimizer has already taken is added to each source.
+    with_stale: bool = False
 
 
 #: Each that holds with no fault has to go on holding. The first two span the whole round.
@@ -101,7 +103,7 @@ def gradient_mean(run: Timeline) -> Finding:
         # With one rank in a replica these are the same. With more, both hold only by chance.
         held.pop(relation._replace(over="counterparts"), None)
     warnings = [warning for verdict in held.values() for warning in verdict.warnings][:1]
-    if failed := [verdict.failures for verdict in held.values() if verdict.failures]:
+    if failed := list(filter(None, [_applied_again(run), *(verdict.failures for verdict in held.values())])):
         first = min(failed, key=lambda failures: failures[0].step)
         return failure(run, first).warning_of(run, warnings)
     between_replicas = [relation for relation in held if relation.over != "itself"]
@@ -135,6 +137,28 @@ def gradient_mean(run: Timeline) -> Finding:
     if verdict.scales_by_itself:
         passed.not_checked.append("the size of the gradients that the job scales by hand")
     return passed.warning_of(run, warnings)
+
+
+def _applied_again(run: Timeline) -> list[Anomaly]:
+    """A job that never zeroes a gradient follows no relation, so it would pass for one that weights it."""
+    found = []
+    for commit in run.lineage.commits:
+        if not any(
+            round_.gradients and any(round_.gradients.sketches.get(STALE, ())) for round_ in commit.rounds
+        ):
+            continue
+        relations = [relation for relation in _RELATIONS if relation[:2] == (MADE, APPLIED)]
+        plain = [each for relation in relations for each in _readings(commit, relation)]
+        stale = [
+            each for relation in relations for each in _readings(commit, relation._replace(with_stale=True))
+        ]
+        unexplained = {each.round for each in plain} - {each.round for each in plain if each.is_parallel}
+        found += [
+            Anomaly("gradient applied again", commit.t, commit.step, each.round.rank.label)
+            for each in stale
+            if each.is_parallel and each.round in unexplained
+        ][:1]
+    return found
 
 
 def _summands(commit: Commit) -> int:
@@ -219,9 +243,7 @@ def _readings(commit: Commit, relation: _Relation) -> Iterator[_AgainstTheMean]:
     rounding = max([_FLOAT32, *(round_.gradients.rounding for round_ in commit.rounds if round_.gradients)])
     for round_ in commit.rounds:
         if round_.contribution and round_.contribution.counts:
-            sources[key(round_)].append(
-                round_.gradients.sketches.get(relation.source) if round_.gradients else None
-            )
+            sources[key(round_)].append(_source(round_, relation))
     # A rank that has died since its allreduce has reported nothing.
     has_everyone = len({round_.rank.joined.replica_id for round_ in commit.rounds}) == len(commit.members)
     for round_ in commit.rounds if has_everyone else ():
@@ -239,6 +261,14 @@ def _readings(commit: Commit, relation: _Relation) -> Iterator[_AgainstTheMean]:
         yield _AgainstTheMean(
             commit, round_, len(commit.contributors), factor, error, tolerance, tolerance * size / length
         )
+
+
+def _source(round_: Round, relation: _Relation) -> Sequence[float] | None:
+    sketches = round_.gradients.sketches if round_.gradients else {}
+    source = sketches.get(relation.source)
+    if source and relation.with_stale and STALE in sketches:
+        return [own + stale for own, stale in zip(source, sketches[STALE], strict=True)]
+    return source
 
 
 def _anomaly(reading: _AgainstTheMean, relation: _Relation, usual: float) -> Anomaly:

@@ -20,7 +20,7 @@ from trainquake.host.probe.steps.shards import ShardWatcher
 from trainquake.host.probe.tensors import graphs
 from trainquake.host.probe.tensors.device import Copies, is_on_a_device, local
 from trainquake.host.probe.tensors.digest import is_readable
-from trainquake.host.protocol import APPLIED, MADE, RECEIVED, REDUCED, SENT, Fields
+from trainquake.host.protocol import APPLIED, MADE, RECEIVED, REDUCED, SENT, STALE, Fields
 
 _MOST_PARAMETERS, _MOST_REDUCTIONS, _ELEMENTS, _PROJECTIONS = 12, 32, 16, 3
 #: A smaller tensor in an allreduce is a metric or a count.
@@ -40,6 +40,9 @@ class GradientSketches:
         self._has_sent = False
         #: By the index of the parameter, the sum of what the round's backward passes have made.
         self._made: dict[int, Any] = {}
+        #: Likewise, the gradient that its optimizer last took, and the same if those passes began on it.
+        self._taken: dict[int, Any] = {}
+        self._stale: dict[int, Any] = {}
         #: By its place among the round's allreduces, what has entered one and may not have come back.
         self._in_flight: dict[int, Any] = {}
         self._received: dict[int, Any] = {}
@@ -64,7 +67,7 @@ class GradientSketches:
         )
         self._parameters = list(map(weakref.ref, chosen))
         self._indices = {id(parameter): index for index, parameter in enumerate(chosen)}
-        self._trained = list(map(weakref.ref, parameters))
+        self._trained, self._taken = list(map(weakref.ref, parameters)), {}
         self._hooks = [parameter.register_hook(self._hook(index)) for index, parameter in enumerate(chosen)]
 
     def is_watched(self, parameter: Any) -> bool:
@@ -100,15 +103,21 @@ class GradientSketches:
         if committed and self._parameters:
             self._receive(list(self._in_flight))
             self._stages[RECEIVED] = [sample for _, sample in sorted(self._received.items())]
-            self._stages[MADE] = self._all_made() if self._made else []
-            self._stages[REDUCED] = [self._unscaled()]
+            self._stages[MADE] = self._filled(self._made) if self._made else []
+            self._stages[STALE] = self._filled(self._stale) if self._stale else []
+            self._stages[REDUCED] = [self._unscaled(self._held())]
         else:
             self._stages, self._undo = {}, None
-        self._made, self._in_flight, self._received, self._has_sent = {}, {}, {}, False
+        self._made, self._stale, self._in_flight, self._received, self._has_sent = {}, {}, {}, {}, False
 
-    def about_to_update(self) -> None:
-        if REDUCED in self._stages and APPLIED not in self._stages:
-            self._stages[APPLIED] = [self._unscaled()]
+    def about_to_update(self, optimizer: Any) -> None:
+        if REDUCED not in self._stages:
+            return
+        held = self._held_by_index()
+        if APPLIED not in self._stages:
+            self._stages[APPLIED] = [self._unscaled(_joined(self._filled(held)))]
+        own = {self._indices.get(id(each)) for group in optimizer.param_groups for each in group["params"]}
+        self._taken |= {index: sample for index, sample in held.items() if index in own}
 
     def note(self, stage: str, tensors: Sequence[Any]) -> None:
         """For what DiLoCo and LocalSGD sync, which no backward pass makes."""
@@ -137,8 +146,7 @@ class GradientSketches:
             if gradient is None or graphs.is_capturing() or torch._C._are_functorch_transforms_active():
                 return
             with self._guard:
-                kept = self._kept(self._parameters[index]()) if index in self._made else None
-                self._add(index, self._sample(gradient), kept)
+                self._add(index, self._sample(gradient), self._kept(self._parameters[index]()))
 
         # Or else torch would warn of it when the job pickles a parameter.
         torch.utils.hooks.unserializable_hook(made)
@@ -150,8 +158,15 @@ class GradientSketches:
 
     def _add(self, index: int, sample: Any, kept: Any) -> None:
         """`kept` is what the parameter still holds of earlier passes, which the job may have thrown away."""
-        if index in self._made and kept is not None:
-            sample = sample + self._made[index] * (kept.to(sample.device) != 0)
+        stale = self._stale.pop(index, None)
+        if kept is not None and index in self._made:
+            is_kept = kept.to(sample.device) != 0
+            sample = sample + self._made[index] * is_kept
+            if stale is not None:
+                self._stale[index] = stale * is_kept
+        elif kept is not None and index in self._taken:
+            # A job that has changed the gradient since, as for a momentum, means to keep it.
+            self._stale[index] = (kept * (kept == self._taken[index]).all()).to(sample.device)
         self._made[index] = sample
 
     def _receive(self, places: list[int]) -> None:
@@ -195,22 +210,25 @@ class GradientSketches:
             self._undo = factors if self._undo is None else self._undo * factors
         elif self._made:
             # The job scales its own gradient before it is sent.
-            samples = self._all_made()
-            scaled = (_joined(samples) / factors).split(list(map(len, samples)))
-            self._made = {index: own.to(samples[index].device) for index, own in enumerate(scaled)}
+            for by_index in filter(None, (self._made, self._stale)):
+                samples = self._filled(by_index)
+                scaled = (_joined(samples) / factors).split(list(map(len, samples)))
+                by_index |= {index: own.to(samples[index].device) for index, own in enumerate(scaled)}
 
-    def _unscaled(self) -> Any:
-        return self._held() if self._undo is None else self._held() * self._undo
+    def _unscaled(self, held: Any) -> Any:
+        return held if self._undo is None else held * self._undo
 
     def _held(self) -> Any:
-        gradients = [getattr(alive(), "grad", None) for alive in self._parameters]
-        return _joined(
-            [self._zeros(index) if own is None else self._sample(own) for index, own in enumerate(gradients)]
-        )
+        return _joined(self._filled(self._held_by_index()))
 
-    def _all_made(self) -> list[Any]:
+    def _held_by_index(self) -> dict[int, Any]:
+        samples = (self._kept(alive()) for alive in self._parameters)
+        return {index: sample for index, sample in enumerate(samples) if sample is not None}
+
+    def _filled(self, by_index: dict[int, Any]) -> list[Any]:
+        """With zeros for the parameters that it lacks."""
         return [
-            self._made[index] if index in self._made else self._zeros(index)
+            by_index[index] if index in by_index else self._zeros(index)
             for index in range(len(self._parameters))
         ]
 
