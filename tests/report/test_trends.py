@@ -15,6 +15,7 @@ from trainquake import BadInput
 from trainquake.cli import app
 from trainquake.history import store
 from trainquake.judge.facts import HostResult
+from trainquake.judge.finding import Finding
 from trainquake.report import invocation
 from trainquake.report.invocation import Invocation, JudgedRun
 from trainquake.report.invocation import TestRecord as Record
@@ -49,8 +50,9 @@ def run(recovery=2.0, step=0.1, start=10.0, torch="2.13", job=None, **fields):
     }
 
 
-def failed():
-    return run(verdict="fail", summary="it hung")
+def failed(*causes, **fields):
+    checks = [Finding(name="peer-heal", verdict="fail", summary="", cause=cause) for cause in causes]
+    return run(verdict="fail", summary="it hung", checks=checks, **fields)
 
 
 class Nightly:
@@ -213,6 +215,20 @@ def test_a_file_that_has_a_mistake_is_named_and_left_alone(nightly, text, said):
     with pytest.raises(BadInput, match=rf"accepted\.toml: .*{said}"):
         nightly.night("--accept", "*", a=run(9), b=run())
     assert file.read_text() == text
+
+
+def test_an_accepted_failure_does_not_cover_another_cause(nightly):
+    def night(*causes, **fields):
+        return nightly.night(a=["failed", failed(*causes, **fields)], b=run())
+
+    assert night("a crash") and night("lost state")
+    assert not nightly.compare("--accept", "a") and not night("lost state")
+    assert night("lost state", "a wrong mean", commit="abc") == {("a", "verdict")}
+    assert f"verdict changed on {day(5)}, with commit none → abc" in nightly.said
+    assert not nightly.compare("--accept", "a") and not night("a wrong mean")
+    assert night("a crash")
+    assert not nightly.night(a=run(), b=run())
+    assert night("lost state")
 
 
 def test_accepting_what_is_not_red_is_refused(nightly):

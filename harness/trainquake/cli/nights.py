@@ -37,6 +37,7 @@ class _ResumeVerdict(msgspec.Struct):
     summary: str
     command: list[str]
     strict: bool
+    findings: list[dict[str, Any]] = []
 
 
 class StoredNights:
@@ -161,7 +162,8 @@ def _night_of_resume(folder: Path) -> Night | None:
     if plans and (first := _decode(plans[0].parent / store.RESULT, Result)):
         conditions |= versions_of(first)
     summary = "" if found.verdict == "pass" else found.summary
-    return Night(name, _check_time(started, dated), found.verdict, summary, conditions=conditions)
+    causes = [str(each.get("cause")) for each in found.findings if each.get("severity") == "fail"]
+    return Night(name, _check_time(started, dated), found.verdict, summary, causes, conditions=conditions)
 
 
 def _plan_in(folder: Path) -> dict[str, Any]:

@@ -29,6 +29,8 @@ class Night(msgspec.Struct, omit_defaults=True):
     verdict: RunVerdict
     #: Why it did not pass.
     summary: str = ""
+    #: The checks that did not pass, each with its cause.
+    causes: list[str] = []
     #: Empty for `resume`, and for a test that got no run as far as a result.
     orchestrator: str = ""
     seconds: float = 0.0
@@ -50,8 +52,13 @@ class Night(msgspec.Struct, omit_defaults=True):
             result.started,
             result.verdict,
             "" if result.verdict == "pass" else result.summary,
-            result.orchestrator,
-            round(result.seconds, 3),
+            causes=[
+                f"{check.name}: {check.cause or check.verdict}"
+                for check in result.checks
+                if check.verdict == result.verdict != "pass"
+            ],
+            orchestrator=result.orchestrator,
+            seconds=round(result.seconds, 3),
             figures=figures_of(result),
             loss_by_step={step: rounded(loss) for step, loss in sorted(result.loss_by_step.items())[-4:]},
             conditions=what_was_tested(result) | versions_of(result) | _settings(plan or {}),
@@ -65,6 +72,13 @@ class Night(msgspec.Struct, omit_defaults=True):
     def has_sound_figures(self) -> bool:
         """Those of a run that failed say little, and those of one that is meant to fail nothing."""
         return self.is_good and not self.is_expected_to_fail
+
+    @property
+    def problems(self) -> set[str]:
+        """What is wrong, in words that are the same on each night that it is wrong in the same way."""
+        if self.verdict == "pass":
+            return {self.test_problem.partition(":")[0]}
+        return set(self.causes or [self.verdict])
 
     @property
     def outcome(self) -> str:

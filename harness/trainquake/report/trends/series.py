@@ -130,24 +130,24 @@ class Series:
     def evidence(self) -> set[int]:
         """The nights that its verdicts rest on, however old they are."""
         good = [index for index, night in enumerate(self.nights) if night.is_good]
-        found = {*good[-1:], *(index + 1 for index in good[-1:])}
+        found = {*good[-1:], *(index + 1 for index in good[-1:]), *self._accepted_nights(VERDICT)}
         for trend in self.trends:
             found.update(
                 trend.judged[index] for index in trend.detector.evidence if index < len(trend.judged)
             )
         return found
 
-    def _first_night(self, figure: str) -> int:
+    def _accepted_nights(self, figure: str) -> list[int]:
         """An acceptance does nothing until a night has come after it, so a wrong date hides no regression."""
         starts = (
             bisect.bisect_left(self._started, entry.since.timestamp())
             for entry in self.accepted
             if entry.figure in (None, figure)
         )
-        return max((start for start in starts if start < len(self.nights)), default=0)
+        return [start for start in starts if start < len(self.nights)]
 
     def _trend(self, measure: Measure) -> Trend | None:
-        first, title = self._first_night(measure.name), measure.title
+        first, title = max(self._accepted_nights(measure.name), default=0), measure.title
         if measure is LOSS:
             step = _common_step(self.nights[first:])
             values, title = (
@@ -168,13 +168,17 @@ class Series:
         )
 
     def _failure(self) -> Regression | None:
-        latest, first = self.nights[-1], self._first_night(VERDICT)
-        last_good = max(
-            (index for index in range(first, len(self.nights)) if self.nights[index].is_good), default=None
-        )
+        latest = self.nights[-1]
+        last_good = max((index for index, night in enumerate(self.nights) if night.is_good), default=None)
         if latest.is_good or last_good is None:
             return None
-        began = self.nights[last_good + 1].started
+        accepted = [index for index in self._accepted_nights(VERDICT) if index > last_good]
+        if not (new := latest.problems.difference(*(self.nights[index].problems for index in accepted))):
+            return None
+        first_new = next(
+            index for index in range(last_good + 1, len(self.nights)) if new <= self.nights[index].problems
+        )
+        changed = [first_new] if accepted else sorted({last_good + 1, first_new})
         # A run that was meant to fail does not explain why its test has.
         is_the_run = (
             latest.verdict != "pass" and latest.summary and not self.nights[last_good].is_expected_to_fail
@@ -188,8 +192,10 @@ class Series:
             test=self.name,
             figure=VERDICT,
             summary=f"it has passed before, and now {problem}",
-            change_points=[ChangePoint(began, False, self.changed_on(last_good + 1))],
-            accept_since=began,
+            change_points=[
+                ChangePoint(self.nights[index].started, False, self.changed_on(index)) for index in changed
+            ],
+            accept_since=self.nights[first_new].started,
         )
 
     def _worse(self, trend: Trend) -> Regression | None:
