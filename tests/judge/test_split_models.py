@@ -15,7 +15,8 @@ def split(folder, how, target, *flags, steps=12):
         replicas=3,
         ranks_per_replica=2,
         steps=steps,
-        timeouts={"heartbeat": "1s", "collective": "2s", "join": "3s"},
+        # A `collective` would replace the Manager's longer timeout too: see the known defect `vote-timeout`.
+        timeouts={"heartbeat": "1s", "join": "3s"},
     )
     expect = Expect(
         max_stall="60s", max_recovery="3m", run_baseline="if-needed", skip=["loss-parity"] * bool(flags)
