@@ -102,6 +102,7 @@ def test_data_that_starts_over_after_a_heal_fails_with_no_record_call(full, uses
     full(kill, **job).assert_data_accounting()
 
 
+@pytest.mark.slow
 def test_batches_that_cannot_be_told_apart_raise_no_alarm(full):
     run = full(KILL, uses=["one-batch"])
     run.assert_passed()
@@ -113,6 +114,7 @@ def test_a_restarted_replica_that_draws_its_first_batches_again_fails(full):
     full(KILL, uses=["random-batches"]).assert_fails("data-accounting", match="batches were repeats")
 
 
+@pytest.mark.slow
 def test_an_epoch_of_a_few_steps_raises_no_alarm(full):
     full(
         Kill(target="replica:2", at_step=3), uses=["epochs", "no-reshuffle"], options={"epoch": 3}
@@ -131,24 +133,17 @@ def test_a_right_resume_redoes_its_steps_bit_for_bit(resumed):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bug", "message"),
     [
         ("unloaded-optimizer", "`optimizer.*: it was saved, and not loaded"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                (
-                    "stale-save",
-                    "`ema.1.weight`.*: what was saved is not what the job held; with `ema` restored",
-                ),
-                ("unsaved-scheduler", "`scheduler.last_epoch`.*: it was not saved"),
-                ("unloaded-scaler", r"\(gradient scaler\).*: it was saved, and not loaded"),
-                ("unsaved-shadow", "`shadow.0`.*: it was not saved"),
-                ("frozen-unseeded", "`model` restored"),
-                ("unsaved-position", "were repeats, from step 11 .* with `position` restored"),
-            ]
-        ),
+        ("stale-save", "`ema.1.weight`.*: what was saved is not what the job held; with `ema` restored"),
+        ("unsaved-scheduler", "`scheduler.last_epoch`.*: it was not saved"),
+        ("unloaded-scaler", r"\(gradient scaler\).*: it was saved, and not loaded"),
+        ("unsaved-shadow", "`shadow.0`.*: it was not saved"),
+        ("frozen-unseeded", "`model` restored"),
+        ("unsaved-position", "were repeats, from step 11 .* with `position` restored"),
     ],
 )
 def test_what_a_resume_leaves_out_is_named_with_its_cause(resumed, bug, message):
@@ -218,12 +213,14 @@ def test_going_back_beyond_the_last_checkpoint_fails(resumed):
 
 
 @pytest.mark.parametrize("at_step", [11, 14])
+@pytest.mark.slow
 def test_a_resume_at_the_end_of_an_epoch_repeats_nothing(resumed, at_step):
     run = resumed(at_step, uses=["epochs", "no-reshuffle"], steps=24)
     run.assert_passed()
     assert "0 repeated" in run.checks["data-accounting"].summary
 
 
+@pytest.mark.slow
 def test_a_load_that_a_heal_follows_is_no_resume(full, tmp_path):
     kill = Kill(target="replica:2", at_step=8, phase="before-commit")
     run = full(kill, options={"checkpoints": str(tmp_path / "saves")})
@@ -248,6 +245,7 @@ def test_a_job_that_exits_far_short_of_its_length_does_not_pass(full, steps, ver
     ("bug", "message"),
     [("never-commits", "replica 2 never committed"), ("stops-committing", "replica 2 .* after step 8")],
 )
+@pytest.mark.slow
 def test_a_replica_that_does_not_commit_fails_however_short_the_run(full, bug, message):
     run = full(bug=bug, options={"own_steps": 20}, steps=21)
     run.assert_fails("quorum-continuity", match=message)
