@@ -48,8 +48,9 @@ chaos-latest:
 test: $(VENV)/installed
 	$(BIN)/pytest tests/ -m "not slow and not soak and not gpu" -n 2 --dist worksteal $(ARGS)
 
+SLOW ?= tests/
 test-slow: $(VENV)/installed
-	$(BIN)/pytest tests/ -m "slow and not soak" $(ARGS)
+	$(BIN)/pytest $(SLOW) -m "slow and not soak" $(ARGS)
 
 ## The tests of the preloaded libraries, with those built under ASan and UBSan. Any report fails it.
 SANITIZED := tests/host/test_being_watched.py tests/host/injectors/test_interposer.py tests/host/network/test_ports.py tests/host/network/test_socket_faults.py \
