@@ -74,7 +74,7 @@ class Trainer:
             self.ema = self.parts["ema"] = copy.deepcopy(self.model).requires_grad_(False)
         self.shadow = [each.detach().clone() for each in self.weights if "shadow" in uses]
         self.position, self.batches, self.warm_up, self.rounds = 0, None, 0, 0
-        self.keeps_its_own = False
+        self.keeps_its_own, self.participants = False, None
         torch.manual_seed(1000 * args.seed + self.replica)
         self.manager = torchft.Manager(
             pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=1)),
@@ -229,6 +229,7 @@ class Trainer:
         if "clipping" in self.args.uses:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.weights, 0.1)
+        self.touch_optimizer()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if self.args.bug == "keeps-the-gradient":
@@ -243,6 +244,23 @@ class Trainer:
         self.average()
         if saves and self.args.bug != "saves-too-soon":
             self.save()
+
+    def touch_optimizer(self):
+        last, self.participants = self.participants, self.manager.num_participants()
+        if "periodic-reset" in self.args.uses and self.manager.current_step() % 3 == 0:
+            self.optimizer.state.clear()
+        if last in (None, self.participants):
+            return
+        if self.args.bug == "clears-the-optimizer":
+            self.optimizer.state.clear()
+        elif self.args.bug == "zeroes-the-momentum":
+            for state in self.optimizer.state.values():
+                state["exp_avg"].zero_()
+        elif self.args.bug == "rebuilds-the-optimizer":
+            self.optimizer = torch.optim.AdamW(self.optimizer.param_groups)
+            self.parts["optimizer"] = self.scheduler.optimizer = self.optimizer
+        elif "reloads-the-optimizer" in self.args.uses:
+            self.optimizer.load_state_dict(copy.deepcopy(self.optimizer.state_dict()))
 
     @torch.no_grad()
     def average(self):

@@ -90,6 +90,26 @@ def test_state_that_moves_on_an_abort_or_is_not_healed_fails_if_it_matters(full,
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("bug", "how"),
+    [
+        ("clears-the-optimizer", "emptied"),
+        ("rebuilds-the-optimizer", "emptied"),
+        ("zeroes-the-momentum", "changed"),
+    ],
+)
+def test_an_optimizer_that_all_replicas_reset_at_a_new_quorum_fails(quake, bug, how):
+    run = quake(FAULTS[1], bug=bug, workload="full", min_replicas=2, steps=14, restart_delay=1.5)
+    run.assert_fails("replica-agreement", match=f"{how} its optimizer's state before the update of step 9")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", ["reloads-the-optimizer", "periodic-reset"])
+def test_an_optimizer_may_be_reloaded_or_reset_on_a_schedule(full, use):
+    full(uses=[use]).assert_passed()
+
+
+@pytest.mark.slow
 def test_a_counter_that_nothing_reads_may_be_lost(full):
     run = full("unsaved-warm_up")
     run.assert_passed()

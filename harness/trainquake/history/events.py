@@ -562,6 +562,15 @@ class StrayUpdate(RankEvent):
     """An optimizer stepped after an aborted DDP step."""
 
 
+class OptimizerTouched(RankEvent):
+    """An optimizer's state was written or replaced since its last update, and is about to be used."""
+
+    step: int
+    state: State | None
+    #: It has none left for some weight.
+    emptied: bool
+
+
 class Inputs(RankEvent):
     fingerprint: str
 
@@ -629,6 +638,7 @@ AnyEvent = (
     | HeldOut
     | Metrics
     | StrayUpdate
+    | OptimizerTouched
     | Inputs
     | Crashed
     | RankEnded

@@ -94,6 +94,7 @@ class Rank:
     #: The rounds that it entered with fewer steps than a peer.
     behind: list[Round] = field(default_factory=list)
     stray_updates: list[tuple[float, int]] = field(default_factory=list)
+    optimizer_touches: list[ev.OptimizerTouched] = field(default_factory=list)
     saves: list[ev.Saved] = field(default_factory=list)
     finished_saves: list[ev.SaveFinished] = field(default_factory=list)
     began: ev.Began | None = None

@@ -231,6 +231,8 @@ class Records:
                 self.checkpoints.append(event)
             case ev.StrayUpdate():
                 rank.stray_updates.append((event.t, rank.step))
+            case ev.OptimizerTouched():
+                rank.optimizer_touches.append(event)
             case ev.Ready():
                 rank.ready = event
             case ev.Inputs():

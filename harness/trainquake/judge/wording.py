@@ -36,6 +36,10 @@ SENTENCES = {
         "{what} on {who} changed when step {step} was aborted, as only a commit should make it"
     ),
     "update after an aborted step": "{who} stepped {what} after step {step} was aborted",
+    "optimizer reset": (
+        "{who} {how} its optimizer's state before the update of step {step}{since}."
+        " Is it reset when the quorum changes?"
+    ),
     "effect unknown": "{what} {how}, and whether the job's outcome depends on that could not be tested",
     # Outcome
     "data position": "{after} {who} was given another batch; are its position and its shuffling restored?",

@@ -108,6 +108,7 @@ class Observer:
             from trainquake.host.probe.experiments.hooks import ExperimentHooks
             from trainquake.host.probe.state import (
                 aborts,
+                between_updates,
                 commits,
                 inventory,
                 objects,
@@ -125,6 +126,7 @@ class Observer:
             self.batches_seen = batches.Batches(self.inventory, self.guard, self._pass_begins)
             self.gradients = gradients.GradientSketches(self.guard)
             self._aborts = aborts.AbortReadings(self.link, self.readings)
+            self._between_updates = between_updates.BetweenUpdates(self.link, self.readings)
             self._experiment = ExperimentHooks(self.link, self.readings)
             self.batches_seen.compiled_pass_begins = self._experiment.pass_begins
             objects.after_each_load(self.transfers.loaded)
@@ -216,6 +218,8 @@ class Observer:
         self._losses.updated()
         with self.guard:
             self.gradients.about_to_update(optimizer)
+            if self._stepped is not None:
+                self._between_updates.about_to_update(self._step)
         self.transfers.about_to_update()
         self._updates += self.sync != "ddp" and optimizer not in self.optimizers.outer
         if self.sync != "ddp" and len(self._samples) > max(self._batch_ends[-1:], default=0):
@@ -380,6 +384,8 @@ class Observer:
                 self._report_gradients(step, *sketches)
             self.commits.report(step, self._group_id, synced, skipped, **more)
             self._experiment.committed(self._breakpoints.rank, step)
+            if self.sync == "ddp" and self.commits.compares_variables:
+                self._between_updates.updated()
             if self._inputs is not None:
                 inputs, self._inputs = self._inputs, None
                 self.link.event("inputs", fingerprint=inputs.fingerprint())

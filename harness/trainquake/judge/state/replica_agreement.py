@@ -16,6 +16,7 @@ from trainquake.judge import wording
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.finding import Finding, failure, finding
 from trainquake.judge.state.habits import habits_of
+from trainquake.judge.state.optimizer_resets import optimizer_resets
 from trainquake.judge.state.suspects import StateFindings, examine, who
 from trainquake.words import counted, few, listed, replicas
 
@@ -51,6 +52,9 @@ def replica_agreement(run: Timeline) -> Finding:
                 )
             )
     anomalies += _never_synced(run, splits[0]) if splits else []
+    # Where replicas differ first, that is the cause.
+    first_difference = min((anomaly.step for anomaly in anomalies + splits), default=math.inf)
+    anomalies += [reset for reset in optimizer_resets(run) if reset.step < first_difference]
     if anomalies or splits:
         return _failed(run, anomalies, splits, found).warning_of(run, warnings)
     if len({rank.label for rank in run.records.ranks}) < 2 and run.plan.job.replicas == 1:
