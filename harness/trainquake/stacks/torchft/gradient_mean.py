@@ -284,4 +284,4 @@ def _anomaly(reading: _AgainstTheMean, relation: _Relation, usual: float) -> Ano
 
 
 def _over(divisor: int) -> str:
-    return f" divided by {divisor}, as with no fault" if divisor > 1 else ""
+    return f" divided by {divisor} (its divisor with no fault)" if divisor > 1 else ""
