@@ -244,6 +244,9 @@ while (step := step + 1) <= 8:
     optimizer.step()
     if step == 2:
         torch.save((model.state_dict(), step), path)
+        # Or else one rank could finish before the other has begun.
+        while not all(os.path.exists(sys.argv[1] + rank) for rank in "01"):
+            time.sleep(0.01)
     time.sleep(20 * (step == 3 and is_second_start))
 """
 
