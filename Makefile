@@ -146,7 +146,7 @@ bench-resume: $(FRAMEWORKS)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trainquake needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,kubernetes,monarch,titan]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,kubernetes,monarch,s3,titan]"
 	touch $@
 
 $(NIGHTLY)/installed: $(VENV)/installed

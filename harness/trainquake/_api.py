@@ -15,6 +15,8 @@ from trainquake.scenario.models import Expect, Job, Profile, Scenario, Schedule,
 
 Bandwidth = KINDS["bandwidth"]
 BitFlip = KINDS["bit-flip"]
+BucketError = KINDS["bucket-error"]
+BucketSlow = KINDS["bucket-slow"]
 CollectiveAbort = KINDS["collective-abort"]
 CollectiveDelay = KINDS["collective-delay"]
 CollectiveError = KINDS["collective-error"]
@@ -51,6 +53,8 @@ __all__ = [
     "BadInput",
     "Bandwidth",
     "BitFlip",
+    "BucketError",
+    "BucketSlow",
     "CollectiveAbort",
     "CollectiveDelay",
     "CollectiveError",

@@ -121,7 +121,7 @@ def test_an_ordinary_users_read_only_checkpoints_are_cleared_away_and_the_budget
     assert done.returncode == 3 and "give a longer --budget" in done.stdout, done.stdout + done.stderr
     result = json.loads((tmp_path / "out/result.json").read_text())
     assert {attempt["verdict"] for attempt in result["tries"]} <= {"not reached"} and result["seconds"] < 35
-    assert not (tmp_path / "out/run_dir").exists()
+    assert not (tmp_path / "out/job").exists()
 
 
 @pytest.mark.slow

@@ -45,6 +45,8 @@ class Host:
     warm: str | None = None
     #: What has become of it, or nothing while the backend thinks it fine.
     end_reason: Callable[[], str] = lambda: ""
+    #: Like `dial`, where that does not lead into the host's container.
+    start_another: Callable[[list[str]], Stream] | None = None
     #: What its agent has said of it.
     hello: Hello | None = None
 
@@ -93,9 +95,20 @@ class Waiting:
             self.pause(reason, at_least=1)
 
 
-class Backend(Protocol):
+class HostSource(Protocol):
     """`acquire` and `release` may block, and are called from several threads."""
 
+    def acquire(self, component: Component, waiting: Waiting) -> list[Host]:
+        """The hosts of a replica or of a service. Raises BackendError if there are none."""
+
+    def lose(self, hosts: list[Host]) -> str:
+        """Take hosts away without warning to the others, and say how. Their agents are then told to end."""
+
+    def release(self, hosts: list[Host]) -> None:
+        """Give back hosts whose agents have ended, and see that they are gone."""
+
+
+class Backend(HostSource, Protocol):
     def __init__(self, plan: Plan, ledger: Ledger) -> None: ...
 
     @staticmethod
@@ -109,15 +122,6 @@ class Backend(Protocol):
     @staticmethod
     def sweep(profile: Profile, run: str, entries: list[list[str]]) -> int:
         """Remove whatever that run still holds, and say how many things that was."""
-
-    def acquire(self, component: Component, waiting: Waiting) -> list[Host]:
-        """The hosts of a replica or of a service. Raises BackendError if there are none."""
-
-    def lose(self, hosts: list[Host]) -> str:
-        """Take hosts away without warning to the others, and say how. Their agents are then told to end."""
-
-    def release(self, hosts: list[Host]) -> None:
-        """Give back hosts whose agents have ended, and see that they are gone."""
 
     def close(self) -> None:
         """Let go of what `sweep` does not reach."""

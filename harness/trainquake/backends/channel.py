@@ -228,10 +228,13 @@ def _write_if_open(stream: Stream, data: bytes) -> None:
 
 def _lines(stream: Stream) -> Iterator[bytes]:
     """Whole lines only. The one that a drop cuts short is sent again."""
-    held = b""
+    held: list[bytes] = []
     while data := stream.read():
-        *lines, held = (held + data).split(b"\n")
-        yield from lines
+        held.append(data)
+        if b"\n" in data:
+            *lines, rest = b"".join(held).split(b"\n")
+            held = [rest]
+            yield from lines
 
 
 def _decode(line: bytes) -> Fields:

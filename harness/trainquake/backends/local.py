@@ -44,7 +44,7 @@ class LocalBackend:
     def validate(plan: Plan) -> None:
         """Refuse, before anything starts, what cannot run here."""
         job = plan.job
-        if (ranks := job.replicas * (job.ranks_per_replica or 1)) > MAX_RANKS:
+        if (ranks := job.replicas * plan.most_ranks) > MAX_RANKS:
             raise BadInput(
                 f"makes {ranks:,} ranks, and one machine takes at most {MAX_RANKS}", "job.replicas"
             )

@@ -13,7 +13,7 @@ from trainquake.scenario.plan import Plan
 
 def uses_run_dir(plan: Plan) -> bool:
     job = plan.job
-    if any("{run_dir}" in word for word in (*(job.command or ()), job.checkpoint_folder or "")):
+    if job.takes("run_dir") or "{run_dir}" in (job.checkpoint_folder or ""):
         return True
     # That is where a built-in workload saves by default.
     return job.restart_policy.restarts_whole_job and job.checkpoint_folder is None

@@ -151,6 +151,7 @@ class SlurmBackend:
         host.env, host.end_reason = slot.env(self._plan.profile.device), functools.partial(_end_reason, job)
         # The other wrappers run as the user.
         host.owner = owner_of(self._mounts(component)) if self._config.container == "docker" else None
+        host.start_another = start if self._config.container == "pyxis" else None
         self._jobs[host] = job
         return host
 
@@ -218,6 +219,16 @@ class SlurmBackend:
         python = commands.python_in_wrapper(self._config, mounts, device, self._ledger.run, name, starts)
         step = commands.step(job, node, name if starts else f"{name}-channel", self._gpus.get(node, 0))
         return ProcessStream([*step, *python, *arguments], commands.environment())
+
+
+def as_one_job(plan: Plan) -> Plan:
+    """A plan whose only replica has a host for each of that plan's, so that SLURM grants them together."""
+    if plan.profile.backend != "slurm" or _shared_job(plan):
+        return plan
+    nodes = plan.job.replicas
+    job = plan.job.model_copy(update={"replicas": 1, "ranks_per_replica": nodes * plan.most_ranks})
+    slurm = plan.profile.slurm.model_copy(update={"nodes_per_replica": nodes})
+    return plan.model_copy(update={"job": job, "profile": plan.profile.model_copy(update={"slurm": slurm})})
 
 
 def _validate_launcher(plan: Plan) -> None:

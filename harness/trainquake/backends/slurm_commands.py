@@ -75,9 +75,7 @@ def request(plan: Plan, for_a_service: bool) -> list[str]:
         "ntasks-per-node": 1,
     }
     if not for_a_service:
-        values["cpus-per-task"] = config.cpus or max(
-            1, (plan.job.ranks_per_replica or 1) // config.nodes_per_replica
-        )
+        values["cpus-per-task"] = config.cpus or max(1, plan.most_ranks // config.nodes_per_replica)
         values["mem"] = f"{config.memory >> 20}M" if config.memory else _whole_node_memory(config.flags)
         values["gres" if config.gres else "gpus-per-node"] = config.gres or plan.gpus_per_host
     extra = _without_resources(config.flags) if for_a_service else config.flags

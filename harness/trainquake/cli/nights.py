@@ -31,13 +31,14 @@ _Decoded = TypeVar("_Decoded")
 
 
 class _ResumeVerdict(msgspec.Struct):
-    """The keys that every release's `resume` has stored."""
+    """Of the keys that `resume` stores, those without a default are in every release's result."""
 
     verdict: RunVerdict
     summary: str
     command: list[str]
     strict: bool
     findings: list[dict[str, Any]] = []
+    quick: bool = False
 
 
 class StoredNights:
@@ -159,6 +160,7 @@ def _night_of_resume(folder: Path) -> Night | None:
     plan = _plan_in(plans[0].parent) if plans else {}
     conditions = {key: str(plan[key]) for key in ("commit", "label") if plan.get(key)}
     conditions |= {"trainer": describe_trainer(found.command), "strict": str(found.strict).lower()}
+    conditions |= {"quick": "true"} if found.quick else {}
     if plans and (first := _decode(plans[0].parent / store.RESULT, Result)):
         conditions |= versions_of(first)
     summary = "" if found.verdict == "pass" else found.summary

@@ -10,6 +10,7 @@ from trainquake.backends.channel import SILENCE, ChannelClosed, ChannelReattache
 from trainquake.controller.faults.delivery import Delivery
 from trainquake.controller.faults.host_loss import HostLosses
 from trainquake.controller.faults.scheduler import FaultScheduler
+from trainquake.controller.hosts.bucket import Bucket
 from trainquake.controller.hosts.cluster import (
     BackendFailed,
     Cluster,
@@ -62,6 +63,8 @@ class Dispatcher:
         host_losses: HostLosses,
         mechanisms: Mechanisms,
     ) -> None:
+        #: Of a job that has `{bucket}`.
+        self.bucket: Bucket | None = None
         self._mechanisms = mechanisms
         self._state, self._journal, self._cluster, self._delivery = state, state.journal, cluster, delivery
         self._scheduler, self._orchestrator, self._host_losses = scheduler, orchestrator, host_losses
@@ -90,6 +93,8 @@ class Dispatcher:
         if isinstance(item, msg.Message):
             self._handle(component, node, item)
             return isinstance(item, _URGENT)
+        if self.bucket and item["type"] == "files-left":
+            item["files"] |= self.bucket.digests()
         event = self._journal.parse(item)
         for each in self._delivery.merge(node, event):
             self._journal.add(each)
@@ -104,6 +109,8 @@ class Dispatcher:
                 store.write_weights(journal.folder, component, group_id, step, weights)
             case msg.Dump(name):
                 journal.dumps[name] = message
+            case msg.BucketRequest() if self.bucket:
+                self.bucket.answer(message, cluster.channels[component][node].send)
             case msg.WroteOutside(created, copies):
                 journal.outside.created = sorted({*journal.outside.created, *created})
                 journal.outside.copies |= copies

@@ -149,7 +149,10 @@ class Endings:
         # If the fault clock never starts, the job still has to end.
         elapsed = now - (clock if clock is not None else state.first_commit + self._plan.timeout("start"))
         by_time = job.duration is not None and elapsed >= job.duration
-        if self._last_step is None and (by_time or (job.steps is not None and state.step >= job.steps)):
+        again = self._records.restarted_when_finished
+        # A job that trains on after it had finished may never end.
+        by_steps = state.step >= (job.steps or math.inf) or (again is not None and state.step > again.step)
+        if self._last_step is None and (by_time or by_steps):
             self._last_step = state.step
             self._digests.stop_sampling()
             self._scheduler.wind_down(min(elapsed, job.duration or elapsed))

@@ -8,7 +8,15 @@ import statistics
 from collections.abc import Iterator
 
 from trainquake.controller.journal import Journal
-from trainquake.history.events import ClockStarted, Event, FaultFired, Healed, Ready, StepEnded
+from trainquake.history.events import (
+    ClockStarted,
+    Event,
+    FaultFired,
+    Healed,
+    Ready,
+    RestartedWhenFinished,
+    StepEnded,
+)
 from trainquake.history.model import InjectionRecord, Rank, RoundKey
 from trainquake.history.recoveries import first_round_back, is_expected
 from trainquake.host.protocol import Component
@@ -52,6 +60,8 @@ class JobState:
         elif isinstance(event, FaultFired):
             self._open[self.records.injections[event.injection]] = self.step
             self._disturb(event.t)
+        elif isinstance(event, RestartedWhenFinished):
+            self.disturbed = event.t
         elif isinstance(event, Ready):
             for stage in event.stages:
                 self._ranks_of_stages[event.replica, stage].add(event.rank)

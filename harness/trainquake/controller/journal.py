@@ -14,7 +14,7 @@ import msgspec
 from trainquake.controller.secret_rules import UNFINISHED
 from trainquake.controller.secrets import Redactor
 from trainquake.history import store
-from trainquake.history.events import BY_TAG, Event, Gap, RunEnded
+from trainquake.history.events import BY_TAG, Event, Gap, RunEnded, Shards
 from trainquake.history.records import Records
 from trainquake.host.protocol import Fields, StepEventType
 from trainquake.host.protocol.messages import Dump, WroteOutside
@@ -58,7 +58,7 @@ _TAIL_LINES = 20
 _NOT_LOGGED = {
     BY_TAG[tag]
     for tag in (*get_args(StepEventType), "layout", "sent", "healed", "saved", "began", "resumed", "holding")
-}
+} | {Shards}
 _log = logging.getLogger(__name__)
 
 

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from trainquake.backends import backend_named, reaper
+from trainquake.backends import HostSource, backend_named, reaper
 from trainquake.backends.ledger import Ledger
 from trainquake.controller.dispatch import TICK, Dispatcher, HostGone, StackRefused
 from trainquake.controller.ending import End, Endings
@@ -20,6 +20,7 @@ from trainquake.controller.faults.delivery import Delivery
 from trainquake.controller.faults.host_loss import HostLosses
 from trainquake.controller.faults.scheduler import FaultScheduler
 from trainquake.controller.hosts import storage
+from trainquake.controller.hosts.bucket import Bucket
 from trainquake.controller.hosts.cluster import Cluster
 from trainquake.controller.hosts.guard import guard_request
 from trainquake.controller.hosts.network import HostLacks, Mechanisms, Refused
@@ -68,6 +69,8 @@ class Setup:
     dumps: Sequence[Dump] = ()
     #: The `time.monotonic()` at which the run is stopped, however far it has come.
     deadline: float = math.inf
+    #: Hosts that it has already, in place of new ones from its backend.
+    allocation: HostSource | None = None
 
 
 class Controller:
@@ -89,7 +92,9 @@ class Controller:
         self._orchestrator = orchestrator = orchestrator_for(
             journal,
             cluster,
-            Spawner(plan, folder, self._run_dir, cluster, self._setup.env, self._setup.is_confined),
+            Spawner(
+                journal.records, folder, self._run_dir, cluster, self._setup.env, self._setup.is_confined
+            ),
             losses,
             self._setup.counts_replicas,
         )
@@ -125,10 +130,9 @@ class Controller:
                 if self._plan.job.command:
                     request = guard_request(self._plan, journal.folder, self._run_dir, self._setup.hidden)
                     guard = cleanup.enter_context(request)
-                ledger = Ledger(self._plan.profile, journal.folder)
-                cleanup.callback(self._sweep, ledger)
-                backend = backend_named(self._plan.profile.backend)(self._plan, ledger)
-                cleanup.callback(backend.close)
+                if self._plan.job.takes("bucket"):
+                    self._dispatcher.bucket = cleanup.enter_context(contextlib.closing(Bucket(self._run_dir)))
+                backend = self._setup.allocation or self._open_the_backend(cleanup)
                 cleanup.callback(self._stop_everything)
                 if watch := storage.watch_request(self._plan, self._run_dir, self._setup.recording):
                     self._cluster.send_to_replicas(watch)
@@ -156,6 +160,13 @@ class Controller:
             except BaseException:
                 self._end(End("interrupted", "the run was interrupted"))
                 raise
+
+    def _open_the_backend(self, cleanup: contextlib.ExitStack) -> HostSource:
+        ledger = Ledger(self._plan.profile, self._journal.folder)
+        cleanup.callback(self._sweep, ledger)
+        backend = backend_named(self._plan.profile.backend)(self._plan, ledger)
+        cleanup.callback(backend.close)
+        return backend
 
     def _await_agents(self) -> None:
         while not all(map(self._cluster.has_host, self._cluster.first_components)):

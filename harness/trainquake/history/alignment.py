@@ -13,6 +13,7 @@ from trainquake.history import events as ev
 from trainquake.history.layouts import PartIndex, digest_at
 from trainquake.history.model import Rank
 from trainquake.history.records import Records
+from trainquake.history.whole_tensors import held_after, held_at_the_start, is_among
 from trainquake.host.protocol import combined
 
 
@@ -23,17 +24,55 @@ def align(records: Records) -> None:
         if rank.start and (event := rank.resumed or rank.began):
             starts[rank.start].append((rank, event))
     for ranks in list(starts.values())[1:]:
-        steps = Counter(step_held(records, rank, event.held, event.t) for rank, event in ranks)
+        resharded = _steps_as_whole_tensors(records, [rank for rank, _ in ranks])
+        steps = Counter(resharded or (step_held(records, rank, event.held, event.t) for rank, event in ranks))
         for rank, event in ranks:
             if shift := max(steps, key=lambda step: (steps[step], step == event.step)) - event.step:
                 _renumber(records, rank, event, shift)
+        for rank, _ in ranks:
+            if _has_only_warmed_up(records, rank):
+                rank.rounds.clear()
+                rank.began = None
+
+
+def _steps_as_whole_tensors(records: Records, ranks: list[Rank]) -> list[int]:
+    """The step at which a start on another number of ranks held the same weights, or the same moments."""
+    if not records.changes_ranks or (held := held_at_the_start(ranks)) is None:
+        return []
+    earlier: dict[str, list[Rank]] = defaultdict(list)
+    for other in records.ranks:
+        if other.joined.t < ranks[0].joined.t and other.joined.world != ranks[0].joined.world:
+            earlier[other.start].append(other)
+    states = [
+        (step, held_after(others, step))
+        for others in earlier.values()
+        for step in {event.step for event in others[0].shards}
+    ]
+    saved = {save.step for others in earlier.values() for other in others for save in other.saves}
+    for kind in ("parameters", "optimizer"):
+        groups = [group for group in held if group.kind == kind]
+        steps = [
+            step for step, then in states if groups and all(is_among(each, held, then) for each in groups)
+        ]
+        # A job that has not loaded its weights may still have loaded the rest.
+        if any(steps):
+            return [max(saved.intersection(steps) or steps)]
+    return []
+
+
+def _has_only_warmed_up(records: Records, rank: Rank) -> bool:
+    """Whether it made some updates, then loaded the job's last checkpoint, and had nothing left to do."""
+    if not (rank.began and rank.rounds and rank.ended and rank.ended.clean) or rank.saves:
+        return False
+    so_far = [other for other in records.ranks if other.joined.t <= rank.joined.t]
+    return any(step > rank.rounds[-1].step for step in steps_read(records, so_far, rank.ended.t))
 
 
 def step_held(records: Records, rank: Rank, held: ev.Held, now: float) -> int:
     earlier = [
         other for other in records.ranks if other.start != rank.start and other.joined.t < rank.joined.t
     ]
-    weights, moments = (_steps_with(records, earlier, held, kind) for kind in ("parameters", "optimizer"))
+    weights, moments = (steps_with(records, earlier, held, kind) for kind in ("parameters", "optimizer"))
     own = _digests(records, held, "parameters")
     is_initial = bool(own) and any(
         other.began and _digests(records, other.began.held, "parameters") == own for other in earlier
@@ -55,11 +94,11 @@ def step_held(records: Records, rank: Rank, held: ev.Held, now: float) -> int:
 def holds_a_save(records: Records, rank: Rank, held: ev.Held) -> bool:
     """Whether those are weights that an earlier start has had, and not the rank's own latest."""
     earlier = [other for other in records.ranks if other.start != rank.start]
-    own = _steps_with(records, [rank], held, "parameters")
-    return not own and bool(_steps_with(records, earlier, held, "parameters"))
+    own = steps_with(records, [rank], held, "parameters")
+    return not own and bool(steps_with(records, earlier, held, "parameters"))
 
 
-def _steps_with(records: Records, ranks: list[Rank], held: ev.Held, kind: str) -> set[int]:
+def steps_with(records: Records, ranks: list[Rank], held: ev.Held, kind: str) -> set[int]:
     """At which those ranks held the same parts of that kind."""
     if not (wanted := _digests(records, held, kind)):
         return set()
@@ -102,11 +141,15 @@ def steps_read(records: Records, earlier: list[Rank], now: float) -> list[int]:
     opens = [
         f"/{each.path}" for each in records.file_operations if each.kind == "open" and since < each.t <= now
     ]
-    steps = (
-        next((step for name, step in written.items() if path.endswith(f"/{name}")), saved.get(path, 0))
-        for path in loads or opens
-    )
-    return list(filter(None, steps))
+
+    def steps_of(paths: list[str]) -> list[int]:
+        steps = (
+            next((step for name, step in written.items() if path.endswith(f"/{name}")), saved.get(path, 0))
+            for path in paths
+        )
+        return list(filter(None, steps))
+
+    return steps_of(loads) or steps_of(opens)
 
 
 def _files_written(records: Records, now: float) -> Iterator[tuple[str, int]]:
@@ -140,7 +183,8 @@ def _renumber(records: Records, rank: Rank, event: ev.Began | ev.Resumed, shift:
         and event.t < each.t <= until
         and each.step >= 0
     )
-    numbered: list[ev.Saved | ev.SaveFinished | ev.FileOperation] = [
+    numbered: list[ev.Saved | ev.SaveFinished | ev.FileOperation | ev.Shards] = [
+        *rank.shards,
         *rank.saves,
         *rank.finished_saves,
         *operations,

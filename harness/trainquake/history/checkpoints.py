@@ -59,6 +59,12 @@ def last_complete(records: Records, before: float, resumed_from: int, unread: in
     return max((step for (step, _), writers in done.items() if all(writers)), default=0)
 
 
+def has_a_checkpoint(records: Records) -> bool:
+    """Whether whoever starts the job now would tell it to resume."""
+    finished = (save for rank in records.ranks for save in rank.finished_saves if not save.failed)
+    return bool(last_complete(records, math.inf, 0)) or any(finished)
+
+
 def saves_of(records: Records) -> list[_Save]:
     """Those with an optimizer or a count of steps. Without any, weights may be all that the job saves, or its
     checkpoints may be files that the probe did not see it save.
@@ -77,7 +83,13 @@ def saves_of(records: Records) -> list[_Save]:
         return [_Save(rank, each.step, each.t, each.file, each.in_background) for rank, each in found]
     with_weights = found or [(rank, each) for rank, each in seen if _holds(records, each, "parameters")]
     final = final_names(records)
-    saves = [_Save(rank, each.step, each.t, final(each), each.in_background) for rank, each in with_weights]
+    uploads_later = any(
+        each.request and each.background and each.step > 0 for each in records.file_operations
+    )
+    saves = [
+        _Save(rank, each.step, each.t, final(each), each.in_background or uploads_later)
+        for rank, each in with_weights
+    ]
     if found:
         return saves
     return saves + list(_from_file_operations(records, {save.name for save in saves}))
@@ -162,7 +174,11 @@ def _names_read(records: Records) -> set[str]:
 
 def name_pattern(path: str) -> str:
     """A file's name, with N for each number."""
-    return re.sub(r"\d+", "N", os.path.basename(path))
+    return path_pattern(os.path.basename(path))
+
+
+def path_pattern(path: str) -> str:
+    return re.sub(r"\d+", "N", path)
 
 
 def _holds(records: Records, save: Saved, kind: str) -> bool:

@@ -41,12 +41,17 @@ def crashes(records: Records, recoveries: list[Recovery], last_step: int, end: f
     starts: dict[tuple[Component, int], dict[str, list[Rank]]] = defaultdict(lambda: defaultdict(list))
     for rank in records.ranks:
         starts[rank.replica, rank.joined.attempt][rank.joined.replica_id].append(rank)
+
+    def last_step_for(attempt: Attempt) -> int:
+        again = records.restarted_when_finished
+        return again.step if again and all(ended.t <= again.t for ended in attempt.exits) else last_step
+
     found = [
         crash
         for known in records.attempts.values()
         for each in known.values()
         for crash in _crashes_of(
-            each, list(starts[each.component, each.number].values()), last_step, job.terms
+            each, list(starts[each.component, each.number].values()), last_step_for(each), job.terms
         )
         if crash.t <= end
     ]
@@ -121,9 +126,8 @@ def _crashes_of(attempt: Attempt, starts: list[list[Rank]], last_step: int, term
             since = max((rank.ended.t for rank in ranks if rank.ended), default=math.inf)
     ranks = starts[-1] if starts else []
     # One that resumes from the job's last checkpoint has nothing left to do.
-    finished_at = max(
-        (rank.step - 1 for rank in ranks), default=last_step if terms.joins_when_training else 0
-    )
+    steps = (rank.step - 1 for rank in ranks if rank.rounds or not terms.joins_when_training)
+    finished_at = max(steps, default=last_step if terms.joins_when_training else 0)
     ended = next((end for end in exits if end.code != 0), exits[0] if exits else None)
     early = finished_at < last_step - _FINISH_SLACK or _mid_step(ranks)
     for crash in _crash(attempt, ranks, ended, since, early):

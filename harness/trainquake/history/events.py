@@ -73,6 +73,20 @@ class Held(msgspec.Struct, omit_defaults=True):
     left_out: list[str] = []
 
 
+class Shard(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one rank holds of one tensor. `host/probe/tensors/sums.py` describes the sums."""
+
+    #: As in `Part`, or a variable's name and `VARIABLE_KIND`.
+    owner: str
+    kind: str
+    name: str
+    elements: int = 0
+    offset: int = 0
+    in_place: int | None = None
+    #: In place of the sums, for a scalar.
+    number: str | None = None
+
+
 class Frame(msgspec.Struct, frozen=True):
     file: str
     line: int
@@ -179,6 +193,12 @@ class FaultFired(Event):
     step: int
 
 
+class RestartedWhenFinished(Event):
+    """The job has exited with status 0 after that step, and is started once more."""
+
+    step: int
+
+
 class StacksWanted(Event):
     """The job stands still, or these replicas alone do."""
 
@@ -217,8 +237,8 @@ class Ending(Event):
     detail: str = ""
     #: The end of the log that best explains it.
     tail: list[str] = []
-    #: For a caller to act on: "start-timeout", "saved-outside", "older-file", "no-torchft",
-    #: "own-launcher", "host-lacks:KIND" or "refused:KIND".
+    #: For a caller to act on: "start-timeout", "saved-outside", "other-server", "older-file",
+    #: "no-torchft", "own-launcher", "host-lacks:KIND" or "refused:KIND".
     code: str = ""
 
 
@@ -265,6 +285,14 @@ class FilesLeft(ProcessEvent):
     """A command has exited with status 0. `host/storage/results.py` describes the digests."""
 
     files: dict[str, str]
+
+
+class SignalSent(Event):
+    """The first signal of a `terminate`, on one host. Its grace period counts from here."""
+
+    injection: int
+    #: Whether some rank that is to get it catches or ignores it.
+    is_handled: bool
 
 
 class FaultLanded(Event):
@@ -325,6 +353,8 @@ class Ready(RankEvent):
     #: The stages of a pipeline that it holds.
     stages: tuple[int, ...] = ()
     gpu: str = ""
+    #: Those of SIGTERM and SIGUSR1 that it catches or ignores.
+    handles: tuple[str, ...] = ()
     #: Of its Python and packages, and of ROCm and RCCL, or CUDA and NCCL, as loaded.
     versions: dict[str, str] = {}
 
@@ -414,7 +444,7 @@ class SaveFinished(RankEvent):
 
 
 class FileOperation(RankEvent):
-    """Under the checkpoint folder. It is about to be made, unless it has an `error`. The agent reports it."""
+    """Under the checkpoint folder, or on the bucket. It is about to be made, unless it has an `error`."""
 
     #: The steps that the job had committed when its save began. -1 while the rank is starting.
     step: int
@@ -430,6 +460,8 @@ class FileOperation(RankEvent):
     line: str = ""
     background: bool = False
     error: str = ""
+    #: For the bucket, the name of the request, such as PutObject. `path` is then the key.
+    request: str = ""
 
 
 class Began(RankEvent):
@@ -457,6 +489,13 @@ class Holding(RankEvent):
     step: int = 0
     held: Held | None = None
     state: State | None = None
+
+
+class Shards(RankEvent):
+    """In a job that changes its number of ranks: after that step's update, and as the next step begins."""
+
+    step: int
+    shards: list[Shard]
 
 
 class NoiseLines(RankEvent):
@@ -651,6 +690,9 @@ AnyEvent = (
     | NoiseLines
     | Poisoned
     | Gradients
+    | RestartedWhenFinished
+    | SignalSent
+    | Shards
 )
 #: Converting to the union would work out its tags anew for each event.
 BY_TAG: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(AnyEvent)}

@@ -101,6 +101,7 @@ class Rank:
     resumed: ev.Resumed | None = None
     #: Each with the round that it came in, if any.
     holdings: list[tuple[Round | None, ev.Holding]] = field(default_factory=list)
+    shards: list[ev.Shards] = field(default_factory=list)
     awaiting: ev.WaitingForPeers | None = None
     #: By its round. Few rounds have one, and there are millions of rounds.
     received: dict[Round, ev.Received] = field(default_factory=dict)
@@ -180,6 +181,8 @@ class InjectionRecord:
     landed: ev.FaultLanded | None = None
     ended: ev.FaultEnded | None = None
     missed: ev.FaultMissed | None = None
+    #: Of a `terminate` that met a handler.
+    signalled: ev.SignalSent | None = None
 
     @property
     def component(self) -> Component:
@@ -192,6 +195,11 @@ class InjectionRecord:
     @property
     def end(self) -> float:
         return self.ended.t if self.ended else math.inf
+
+    @property
+    def grace_ends(self) -> float:
+        """Of a `terminate` that met a handler. Any other fault gives no grace."""
+        return self.signalled.t + self.fault.settings()["grace"] if self.signalled else -math.inf
 
     def aims_at(self, component: Component, attempt: int, born: float) -> bool:
         """Whether processes of that attempt, started at that time, are its victims."""

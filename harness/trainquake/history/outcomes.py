@@ -103,7 +103,8 @@ def _regular_until(run: Timeline) -> int:
     }
     for commit in run.surviving:
         is_whole = len(commit.contributors) == run.plan.job.replicas and aborted.isdisjoint(commit.rounds)
-        if not is_whole or order(commit) != order(run.surviving[0]):
+        is_resharded = commit.rounds[0].rank.joined.world != run.records.ranks[0].joined.world
+        if not is_whole or is_resharded or order(commit) != order(run.surviving[0]):
             return commit.step - 1
     return run.last_step
 

@@ -52,6 +52,9 @@ class Records:
         self.disk_reads: list[ev.DiskRead] = []
         self.file_operations: list[ev.FileOperation] = []
         self.files_left: ev.FilesLeft | None = None
+        self.restarted_when_finished: ev.RestartedWhenFinished | None = None
+        #: What it had left by then.
+        self.files_when_finished: dict[str, str] = {}
         self.noise_lines: dict[str, bool] = {}
         self.poisoned: list[tuple[str, ...]] = []
         self.checkpoints: list[ev.CheckpointWritten] = []
@@ -86,6 +89,11 @@ class Records:
     @property
     def services_have_started(self) -> bool:
         return all(self.attempt(name, 0).listening is not None for name in self.plan.services)
+
+    @property
+    def changes_ranks(self) -> bool:
+        """Whether the job has trained on more than one number of ranks."""
+        return len({rank.joined.world for rank in self.ranks}) > 1
 
     def attempt(self, component: Component, number: int) -> Attempt:
         known = self.attempts[component]
@@ -201,9 +209,12 @@ class Records:
                 if rank.start:
                     # Whatever it did before its load was a warm-up.
                     rank.rounds.clear()
+                    rank.shards.clear()
                 rank.began, rank.resumed = (event, None) if isinstance(event, ev.Began) else (None, event)
             case ev.Holding():
                 rank.holdings.append((rank.rounds[-1] if rank.rounds else None, event))
+            case ev.Shards():
+                rank.shards.append(event)
             case ev.Poisoned():
                 self.poisoned.append(event.names)
             case ev.NoiseLines():
@@ -279,6 +290,12 @@ class Records:
                 self.injections[event.injection] = InjectionRecord(
                     self.plan.fault_of(event.occurrence), event, self.plan.job.terms.replica
                 )
+            case ev.RestartedWhenFinished():
+                self.restarted_when_finished = event
+                self.files_when_finished = self.files_left.files if self.files_left else {}
+            case ev.SignalSent() if event.is_handled:
+                injection = self.injections[event.injection]
+                injection.signalled = injection.signalled or event
             case ev.FaultLanded():
                 self.injections[event.injection].landed = event
             case ev.FaultEnded():

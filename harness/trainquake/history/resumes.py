@@ -18,6 +18,17 @@ class Resume:
     #: By step, the commits of the job as it was before, from the checkpoint's own on.
     before: dict[int, Commit]
 
+    @property
+    def ranks_before(self) -> list[Rank]:
+        """Those that made the checkpoint's step."""
+        commit = self.before.get(self.event.step)
+        return [round_.rank for round_ in commit.rounds] if commit else []
+
+    @property
+    def is_resharded(self) -> bool:
+        """Whether the job had another number of ranks when it saved."""
+        return any(other.joined.world != self.rank.joined.world for other in self.ranks_before)
+
     def earlier(self, step: int) -> list[Round]:
         """That step's rounds of this rank number, its own replica's first."""
         rounds = self.before[step].rounds if step in self.before else []
@@ -72,13 +83,16 @@ class JobRestart:
 
 def restarts(run: Timeline) -> list[JobRestart]:
     commits, found = run.lineage.commits, dict[object, JobRestart]()
+    first_start = commits[0].rounds[0].rank.start if commits else ""
     for rank in run.records.ranks:
-        if rank.start and (event := rank.resumed or rank.began) and commits[0].t < rank.joined.t <= run.end:
+        event = rank.resumed or rank.began
+        # A rank of the first start may join after its siblings have trained.
+        if event and rank.start not in ("", first_start) and commits[0].t < rank.joined.t <= run.end:
             found.setdefault(rank.start, JobRestart(event.step, [])).ranks.append(rank)
     for start, restart in list(found.items()):
         if _may_have_been_warming_up(run, restart):
             del found[start]
-    for commit in () if commits and commits[0].rounds[0].rank.start else commits[1:]:
+    for commit in () if first_start else commits[1:]:
         ranks = [each.rank for each in commit.rounds if each.committed]
         if all(each in commit.fresh and each.joined.t > commits[0].t for each in ranks):
             found[commit.key] = JobRestart(commit.step - 1, ranks)

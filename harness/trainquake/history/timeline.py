@@ -101,7 +101,11 @@ class Timeline:
 
     @functools.cached_property
     def first_fault(self) -> float:
-        return min((injection.fired.t for injection in self.records.injections.values()), default=math.inf)
+        """Or else the restart of a job that had finished."""
+        causes = [injection.fired for injection in self.records.injections.values()]
+        return min(
+            (cause.t for cause in (*causes, self.records.restarted_when_finished) if cause), default=math.inf
+        )
 
     def curve(self) -> Curve:
         """The loss along the surviving lineage."""

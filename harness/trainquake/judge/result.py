@@ -101,7 +101,8 @@ class Result(msgspec.Struct, kw_only=True):
 
     @property
     def ran_on(self) -> str:
-        return self.device and f"on {self.device}, with {self.process_group} between the replicas"
+        between = f", with {self.process_group} between the replicas" if self.process_group else ""
+        return self.device and f"on {self.device}{between}"
 
 
 def causes_first(checks: list[Finding]) -> list[Finding]:

@@ -92,6 +92,15 @@ SENTENCES = {
         "the epoch that ends at step {step} did not have each sample once, as it does with no fault: is"
         " the order of the data restored?"
     ),
+    "uneven on other ranks": (
+        "after a resume from {ranks}, {unit} came again at step {step} while {count:,} of {total:,} had yet"
+        " to come, so some were repeated or skipped: does the position in the data depend on the number of"
+        " ranks?"
+    ),
+    "skipped on other ranks": (
+        "after a resume from {ranks}, step {step} passed over {count:,} samples: does the position in the"
+        " data depend on the number of ranks?"
+    ),
     "dropped data": "{count:,} {unit} were dropped and {total:,} trained on; max_dropped is {budget:.1%}",
     "gradient scale": (
         "at step {step}{since}, the {stage} on {who} is {factor:.4g} times the mean of {source}, with"
@@ -127,6 +136,20 @@ SENTENCES = {
     ),
     "hung": "{detail}{after}",
     "took itself for finished": "the job was started again{after}, and exited without training",
+    "trains on when finished": (
+        "the job had finished at step {last}, and when it was started again it trained on"
+    ),
+    "hangs when finished": (
+        "the job had finished at step {last}, and when it was started again it had not ended after {waited}"
+    ),
+    "results spoilt when finished": (
+        "the job had finished at step {last}, and when it was started again it {how} `{part}`"
+    ),
+    "hangs after a signal": "{signalled}, and the job had not ended when it was killed {grace} later{where}",
+    "trains on after a signal": (
+        "{signalled}, and the job was still training when it was killed {grace} later"
+    ),
+    "ranks saved different steps": "after {signalled}, the checkpoint has {steps}, and {then}",
     "not restarted": "the job stayed down{after}: {reason}",
     "cannot start again": "the job {what}{after}: {error}",
     "crash": "{who} crashed{when}{since}: {error}",
@@ -157,7 +180,9 @@ _OF_A_PART = (
     "effect unknown",
     "lost average",
 )
-_SAME_CAUSE = {"repeated data": "data position", "uneven epoch": "data position"}
+_SAME_CAUSE = {"repeated data": "data position", "uneven epoch": "data position"} | dict.fromkeys(
+    ("uneven on other ranks", "skipped on other ranks"), "data position on another number of ranks"
+)
 _KINDS = {"other parameters": "parameters", "statistics": "running statistics", "copy": "tensors"}
 _SAYS_WHAT_IT_IS = ("optimizer", "outer optimizer", "scheduler", "gradient scaler", "learning rate")
 

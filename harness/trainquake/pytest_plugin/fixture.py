@@ -14,7 +14,8 @@ import pytest
 from trainquake.controller.progress import Lines
 from trainquake.controller.secrets import Redactor
 from trainquake.errors import BadInput, Unsupported
-from trainquake.explore.resume.explorer import DEFAULT_BUDGET, Explorer
+from trainquake.explore.resume.explorer import Explorer
+from trainquake.explore.resume.options import DEFAULT_BUDGET, ResumeOptions
 from trainquake.history import folders
 from trainquake.pytest_plugin.profiles import choose_profile, overriding_key
 from trainquake.pytest_plugin.resuming import ResumeReport
@@ -23,7 +24,7 @@ from trainquake.report.invocation import JudgedRun
 from trainquake.runs.run import Run
 from trainquake.runs.running import carry_out, prepare
 from trainquake.scenario.faults import Fault
-from trainquake.scenario.loading import load_scenario, with_settings
+from trainquake.scenario.loading import load_profile, load_scenario, with_settings
 from trainquake.scenario.models import Expect, Job, Profile, Scenario, Timeouts
 from trainquake.scenario.timeouts import resolve_timeouts
 from trainquake.scenario.values import parse_budget
@@ -103,21 +104,44 @@ class Chaos:
         return run
 
     def resume(
-        self, command: str | Sequence[str], *, strict: bool = False, budget: float | str = DEFAULT_BUDGET
+        self,
+        command: str | Sequence[str],
+        *,
+        strict: bool = False,
+        budget: float | str = DEFAULT_BUDGET,
+        quick: bool = False,
+        restart_args: str | Sequence[str] = (),
+        ranks: str | int | Sequence[int] = (),
+        steps: int | None = None,
+        cluster: Profile | str | os.PathLike[str] | None = None,
     ) -> ResumeReport:
         """Do what `trainquake resume` does. The test fails unless the job passes, or it asserts a failure.
 
         Args:
-            command: What starts the job, in the test's folder. It has to save under `{run_dir}`.
+            command: What starts the job, in the test's folder. It saves under `{run_dir}`, or in `{bucket}`.
             strict: Whether what only a power loss or a damaged checkpoint shows is a failure too.
             budget: It stops after this long, and reports what it has.
+            quick: Whether to make only one try of each kind.
+            restart_args: Added to the command at a restart that has a checkpoint.
+            ranks: What `{ranks}` stands for, and then the other numbers to resume on, as in `[2, 1, 4]`.
+            steps: Where to stop a job that is too long.
+            cluster: Where it runs: a profile's path, or `chaos.profile`. The default is this machine.
         """
         __tracebackhide__ = True
         words = shlex.split(command) if isinstance(command, str) else list(map(os.fspath, command))
+        here = self._item.path.parent
+        options = ResumeOptions(
+            budget=parse_budget(budget),
+            strict=strict,
+            quick=quick,
+            restart_args=restart_args,
+            ranks=ranks,
+            steps=steps,
+            profile=cluster if isinstance(cluster, Profile) else load_profile(cluster and here / cluster),
+            label=self._label,
+        )
         try:
-            explorer = Explorer(
-                words, self._item.path.parent, strict, parse_budget(budget), print, self._label
-            )
+            explorer = Explorer(words, here, options, print)
         except Unsupported as error:
             self.skip(str(error))
         folder = self._new_folder()

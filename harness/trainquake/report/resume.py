@@ -67,6 +67,8 @@ class ResumeResult(msgspec.Struct, kw_only=True):
     summary: str
     command: list[str]
     strict: bool
+    #: Whether only one try of each kind was made.
+    quick: bool = False
     #: What the runs without a fault showed, in sentences.
     learnt: list[str] = []
     deterministic: bool | None = None

@@ -23,7 +23,12 @@ from trainquake.history import store
 from trainquake.history.store import Baseline, Curve
 from trainquake.history.timeline import Timeline
 from trainquake.judge.finding import Finding
-from trainquake.judge.loss.loss_parity import asks_about_the_loss, is_settled_by_the_outcome, too_little_loss
+from trainquake.judge.loss.loss_parity import (
+    asks_about_the_loss,
+    has_other_batches,
+    is_settled_by_the_outcome,
+    too_little_loss,
+)
 from trainquake.judge.running import run_check
 from trainquake.runs import titan_log
 from trainquake.runs.judging import check_names
@@ -39,7 +44,10 @@ _VOLATILE = re.compile(
 _LIBRARIES = re.compile(
     r"(TORCH|PYTORCH|ATEN|OMP|MKL|ONEDNN|DNNL|GLOO|NCCL|RCCL|CUDA|CUBLAS|HIP|ROC|HSA|LD_).*"
 )
-_OF_THE_ORCHESTRATOR = ("orchestrator", "restart_delay", "monarch", "checkpoint_every", "checkpoint_folder")
+_OF_THE_ORCHESTRATOR = (
+    *("orchestrator", "restart_delay", "restart_args", "restart_when_finished"),
+    *("monarch", "checkpoint_every", "checkpoint_folder"),
+)
 #: How far a baseline goes beyond what is needed, since the next run may get a little further.
 _MARGIN = 1.25
 #: Together they show that each update was the right one, on data that came once, from equal states.
@@ -126,7 +134,7 @@ def _left_the_band(found: Finding) -> bool:
 
 def needs_a_baseline(plan: Plan, run: Timeline) -> bool:
     return "loss-parity" not in plan.expect.skip and not (
-        too_little_loss(run, run.curve()) or is_settled_by_the_outcome(run)
+        has_other_batches(run) or too_little_loss(run, run.curve()) or is_settled_by_the_outcome(run)
     )
 
 

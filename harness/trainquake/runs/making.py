@@ -60,9 +60,8 @@ class BesideTheRun:
 
 def without_faults(plan: Plan, purpose: str, steps: int | None, experiment: Experiment | None = None) -> Plan:
     """The job stops after that many steps, unless it ends by itself."""
-    job = plan.job.model_copy(
-        update={"steps": steps, "duration": None, "orchestrator": "own" if plan.job.is_launcher else "none"}
-    )
+    one_start = {"orchestrator": "own" if plan.job.is_launcher else "none", "restart_when_finished": False}
+    job = plan.job.model_copy(update={"steps": steps, "duration": None, **one_start})
     expect = Expect(max_stall=max(60.0, plan.expect.max_stall), skip=["loss-parity", "exact-replay"])
     quiet = {"faults": [], "occurrences": [], "plugins": Plugins(), "length_is_a_limit": True}
     return _for(purpose, plan, experiment, job=job, expect=expect, **quiet)

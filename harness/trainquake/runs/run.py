@@ -146,6 +146,11 @@ class Run(FinishedRun):
         __tracebackhide__ = True
         self._assert("lost-work", "pass")
 
+    def assert_preemption(self) -> None:
+        """After a signal that it handles, the job ended in time, and saved one step on all ranks."""
+        __tracebackhide__ = True
+        self._assert("preemption", "pass")
+
     def assert_check(self, check: str) -> None:
         """That check passed.
 

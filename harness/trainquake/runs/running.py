@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainquake.backends import backend_named
 from trainquake.backends.ports import guarding_libraries
-from trainquake.controller.hosts import guard, storage
+from trainquake.controller.hosts import bucket, guard, storage
 from trainquake.controller.loop import Setup
 from trainquake.controller.orchestrators import monarch
 from trainquake.controller.progress import Progress
@@ -86,6 +86,7 @@ def prepare(
         backend.validate(plan)
         guard.validate(plan)
         storage.validate(plan)
+        bucket.validate(plan)
         monarch.validate(plan)
         stored_baseline(plan)
         replayer.validate(plan)

@@ -79,7 +79,9 @@ def _problems(error: ValidationError) -> Iterator[tuple[str, str]]:
                 yield f"{path}.{key}".strip("."), text
             continue
         # These may hold secrets.
-        found = "" if {"env", "command"} & set(item["loc"]) else f", not {brief(item['input'])}"
+        found = (
+            "" if {"env", "command", "restart_args"} & set(item["loc"]) else f", not {brief(item['input'])}"
+        )
         if cause is not None:
             text = str(cause)
         elif item["type"] == "missing":

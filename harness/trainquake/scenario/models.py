@@ -138,6 +138,9 @@ class Job(Model):
         nodes: For "pytorch", how many hosts run the command.
         orchestrator: What restarts the job: "restart", "monarch", "checkpoint-restart", "own" or "none".
         restart_delay: The wait before each restart.
+        restart_args: For "pytorch", words that are added to the command at a restart that has a checkpoint.
+        ranks: For "pytorch", what `{ranks}` stands for at each start. The last serves all later starts.
+        restart_when_finished: For "pytorch", whether the job is started once more when it has finished.
         monarch: Monarch's `restarts_in_place`, `poll` and `patience`.
         digest_every: The steps between two digests of a rank's state.
         checkpoint_every: Under "checkpoint-restart", the steps between a workload's checkpoints.
@@ -163,6 +166,9 @@ class Job(Model):
     nodes: Annotated[Count, Field(le=MAX_REPLICAS)] | None = None
     orchestrator: Annotated[str, one_of(POLICIES, "orchestrator")] = "restart"
     restart_delay: Duration = 0.0
+    restart_args: list[Text] = Field(default_factory=list, repr=False)
+    ranks: list[Annotated[Count, Field(le=MAX_REPLICAS)]] = Field(default_factory=list)
+    restart_when_finished: bool = False
     monarch: MonarchSettings = Field(default_factory=MonarchSettings)
     digest_every: Count = 1
     #: For checkpoint-restart of a built-in workload.
@@ -173,10 +179,17 @@ class Job(Model):
     options: dict[str, Any] = Field(default_factory=dict)
     timeouts: Timeouts = Field(default_factory=Timeouts)
 
-    @field_validator("command", mode="before", json_schema_input_type=str | list[Text])
+    @field_validator("command", "restart_args", mode="before", json_schema_input_type=str | list[Text])
     @classmethod
     def _split(cls, value: object) -> object:
         return shlex.split(value) if isinstance(value, str) else value
+
+    @field_validator("ranks", mode="before", json_schema_input_type=int | str | list[int])
+    @classmethod
+    def _listed(cls, value: object) -> object:
+        if isinstance(value, str):
+            return [number.strip() for number in value.split(",")]
+        return [value] if isinstance(value, int) else value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -204,7 +217,12 @@ class Job(Model):
 
     def takes(self, placeholder: str) -> bool:
         """Whether the command has that placeholder, such as `seed`."""
-        return any(f"{{{placeholder}}}" in word for word in self.command or ())
+        return any(f"{{{placeholder}}}" in word for word in self.words)
+
+    @property
+    def words(self) -> list[str]:
+        """Those of the command, and those that a restart adds."""
+        return [*(self.command or ()), *self.restart_args]
 
     @property
     def terms(self) -> Terms:

@@ -165,9 +165,16 @@ class Plan(Model):
     def gpus_per_host(self) -> int:
         if self.profile.device == "cpu":
             return 0
-        return self.profile.backend_config.gpus_per_host or max(
-            1, (self.job.ranks_per_replica or 1) // self.hosts_per_replica
-        )
+        return self.profile.backend_config.gpus_per_host or max(1, self.most_ranks // self.hosts_per_replica)
+
+    @property
+    def most_ranks(self) -> int:
+        """That a replica has at any start, as far as the plan says."""
+        return max([self.job.ranks_per_replica or 1, *self.job.ranks])
+
+    @property
+    def disturbs_the_job(self) -> bool:
+        return bool(self.faults) or self.job.restart_when_finished
 
     @property
     def variables(self) -> dict[str, str]:

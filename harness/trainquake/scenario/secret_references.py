@@ -19,7 +19,7 @@ REFERENCE = re.compile(r"(?<!\$)\{(?:secret:([^\s{}]*)| *(?i:secret) *: *([A-Z_]
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 #: What stands for a secret in logs and reports.
 HIDDEN = "[redacted]"
-_OF_A_JOB = ("command", "env", "options")
+_OF_A_JOB = ("command", "restart_args", "env", "options")
 _OF_A_BACKEND = ("env", "flags", "container_flags", "annotations", "options", "python")
 
 #: Takes a key and its value, and returns the new value.

@@ -39,6 +39,10 @@ def refuse_mismatches(job: Job, faults: list[Fault], expect: Expect, max_down: i
         problems.append(
             ("job.command", f"submits a whole job, and is taken for one {job.terms.replica}; {SAY_OWN}")
         )
+    if job.ranks and not job.takes("ranks"):
+        problems.append(("job.ranks", "needs {ranks} in the command, as in --nproc-per-node={ranks}"))
+    if job.takes("ranks") and not job.ranks and job.restart_policy.spreads_crashes:
+        problems.append(("job.ranks", "is missing, and the command has {ranks}; give for instance 2,1"))
     if problems:
         raise BadInput(problems=dict.fromkeys(problems))
     for index, entry in enumerate(faults if job.is_launcher else ()):
@@ -62,6 +66,8 @@ def misaimed(fault: Fault, job: Job, max_down: int | None) -> Iterator[tuple[str
     if problems := list(_of_another_stack(fault, job)):
         yield from problems
         return
+    if fault.kind.startswith("bucket-") and not (fault.plugin or job.takes("bucket")):
+        yield "kind", f"{fault.kind} needs {{bucket}} in the command, as in s3://{{bucket}}/ck"
     replica = job.terms.replica
     for key, noun, number, size, setting in (
         ("target", replica, max(aim.replicas, default=None), job.replicas, f"{replica}s"),

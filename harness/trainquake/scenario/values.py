@@ -113,7 +113,7 @@ def slug(text: str) -> str:
 
 def choose(value: object, choices: Iterable[str], what: str) -> str:
     """The choice that `value` spells, whatever its case and separators."""
-    known = {choice.replace("-", ""): choice for choice in choices}
+    known = {slug(choice).replace("-", ""): choice for choice in choices}
     name = slug(value) if isinstance(value, str) else ""
     if name.replace("-", "") in known:
         return known[name.replace("-", "")]

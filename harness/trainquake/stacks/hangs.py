@@ -52,6 +52,14 @@ def hangs(run: Timeline) -> list[HangResult]:
     return list(found.values())[:_MOST_HANGS]
 
 
+def hang_between(run: Timeline, start: float, end: float) -> HangResult | None:
+    """By the last stacks that were taken in that time."""
+    for wanted, answers in reversed(run.records.stack_dumps.values()):
+        if answers and start <= wanted.t <= end:
+            return _hang(run, wanted, [_look_at(rank, stacks) for rank, stacks in answers.items()])
+    return None
+
+
 def _look_at(rank: Rank, stacks: Stacks) -> _Seen:
     frames = stacks.frames
     if any(each.function == "wait_quorum" for each in frames):

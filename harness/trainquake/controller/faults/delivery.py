@@ -53,6 +53,8 @@ class Delivery:
                 in_rank=fault.in_rank,
                 spares_launcher=fault.fatal and job.restart_policy.is_the_jobs_own and not job.is_launcher,
                 phase=fault.firing_phase,
+                step=fired.step,
+                first_victim=min(fault.aim.group(job.replicas), default=fired.component),
                 seed=self._plan.occurrences[fired.occurrence].draw,
                 due=due + channels[node].offset,
                 cwd=self._plan.command_folder,

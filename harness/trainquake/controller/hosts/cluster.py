@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainquake.backends import Backend, Host, RunsLaunchers, Waiting
+from trainquake.backends import Host, HostSource, RunsLaunchers, Waiting
 from trainquake.backends.channel import LEASE, Channel
 from trainquake.backends.interposer import interposer, python_path_keeper
 from trainquake.backends.ports import OPEN_BATCH_JOB, guarding_libraries, is_out_of_reach
@@ -87,7 +87,7 @@ class Cluster:
         #: What a replacement host has to be told again.
         self._standing: dict[Component, StandingMessages] = defaultdict(StandingMessages)
 
-    def open(self, backend: Backend, guard: GuardFiles | None) -> None:
+    def open(self, backend: HostSource, guard: GuardFiles | None) -> None:
         self._backend, self.guard = backend, guard
         self._gatekeeper = Gatekeeper(guarding_libraries(self._plan))
         if is_out_of_reach(self._plan):

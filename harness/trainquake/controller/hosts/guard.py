@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainquake.backends.interposer import guard_interposer
+from trainquake.controller.hosts.bucket import CREDENTIALS
 from trainquake.controller.hosts.storage import checkpoint_folder
 from trainquake.errors import BackendError, BadInput
 from trainquake.history import store
@@ -68,7 +69,7 @@ def guard_request(plan: Plan, folder: Path, run_dir: Path, hidden: list[str]) ->
         checkpoint_folder=str(checkpoint_folder(plan, run_dir)),
         needs_real_checkpoints=plan.needs_file_operations or (hosts_differ and bool(plan.faults)),
         has_other_machines=not is_local,
-        hidden=hidden,
+        hidden=[*hidden, *CREDENTIALS] if plan.job.takes("bucket") else hidden,
         began=time.monotonic(),
     )
     if not is_local:

@@ -15,6 +15,10 @@ from trainquake.stacks import stack_of
 
 
 def validate(plan: Plan) -> None:
+    if plan.job.takes("bucket") and (reason := why_not_built(storage_interposer)):
+        raise Unsupported(
+            f"has {{bucket}}, so the job's saves have to be followed, but {reason}", "job.command"
+        )
     for entry, fault in plan.kinds():
         if fault.needs_file_operations and (reason := why_not_built(storage_interposer)):
             raise Unsupported(f"{fault.label()} has to see file operations, but {reason}", f"faults[{entry}]")
@@ -34,12 +38,13 @@ def checkpoint_folder(plan: Plan, run_dir: Path) -> Path:
 def watch_request(plan: Plan, run_dir: Path, recording: dict[str, Any]) -> WatchStorage | None:
     """`recording` has more fields of the request."""
     is_wanted = stack_of(plan).needs_checkpoints and not why_not_built(storage_interposer)
-    if not (plan.needs_file_operations or is_wanted):
+    if not (plan.needs_file_operations or is_wanted or plan.job.takes("bucket")):
         return None
     return WatchStorage(
         folder=str(checkpoint_folder(plan, run_dir)),
         library=storage_interposer().hex(),
         is_shared=plan.job.replicas * plan.hosts_per_replica > 1,
+        has_a_bucket=plan.job.takes("bucket"),
         follows_syncs=bool(recording) or any(fault.kind == "power-loss" for _, fault in plan.kinds()),
         **recording,
     )

@@ -19,4 +19,6 @@ def orchestrator_for(
         return OwnLauncher(journal, cluster, spawner, counts_replicas)
     if policy.uses_monarch:
         return Monarch(journal, cluster, spawner, losses)
-    return (CheckpointRestart if policy.restarts_whole_job else Restart)(journal.records, spawner)
+    if policy.restarts_whole_job:
+        return CheckpointRestart(journal, spawner)
+    return Restart(journal.records, spawner)

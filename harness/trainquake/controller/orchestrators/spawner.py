@@ -12,16 +12,18 @@ from pathlib import Path
 
 from trainquake.backends import Host
 from trainquake.backends.warm import IMPORT_ENV
+from trainquake.controller.hosts.bucket import bucket_name
 from trainquake.controller.hosts.cluster import Cluster
 from trainquake.controller.hosts.guard import batch_variables
 from trainquake.controller.hosts.storage import checkpoint_folder
 from trainquake.controller.orchestrators import trackers
 from trainquake.controller.probes.digests import digest_interval
+from trainquake.history.checkpoints import has_a_checkpoint
+from trainquake.history.records import Records
 from trainquake.host.protocol import LAUNCHER_LOG, Component, Fields, is_service
 from trainquake.host.protocol.messages import Spawn, StopAttempt
 from trainquake.host.protocol.settings import ProbeSettings
 from trainquake.judge.loss.exact_replay import why_not_replayed
-from trainquake.scenario.plan import Plan
 from trainquake.scenario.workloads import workload_named
 from trainquake.stacks import stack_of
 
@@ -32,7 +34,7 @@ _PYTHONS = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
 class Spawner:
     def __init__(
         self,
-        plan: Plan,
+        records: Records,
         folder: Path,
         run_dir: Path,
         cluster: Cluster,
@@ -40,7 +42,7 @@ class Spawner:
         is_confined: bool,
     ) -> None:
         """`folder` is the run's, and `run_dir` the job's."""
-        self._plan = plan
+        self._records, self._plan = records, records.plan
         self._env, self._is_confined = env, is_confined
         self._folder, self._run_dir = folder, run_dir
         self._cluster = cluster
@@ -129,10 +131,13 @@ class Spawner:
         env = stack_of(plan).command_variables(
             node=world.index(replica) * len(hosts) + node, nodes=len(world) * len(hosts)
         )
+        job = plan.job
+        added = job.restart_args if job.restart_args and has_a_checkpoint(self._records) else []
+        ranks = {"ranks": job.ranks[: attempt + 1][-1]} if job.ranks else {}
         return Spawn(
             component=replica,
             attempt=attempt,
-            argv=self._filled_in(command, replica=replica),
+            argv=self._filled_in([*command, *added], replica=replica, **ranks),
             is_module=False,
             env=self._environment(replica, attempt, hosts[node], env),
             cwd=plan.command_folder,
@@ -178,6 +183,7 @@ class Spawner:
             "replicas": plan.job.replicas,
             "seed": plan.seed,
             "run_dir": self._run_dir,
+            "bucket": bucket_name(self._run_dir),
             "collective_timeout": f"{plan.job.timeouts.collective or 0:g}",
             **{f"{name}_timeout_ms": math.ceil(plan.timeout(name) * 1000) for name in ("heartbeat", "join")},
             **more,
@@ -231,6 +237,7 @@ class Spawner:
             last_step=plan.job.steps,
             reads_variables=plan.reads_variables,
             is_replayed=not why_not_replayed(plan),
+            changes_ranks=len(set(plan.job.ranks)) > 1,
             loses_hosts=plan.loses_hosts,
             is_confined=self._is_confined,
             experiment=plan.experiment,

@@ -10,6 +10,8 @@ from trainquake.host.protocol.messages import TakeStacks
 #: A long run may have many stalls that its faults excuse.
 _MOST = 50
 _PATIENCE = 5.0
+#: Stacks are taken with this share of a grace period left, and no sooner than `_PATIENCE` before its end.
+_OF_A_GRACE_PERIOD = 0.25
 
 
 class StackRequests:
@@ -19,14 +21,30 @@ class StackRequests:
         #: The commit after which stacks were last taken.
         self._taken_after: float | None = None
         self._asked = 0
+        #: The injections, by their numbers, before whose SIGKILL stacks were taken.
+        self._before_a_kill: set[int] = set()
 
     def tick(self, now: float) -> None:
         state = self._state
+        if state.plan.job.restart_policy.spreads_crashes:
+            self._before_a_grace_period_ends(now)
         if state.advanced in (None, self._taken_after) or len(self._records.stack_dumps) >= _MOST:
             return
         if now - (state.advanced or 0) > state.plan.expect.max_stall + (state.usual_interval or 0):
             self._taken_after = state.advanced
             self._ask([])
+
+    def _before_a_grace_period_ends(self, now: float) -> None:
+        for number, injection in self._records.injections.items():
+            if injection.signalled and number not in self._before_a_kill:
+                lead = min(_PATIENCE, _OF_A_GRACE_PERIOD * (injection.grace_ends - injection.signalled.t))
+                if now > injection.grace_ends - lead:
+                    self._before_a_kill.add(number)
+                    if any(
+                        rank.ended is None and rank.joined.t < injection.fired.t
+                        for rank in self._records.ranks
+                    ):
+                        self._ask([])
 
     def at_the_end(self) -> None:
         ending, state = self._records.ending, self._state

@@ -27,16 +27,27 @@ from trainquake.report.resume import ResumeFinding
 from trainquake.runs.run import Run
 from trainquake.scenario.secret_references import names_in
 from trainquake.stacks import known_defects
+from trainquake.stacks.pytorch.preemption import HANGS, MIXED_STEPS
 
 _ATOMIC = (
     "write each checkpoint, and any copy of it or pointer to it, under a temporary name; rename it once"
     " every rank has finished; only then delete older ones; and resume only from final names"
 )
+_AGREE = (
+    "let the handler only set a flag; all-reduce that flag at one point of each step, and have all ranks save"
+    " and leave together"
+)
+_CHECK_FIRST = "test whether any steps are left before the first one, and with >= in place of =="
 #: By the kind of fault if it is one of `ONLY_IF_STRICT`, and otherwise by the cause.
 _ADVICE = {
     "power-loss": "fsync each file before its rename, and then each folder above it, up to {run_dir}",
     "corrupt-checkpoint": "keep a checksum with each checkpoint, and fall back on an older one that matches",
     CANNOT_START: _ATOMIC,
+    HANGS: _AGREE,
+    MIXED_STEPS: _AGREE,
+    "hangs when finished": _CHECK_FIRST,
+    "trains on when finished": _CHECK_FIRST,
+    "data position on another number of ranks": "save the position as a count of samples over all ranks",
     "carried on after a failed save": "let the error end the job, or try that save again",
 }
 
@@ -119,12 +130,18 @@ class Findings:
             evidence=[each.proof for each in run.faults if each.kind == weak] + shown.evidence,
             advice=_ADVICE.get(weak or shown.cause, _ATOMIC * in_a_save),
             tries=[attempt.name],
-            repeat=shlex.join(["trainquake", "run", str(self._write_scenario(attempt, run, cause))]),
+            repeat=self._command_that_runs(self._write_scenario(attempt, run, cause)),
             secrets=names_in(run.timeline.plan.job.given()),
             report=str(run.folder.relative_to(self._folder) / html.FILE),
         )
         found.known_defects = known_defects.in_finding(run.timeline, shown.anomaly)
         return found, True
+
+    def _command_that_runs(self, scenario: Path) -> str:
+        profile = self._runner.profile
+        if profile._file:
+            return shlex.join(["trainquake", "run", str(scenario), "--cluster", str(profile._file)])
+        return shlex.join(["trainquake", "run", str(scenario)])
 
     def _write_scenario(self, attempt: Try, run: Run, cause: str) -> Path:
         path = self._folder / "findings" / f"{len(self._found) + 1}-{file_name(cause)[:60]}.toml"
@@ -132,6 +149,7 @@ class Findings:
         data, stored = self._runner.scenario(attempt).given(), run.timeline.plan
         # The stored plan has references in place of secrets, and the limits of a run without a fault.
         data["job"] |= stored.job.model_dump(include={"command", "steps", "duration"}, exclude_none=True)
+        data["job"] |= stored.job.model_dump(include={"restart_args", "env"} & data["job"].keys())
         data["job"].setdefault("timeouts", stored.job.timeouts.model_dump(include={"start", "run"}))
         data["job"] |= keys_from_the_profile(stored)
         write_file(path, comment_on_secrets(data) + tomlkit.dumps(data))
@@ -160,7 +178,7 @@ def _operation_of(attempt: Try, run: Run) -> FileOperation | None:
         )
     damaged = [each.path for each in records.file_operations if each.kind == "corrupt"]
     names = set(map(name_pattern, damaged)) or {each.name for each in saves_of(records)}
-    writes = [each for each in reversed(earlier) if each.kind in ("write", "rename")]
+    writes = [each for each in reversed(earlier) if each.kind in ("write", "rename") or each.request]
     return next(
         (each for each in writes if name_pattern(each.to or each.path) in names),
         writes[0] if writes else None,

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 
-from trainquake.history.checkpoints import saves_of
+from trainquake.history.checkpoints import name_pattern, saves_of
 from trainquake.history.events import FileOperation
 from trainquake.history.outcomes import views_of
 from trainquake.history.timeline import Timeline
-from trainquake.judge.data.repeats import lenses_of
+from trainquake.judge.data.lenses import lenses_of
 from trainquake.words import counted, few, listed
 
 #: Saves whose every file operation is tried, and checkpoints that are resumed from.
@@ -22,7 +22,8 @@ _NEW_NAME = ("create", "rename")
 class Survey:
     def __init__(self, run: Timeline) -> None:
         records = run.records
-        self.last_step = run.last_step
+        # A job may make a few more steps before it is stopped.
+        self.last_step = min(run.last_step, run.plan.job.steps or run.last_step)
         self.world = max(rank.joined.world for rank in records.ranks)
         self.ends_by_itself = records.ending is not None and records.ending.reason == "job-ended"
         seen = (
@@ -31,7 +32,7 @@ class Survey:
         #: By the step of each save, and then by rank.
         self.operations: dict[int, dict[int, list[FileOperation]]] = defaultdict(lambda: defaultdict(list))
         for each in filter(is_of_a_save, records.file_operations):
-            if seen is None or each.step in seen:
+            if (seen is None or each.step in seen) and each.step <= self.last_step:
                 self.operations[each.step][each.global_rank].append(each)
         self.saves = sorted(
             step for step in self.operations if any(each.kind in _NEW_NAME for each in self.all_of(step))
@@ -40,6 +41,12 @@ class Survey:
         self.checkpoints = [step for step in self.saves if step < self.last_step]
         self.writers = sorted({rank for step in self.saves for rank in self.operations[step]})
         self.epoch = _epoch(run)
+        self.has_a_bucket = any(each.request for step in self.saves for each in self.all_of(step))
+        #: The signals that some rank has a handler for.
+        self.handles = sorted({name for rank in records.ranks if rank.ready for name in rank.ready.handles})
+        self._left = (
+            {name_pattern(path) for path in records.files_left.files} if records.files_left else set()
+        )
         #: Whether it loads a file once it has trained, as for a final test of its best model.
         self.loads_later = any(each.t > run.surviving[0].t for each in records.disk_reads)
         times = [0.0, *(commit.t for commit in run.surviving), run.end]
@@ -55,6 +62,12 @@ class Survey:
     def usual_save(self) -> int:
         """The second, if there is one: it has an older checkpoint to fall back on, or to overwrite."""
         return self.checkpoints[:2][-1]
+
+    @property
+    def leaves_a_checkpoint(self) -> bool:
+        """Whether it has finished, and has not deleted its checkpoints."""
+        made = (each.to or each.path for each in self.all_of(self.usual_save) if each.kind in _NEW_NAME)
+        return self.ends_by_itself and any(name_pattern(path) in self._left for path in made)
 
     def after(self, save: int) -> int:
         """A step about halfway from that save to the next."""
@@ -109,11 +122,12 @@ class Survey:
             listed(self.saves) if len(self.saves) < 7 else f"{', '.join(map(str, self.saves[:3]))} and so on"
         )
         operations = self.all_of(self.usual_save)
+        noun = "operation" if self.has_a_bucket else "file operation"
         files = few(sorted({each.to or each.path for each in operations if each.kind in _NEW_NAME}))
         return [
             f"The job has {counted(self.world, 'rank')}. It made {length}{epochs}.",
             f"It saves after step {shown}. At step {self.usual_save} that takes"
-            f" {counted(len(operations), 'file operation')}, and creates {files}.",
+            f" {counted(len(operations), noun)}, and creates {files}.",
         ]
 
 
@@ -121,7 +135,7 @@ def _unlike_first(operations: list[FileOperation]) -> list[FileOperation]:
     """The first that each line makes of each kind, then the last, then the second, and so on."""
     alike: dict[tuple[str, str], list[FileOperation]] = defaultdict(list)
     for operation in operations:
-        alike[operation.kind, operation.line].append(operation)
+        alike[operation.request or operation.kind, operation.line].append(operation)
     turns = itertools.zip_longest(*([own[0], *own[1:][-1:], *own[1:-1]] for own in alike.values()))
     return [operation for turn in turns for operation in turn if operation]
 
@@ -133,7 +147,9 @@ def is_of_a_save(operation: FileOperation) -> bool:
 def describe(operation: FileOperation) -> str:
     if operation.kind == "finish writing":
         return f"halfway through a write of {operation.path}"
-    return f"{operation.kind} {operation.path}".strip() + f" to {operation.to}" * bool(operation.to)
+    return f"{operation.request or operation.kind} {operation.path}".strip() + f" to {operation.to}" * bool(
+        operation.to
+    )
 
 
 def _epoch(run: Timeline) -> int:

@@ -15,6 +15,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from trainquake.host.agent import owner
 from trainquake.host.agent.faults import HostFaults
@@ -34,9 +35,11 @@ from trainquake.host.protocol.messages import (
     Admit,
     AgentSettings,
     AwaitLauncher,
+    BucketReply,
     DiscardNewFiles,
     Dump,
     Expel,
+    FolderListed,
     GuardFiles,
     GuardPorts,
     Hello,
@@ -47,6 +50,7 @@ from trainquake.host.protocol.messages import (
     InstallInterposer,
     InstallPlugin,
     KeepPythonPath,
+    ListFolder,
     Message,
     NextPort,
     Redirect,
@@ -61,7 +65,11 @@ from trainquake.host.protocol.messages import (
     WatchNetwork,
     WatchStorage,
 )
+from trainquake.host.storage.watcher import StorageWatcher
 from trainquake.host.system import PACKAGE_ROOT, addresses, linux, machine, proxies, scratch
+
+if TYPE_CHECKING:
+    from trainquake.host.storage.bucket_gateway import BucketGateway
 
 _log = logging.getLogger(__name__)
 
@@ -77,6 +85,7 @@ class Agent:
         self.registrar = Registrar(os.path.join(PACKAGE_ROOT, "registrar"), uplink, self.children.append)
         self.reception = Reception(uplink)
         self.guard: GuardServer | None = None
+        self.gateway: BucketGateway | None = None
         self.port_guard = PortGuard(PACKAGE_ROOT, network.address, network.isolated, self.job, uplink.send)
         self.port = machine.free_port()
         self.prefixes = {"PYTHONPATH": PACKAGE_ROOT, "PATH": os.path.dirname(sys.executable)}
@@ -105,6 +114,8 @@ class Agent:
             case StopAttempt(attempt):
                 for child in self.children_of(attempt):
                     child.stop()
+            case ListFolder(path):
+                self.uplink.send(FolderListed(os.listdir(path) if os.access(path, os.R_OK) else None))
             case InstallInterposer(library):
                 self.preload("interposer.so", library)
             case KeepPythonPath(library):
@@ -127,6 +138,11 @@ class Agent:
                 watcher = self.probes.watch_storage(message)
                 if self.guard is not None:
                     watcher.on_replaced = self.guard.adopt
+                if message.has_a_bucket:
+                    self.open_the_gateway(watcher)
+            case BucketReply():
+                assert self.gateway is not None
+                self.gateway.replied(message)
             case WatchNetwork():
                 self.preload(LIBRARY, message.library)
                 self.faults.watch_network(message)
@@ -161,6 +177,12 @@ class Agent:
         check(path)
         self.prefixes["LD_PRELOAD"] = os.pathsep.join(filter(None, (self.prefixes.get("LD_PRELOAD"), path)))
 
+    def open_the_gateway(self, watcher: StorageWatcher) -> None:
+        # Only now, since importing an HTTP server would slow every agent's start.
+        from trainquake.host.storage.bucket_gateway import BucketGateway
+
+        self.gateway = BucketGateway(watcher, self.uplink.send, lambda: bool(self.probes.everyone()))
+
     def spawn(self, request: Spawn) -> None:
         if request.new_port:
             self.port = machine.free_port()
@@ -173,6 +195,8 @@ class Agent:
             # A power loss holds the lock until it has put the folder back.
             with storage.lock:
                 env["TRAINQUAKE_STORAGE"] = storage.folder
+        if self.gateway and isinstance(request.component, int):
+            env = self.gateway.variables(env, request.component, request.attempt)
         env |= proxies.exemptions(env, PACKAGE_ROOT)
         env |= self.faults.watcher.variables if self.faults.watcher else {}
         for name, first in self.prefixes.items():

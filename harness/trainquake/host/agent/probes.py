@@ -67,7 +67,8 @@ class Probes:
 
     def of(self, attempt: int, rank: int | None) -> list[Probe]:
         probes = (probe for probe in self.everyone() if probe.identity.attempt == attempt)
-        return [probe for probe in probes if rank in (None, probe.identity.rank)]
+        wanted = (probe for probe in probes if rank in (None, probe.identity.rank))
+        return sorted(wanted, key=lambda probe: probe.identity.rank)
 
     def everyone(self) -> list[Probe]:
         with self._lock:

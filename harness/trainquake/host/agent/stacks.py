@@ -37,7 +37,8 @@ def _take(probe: Probe, where: StacksGoTo, number: int) -> Fields:
     earlier = path.stat().st_size
     probe.connection.send(DumpStacks(number))
     answer = _answer(probe, number)
-    if answer is None and _handles(probe.process.pid, where.signal):
+    # Python gives up its handlers as it exits, and the signal would then end the process.
+    if answer is None and probe.process.handles(where.signal):
         # Only now, since a dump from a signal handler is unsafe while Python code runs. It goes to the
         # probe's thread, so that no call of the trainer's is interrupted.
         os.kill(where.listener, where.signal)
@@ -62,12 +63,6 @@ def _answer(probe: Probe, number: int) -> StacksDumped | None:
             pass
         return answer
     return None
-
-
-def _handles(pid: int, number: int) -> bool:
-    """Python gives up its handlers as it exits, and the signal would then end the process."""
-    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())
-    return caught is not None and bool(int(caught[1], 16) >> (number - 1) & 1)
 
 
 def _frame(file: str, line: str, function: str) -> Fields:

@@ -39,7 +39,9 @@ def listing(rules: Rules, caches: Iterable[str]) -> WroteOutside:
 
     # A database's journal is diverted too, though there is no older one.
     slots = map(rules.view.slot, tops(filter(os.path.lexists, rules.view.diverted_names())))
+    hidden = set(map(os.path.expanduser, rules.settings.hidden))
     copies = {slot.name: slot.location if slot.status() else "" for slot in slots}
+    copies = {name: copy for name, copy in copies.items() if copy or name not in hidden}
     return WroteOutside(tops(rules.ownership.created_names()), copies)
 
 

@@ -75,7 +75,7 @@ class GuardServer:
         """Of the hosts that share a view, only the first does it."""
         with self._rules.locked(), contextlib.suppress(FileExistsError):
             os.mkdir(marker)
-            for top in filter(None, map(files.find, names)):
+            for top in filter(None, map(files.find, map(os.path.expanduser, names))):
                 for file in (top, *files.walk(top.path)):
                     self._rules.view.divert(file.path)
 

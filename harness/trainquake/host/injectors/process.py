@@ -5,16 +5,17 @@ from __future__ import annotations
 import collections
 import contextlib
 import resource
-import signal
 import threading
 import time
 from collections.abc import Iterator
-from typing import Annotated
+from signal import SIGCONT, SIGKILL, SIGSEGV, SIGSTOP, Signals
+from typing import Annotated, Literal
 
 from trainquake.host.injectors.victims import HostInjection
 from trainquake.host.plugins.injection import Missed
 from trainquake.host.plugins.keys import Bounds, Seconds
 from trainquake.host.plugins.registry import DEFAULT_DURATION, fault
+from trainquake.host.protocol.messages import SignalAfterStep
 from trainquake.host.system.linux import Process
 
 #: How long the kernel gets to act on a signal. Tearing down a large GPU process is slow.
@@ -29,13 +30,32 @@ _holds_lock = threading.Lock()
 @fault("kill", manual=True, fatal=True)
 def kill(injection: HostInjection) -> None:
     """SIGKILL."""
-    _end(injection, injection.processes(), signal.SIGKILL, _PATIENCE)
+    _end(injection, injection.processes(), SIGKILL, _PATIENCE)
 
 
 @fault("terminate", manual=True, fatal=True)
-def terminate(injection: HostInjection, grace: Seconds = 10.0) -> None:
-    """SIGTERM, then SIGKILL after `grace`, as a scheduler preempts a job."""
-    _end(injection, injection.processes(), signal.SIGTERM, grace)
+def terminate(
+    injection: HostInjection,
+    grace: Seconds = 10.0,
+    signal: Literal["SIGTERM", "SIGUSR1"] = "SIGTERM",
+    staggered: bool = False,
+) -> None:
+    """A `signal`, then SIGKILL after `grace`, as a scheduler preempts a job.
+
+    If it is `staggered`, the first rank gets it at once, and the others in their next step.
+    """
+    number, victims, ranks = Signals[signal], injection.processes(), injection.victim.ranks
+    is_handled = any(rank.handles(number) for rank in ranks)
+    sent = injection.on_time()
+    # A launcher would die of SIGUSR1, and would pass SIGTERM on to all its ranks at once.
+    warned = (ranks or victims) if staggered or signal == "SIGUSR1" else victims
+    if staggered and ranks:
+        warned = ranks[:1] if injection.replica == injection.request.first_victim else []
+        but_for = warned[0].pid if warned else 0
+        injection.victim.tell_ranks(SignalAfterStep(number, injection.request.step, grace / 4, but_for))
+    _send(warned, number)
+    injection.signal_sent(sent, is_handled)
+    _await_the_end(injection, victims, number, grace, sent)
 
 
 @fault("segfault", manual=True, fatal=True)
@@ -45,22 +65,33 @@ def segfault(injection: HostInjection) -> None:
     for process in victims:
         with contextlib.suppress(ProcessLookupError):
             resource.prlimit(process.pid, resource.RLIMIT_CORE, (0, 0))
-    _end(injection, victims, signal.SIGSEGV, _PATIENCE)
+    _end(injection, victims, SIGSEGV, _PATIENCE)
 
 
-def _end(injection: HostInjection, victims: list[Process], number: signal.Signals, grace: float) -> None:
+def _end(injection: HostInjection, victims: list[Process], number: Signals, grace: float) -> None:
     sent = injection.on_time()
-    victims = [process for process in victims if process.signal(number)]
-    if not victims:
+    _await_the_end(injection, _send(victims, number), number, grace, sent)
+
+
+def _send(victims: list[Process], number: Signals) -> list[Process]:
+    """Returns those that were still there."""
+    reached = [process for process in victims if process.signal(number)]
+    if victims and not reached:
         raise Missed("the victim was gone", "gone")
+    return reached
+
+
+def _await_the_end(
+    injection: HostInjection, victims: list[Process], number: Signals, grace: float, sent: float
+) -> None:
     # A trainer with a handler must be free to run it, and a frozen one cannot die of anything but SIGKILL.
-    if number == signal.SIGKILL or not injection.wait(0.05, lambda: _gone(victims)):
+    if number == SIGKILL or not injection.wait(0.05, lambda: _gone(victims)):
         injection.applied()
     how = number.name
     if not injection.wait(grace, lambda: _gone(victims)) and not injection.closing.is_set():
         how += f", then SIGKILL {grace:g} s later"
         for process in victims:
-            process.signal(signal.SIGKILL)
+            process.signal(SIGKILL)
         injection.wait(_PATIENCE, lambda: _gone(victims))
     # The run's end stops every process, so an end that is seen after it proves nothing.
     if injection.closing.is_set():
@@ -115,7 +146,7 @@ def _stopped(injection: HostInjection, victims: list[Process]) -> Iterator[float
     try:
         since = time.monotonic()
         for process in victims:
-            process.signal(signal.SIGSTOP)
+            process.signal(SIGSTOP)
         if not injection.wait(
             _PATIENCE, lambda: all(process.state() in ("T", "t", "") for process in victims)
         ):
@@ -129,7 +160,7 @@ def _stopped(injection: HostInjection, victims: list[Process]) -> Iterator[float
             for process in victims:
                 if _holds[process] == 0:
                     del _holds[process]
-                    process.signal(signal.SIGCONT)
+                    process.signal(SIGCONT)
 
 
 def _gone(victims: list[Process]) -> bool:

@@ -1,4 +1,4 @@
-"""Faults of the disk. They act only under the checkpoint folder, on what the run itself has created there."""
+"""Faults of the disk and of the bucket. Those of the disk act only on the run's own checkpoint files."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ from trainquake.host.system.linux import Process
 _NEEDS_ROOM = ("create", "write", "finish writing", "mkdir", "symlink", "link")
 #: With no duration, a disk is full for one save, and for no longer than this: a job may try again.
 _ONE_SAVE = 1.0
+#: The same for a bucket, whose clients wait between their tries.
+_ONE_UPLOAD = 10.0
 
 
 @fault("disk-full", manual=True, needs="storage", duration=0.0)
@@ -49,6 +51,19 @@ def disk_slow(injection: HostInjection, delay: PositiveSeconds = 0.1) -> None:
     _intercept(injection, lambda each: each.number > 0, f"was held up for {delay:g} s", delay=delay)
 
 
+@fault("bucket-error", manual=True, needs="storage", duration=0.0)
+def bucket_error(injection: HostInjection, status: Literal[500, 503] = 500, whole_save: bool = False) -> None:
+    """Requests get that `status`: the next one, the rest of a `whole_save`, or all for `duration`."""
+    lasts = _ONE_UPLOAD if whole_save else 0.0
+    _intercept(injection, lambda each: True, f"got status {status}", status, lasts, of_the_bucket=True)
+
+
+@fault("bucket-slow", manual=True, needs="storage", duration=DEFAULT_DURATION, blocks=False)
+def bucket_slow(injection: HostInjection, delay: PositiveSeconds = 1.0) -> None:
+    """For `duration`, each request of a save or a load is answered `delay` later."""
+    _intercept(injection, lambda each: True, f"was held up for {delay:g} s", delay=delay, of_the_bucket=True)
+
+
 def _intercept(
     injection: HostInjection,
     applies: Callable[[Operation], bool],
@@ -56,6 +71,7 @@ def _intercept(
     error: int = 0,
     rest_of_the_save: float = 0.0,
     delay: float = 0.0,
+    of_the_bucket: bool = False,
 ) -> None:
     """The fault lands on the first operation that it applies to, and its duration counts from then."""
     watcher, request, lock = _watcher(injection), injection.request, threading.Lock()
@@ -66,14 +82,17 @@ def _intercept(
 
     def intercept(operation: Operation) -> int:
         nonlocal end
-        if operation.phase != phase or request.rank not in (None, operation.rank) or not applies(operation):
+        is_aimed_at = operation.phase == phase and request.rank in (None, operation.rank)
+        if not (is_aimed_at and bool(operation.request) == of_the_bucket and applies(operation)):
             return 0
         with lock:
             if not hits:
                 with watcher.lock:
                     owners.update(watcher.numbering.owners)
                 end = time.monotonic() + lasts
-                injection.landed(f"{operation.kind} of {watcher.name(operation.path)} {what}")
+                injection.landed(
+                    f"{operation.request or operation.kind} of {watcher.name(operation.path)} {what}"
+                )
             elif time.monotonic() > end or not (
                 injection.duration
                 or (operation.owner in owners and operation.sequence.step == hits[0].sequence.step)
@@ -88,12 +107,18 @@ def _intercept(
     try:
         injection.applied()
         if not injection.wait(math.inf, lambda: hits, poll=0.02):
-            raise Missed(f"the job made no such file operation under {watcher.folder}")
-        injection.sleep_until(end)
+            where = "request to its bucket" if of_the_bucket else f"file operation under {watcher.folder}"
+            raise Missed(f"the job made no such {where}")
+        if injection.duration:
+            injection.sleep_until(end)
+        else:
+            injection.wait(
+                end - time.monotonic(), lambda: not any(owner.state() for owner in owners), poll=0.05
+            )
     finally:
         watcher.interceptors.remove(intercept)
     if injection.duration:
-        injection.ended(f"file operations that it hit: {len(hits)}")
+        injection.ended(f"operations that it hit: {len(hits)}")
 
 
 @fault("corrupt-checkpoint", manual=True, needs="storage", blocks=False)

@@ -10,7 +10,7 @@ from typing import Any
 from trainquake.host.injectors.collective_hook import CollectiveHook
 from trainquake.host.network.watcher import NetworkWatcher
 from trainquake.host.plugins.injection import Injection, Missed
-from trainquake.host.protocol import Fields, Mechanism
+from trainquake.host.protocol import Fields, Mechanism, event
 from trainquake.host.protocol.messages import FarSide, FaultRefused, Inject, Message, ProofIfRankDies
 from trainquake.host.storage.watcher import StorageWatcher
 from trainquake.host.system.linux import Process
@@ -56,6 +56,9 @@ class HostInjection(Injection):
     def landed_by(self, mechanism: Mechanism, proof: str, at: float) -> None:
         self._more = {"mechanism": mechanism}
         self.landed(proof, at)
+
+    def signal_sent(self, at: float, is_handled: bool) -> None:
+        self._send(event("signal-sent", t=at, injection=self.request.injection, is_handled=is_handled))
 
     def refuse(self, reason: str) -> None:
         """End the run. `reason` follows the fault's kind."""

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from trainquake.host.protocol import WARM_PARENT
+from trainquake.host.protocol import BUCKET_ENDPOINT, WARM_PARENT
 
 if TYPE_CHECKING:
     from trainquake.host.probe.observer import Observer
@@ -71,6 +71,10 @@ def install() -> None:
     _observer = Observer(adapter.TERMS)
     imports.after("torch", _observer.torch_imported)
     adapter.install(_observer)
+    if BUCKET_ENDPOINT in os.environ:
+        from trainquake.host.probe.files import buckets
+
+        buckets.watch(_observer.storage, _observer.link)
     if WARM_PARENT not in os.environ:
         begin()
 

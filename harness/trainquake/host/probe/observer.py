@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import collections
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from trainquake.host.injectors.connections import reset_own
 from trainquake.host.probe.agent_link.breakpoints import Breakpoints
 from trainquake.host.probe.agent_link.injecting import RankFaults
+from trainquake.host.probe.agent_link.late_signals import LateSignal
 from trainquake.host.probe.agent_link.link import Link
 from trainquake.host.probe.agent_link.stacks import StackDumps
 from trainquake.host.probe.experiments import entropy
@@ -27,7 +29,7 @@ from trainquake.host.probe.steps.losses import Losses, loss_fields
 from trainquake.host.probe.steps.metrics import MetricRecorder
 from trainquake.host.probe.tensors import graphs
 from trainquake.host.probe.tensors.device import Number, arrived, number
-from trainquake.host.protocol import Fields
+from trainquake.host.protocol import WARNING_SIGNALS, Fields
 from trainquake.host.protocol.messages import (
     Answer,
     Arm,
@@ -41,11 +43,13 @@ from trainquake.host.protocol.messages import (
     ReadyToTrain,
     ReportWaiting,
     ResetConnections,
+    SignalAfterStep,
     StartTraining,
     StopSampling,
 )
 from trainquake.host.protocol.settings import SETTINGS
 from trainquake.host.protocol.terms import Terms
+from trainquake.host.system.linux import Process
 
 if TYPE_CHECKING:
     from trainquake.host.probe.state.commits import Commits, Synced
@@ -79,6 +83,7 @@ class Observer:
         self.storage = StorageContext()
         self.sync = "ddp"
         self._breakpoints = Breakpoints(self.link, terms.before_commit)
+        self._late_signal = LateSignal()
         self._metrics = MetricRecorder(self.link)
         self._losses = Losses()
         self._stacks = StackDumps(self.link)
@@ -173,7 +178,7 @@ class Observer:
             self._experiment.checkpoint_is_read()
             if self.link.is_open and self.transfers.starting:
                 self.batches_seen.watch_models()
-            self._disk_reads.append({"parts": disk.parts_of(state), "path": os.path.realpath(file)})
+            self._disk_reads.append({"parts": disk.parts_of(state), "path": disk.real_path(file)})
             self._report_disk_reads()
 
     def _report_disk_reads(self) -> None:
@@ -285,6 +290,7 @@ class Observer:
             self._aborts.round_begins()
             self.transfers.round_begins()
             self.experiment_may_act()
+            self._report_shards(step - 1)
         if self._first_round:
             self._first_round = False
             with self.guard:
@@ -302,12 +308,14 @@ class Observer:
         """Without this barrier the quickest replicas would train alone, and no two runs would match."""
         from trainquake.host.probe.state.training import accelerator
 
+        own = Process.of(os.getpid())
         self.link.event(
             "ready",
             sync=self.sync,
             fragments=len(self.optimizers.outer),
             never_synced=len(self.optimizers.never_synced()),
             stages=sorted(self._breakpoints.stages),
+            handles=[name for name in WARNING_SIGNALS if own.handles(signal.Signals[name])],
             step=self._step - 1,
             **accelerator(),
         )
@@ -383,6 +391,7 @@ class Observer:
             if sketches := self.gradients.take():
                 self._report_gradients(step, *sketches)
             self.commits.report(step, self._group_id, synced, skipped, **more)
+            self._report_shards(step)
             self._experiment.committed(self._breakpoints.rank, step)
             if self.sync == "ddp" and self.commits.compares_variables:
                 self._between_updates.updated()
@@ -393,6 +402,13 @@ class Observer:
         with self.guard:
             self._breakpoints.begin_step(self._step + 1, self._roles, after_commit=True)
 
+    def _report_shards(self, step: int) -> None:
+        """At every step, since a rank that does not save cannot tell when another does."""
+        if SETTINGS.changes_ranks:
+            from trainquake.host.probe.state.shard_sums import shards_of
+
+            self.link.event("shards", step=step, shards=shards_of(self.inventory))
+
     def _report_gradients(self, step: int, fields: Callable[[], Fields], must_wait: bool) -> None:
         if must_wait:
             self.link.backlog.add(lambda: self.link.event("gradients", step=step, **fields()))
@@ -401,6 +417,8 @@ class Observer:
 
     def reach(self, phase: str) -> None:
         stopped = False
+        # Outside the guard, since the job's handler runs here.
+        self._late_signal.in_step(self._step)
         if self._breakpoints.armed or self._breakpoints.waiting:
             with self.guard:
                 stopped = self._breakpoints.reach(phase, self._step, self._roles)
@@ -428,6 +446,8 @@ class Observer:
                 self._stacks.dump(message.number)
             case ResetConnections(inodes):
                 reset_own(inodes)
+            case SignalAfterStep():
+                self._late_signal.expect(message)
             case Close():
                 self.faults.closing.set()
             case Inject():

@@ -17,12 +17,12 @@ StepEventType = Literal["step-started", "contribution", "step-ended", "gradients
 EventType = (
     StepEventType
     | Literal["spawned", "listening", "exited", "rank-ended", "gap", "warned"]
-    | Literal["fault-landed", "fault-ended", "fault-missed"]
+    | Literal["signal-sent", "fault-landed", "fault-ended", "fault-missed"]
     | Literal["joined", "ready", "layout", "inputs", "waiting-for-peers", "crashed"]
     | Literal["sent", "healed", "saved", "began", "resumed", "disk-read", "checkpoint-written"]
     | Literal["held-out", "stray-update", "file-operation", "save-finished", "received", "stacks"]
     | Literal["optimizer-touched"]
-    | Literal["holding", "noise-lines", "poisoned", "files-left"]
+    | Literal["holding", "noise-lines", "poisoned", "files-left", "shards"]
 )
 #: Why a fault did not land. After "gone" it is aimed again. "no-traffic" is a network fault that met none.
 MissCode = Literal["gone", "no-traffic", "failed"]
@@ -45,6 +45,8 @@ PORT_VARIABLES = ("MASTER_PORT", "PET_MASTER_PORT", "TRAINQUAKE_PORT")
 #: A variable's value is a number as Python writes it, or else a digest after one of these: for several
 #: numbers, for tensors or arrays, and for tensors that have the size of the model's weights.
 NUMBERS, DATA, WEIGHTS = "numbers:", "data:", "weights:"
+#: In place of a part's kind, for a variable's tensors.
+VARIABLE_KIND = "variable"
 #: The sizes of the states of torch's generators and of NumPy's, which are noise and no result.
 RANDOM_STATE_BYTES = (2496, 5056)
 #: The forms in which a sample can be recognised, the earliest first.
@@ -55,8 +57,12 @@ MADE, SENT, RECEIVED, REDUCED, APPLIED = "made", "sent", "received", "reduced", 
 #: What an optimizer had taken already, and the parameters still held as the round's backward passes began.
 STALE = "stale"
 
-#: The code of a refusal by `trainquake resume`.
-SAVED_OUTSIDE = "saved-outside"
+#: What a scheduler warns a job with, before it kills it.
+WARNING_SIGNALS = ("SIGTERM", "SIGUSR1")
+#: The codes of a refusal by `trainquake resume`, and of a job that turns to another S3 server.
+SAVED_OUTSIDE, OTHER_SERVER = "saved-outside", "other-server"
+#: The variable that has the address of the run's S3 server, and the header in which a probe says who asks.
+BUCKET_ENDPOINT, REQUESTER_HEADER = "TRAINQUAKE_BUCKET_ENDPOINT", "X-Trainquake-Requester"
 LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 

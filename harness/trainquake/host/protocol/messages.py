@@ -99,6 +99,19 @@ class LogText(Message):
 
 
 @dataclass
+class ListFolder(Message):
+    """`FolderListed` follows."""
+
+    path: str
+
+
+@dataclass
+class FolderListed(Message):
+    #: None if the host cannot read it.
+    names: list[str] | None
+
+
+@dataclass
 class InstallInterposer(Message):
     """Preload this library, given in hex, into every process that is started from now on."""
 
@@ -129,7 +142,7 @@ class GuardFiles(Message):
     #: The folders of the guard's records and of the private copies, if they are not to be the agent's own.
     state: str = ""
     private: str = ""
-    #: What the job is not to find, with all that is in it.
+    #: What the job is not to find, with all that is in it. A path may begin with `~`.
     hidden: list[str] = field(default_factory=list)
     #: One more socket to listen at, for the processes of a batch job.
     batch_address: str = ""
@@ -164,6 +177,8 @@ class WatchStorage(Message):
     is_shared: bool
     #: Whether to keep a copy of all that is synced, which a power loss needs.
     follows_syncs: bool
+    #: Whether the job also has a bucket, whose requests are operations too.
+    has_a_bucket: bool = False
     #: Whether an operation that is stopped or recorded waits until the other ranks have made theirs.
     waits_for_other_ranks: bool = True
     #: Where to put a snapshot of the folder before that rank's operations: before each one of the saves at
@@ -174,6 +189,26 @@ class WatchStorage(Message):
     recorded_starts: list[int] = field(default_factory=list)
     #: The step and the number of each of those operations that is to get no snapshot.
     not_recorded: list[list[int]] = field(default_factory=list)
+
+
+@dataclass
+class BucketRequest(Message):
+    """An HTTP request of the job's, for the run's S3 server. `BucketReply` follows."""
+
+    token: int
+    method: str
+    target: str
+    headers: list[list[str]] = field(repr=False)
+    #: In base 64.
+    body: str = field(repr=False)
+
+
+@dataclass
+class BucketReply(Message):
+    token: int
+    status: int
+    headers: list[list[str]] = field(repr=False)
+    body: str = field(repr=False)
 
 
 @dataclass(kw_only=True)
@@ -324,6 +359,9 @@ class Inject(Message):
     #: Whether only the ranks are hit, since their launcher has to restart them.
     spares_launcher: bool = False
     phase: str | None = None
+    step: int = 0
+    #: Of the replicas that this occurrence hits.
+    first_victim: Component = 0
     seed: int = 0
     #: When to apply it, on the host's clock.
     due: float = 0.0
@@ -570,6 +608,17 @@ class ProofIfRankDies(Message):
 @dataclass
 class ResetConnections(Message):
     inodes: list[int]
+
+
+@dataclass
+class SignalAfterStep(Message):
+    """The rank is to get that signal once it is past that step, or else after that many seconds."""
+
+    signal: int
+    step: int
+    patience: float
+    #: The pid of a rank that has had it already.
+    but_for: int
 
 
 @dataclass

@@ -59,6 +59,8 @@ class ProbeSettings:
     #: Whether the trainer may keep state in variables of its own, which the probe has to search for.
     reads_variables: bool = False
     is_replayed: bool = False
+    #: Whether the job is resumed on another number of ranks.
+    changes_ranks: bool = False
     #: Whether a host may be lost, and its unread events with it.
     loses_hosts: bool = False
     #: Whether a job that saves a checkpoint outside `run_dir` is refused.

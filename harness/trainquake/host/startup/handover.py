@@ -22,8 +22,9 @@ from trainquake.host.protocol.messages import Execute, ExitStatus, ProcessStarte
 LEARN, USE = "TRAINQUAKE_NOTE_IMPORTS", "TRAINQUAKE_WARM_PARENTS"
 #: Importing these does no work of the job's. A user's own installed package might.
 _LIBRARIES = """
-    accelerate datasets huggingface_hub lightning lightning_fabric numpy pandas pyarrow pytorch_lightning
-    safetensors scipy sklearn sympy tokenizers torch torchdata torchmetrics torchvision transformers
+    accelerate aiobotocore aiohttp boto3 botocore datasets fsspec huggingface_hub lightning lightning_fabric
+    numpy pandas pyarrow pytorch_lightning s3fs safetensors scipy sklearn sympy tokenizers torch torchdata
+    torchmetrics torchvision transformers
 """.split()  # noqa: SIM905
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -36,10 +37,11 @@ def script_arguments(argv: list[str]) -> list[str]:
 
 def start() -> None:
     """It does not return if a warm parent takes over."""
-    if not (script_arguments(sys.orig_argv) and os.path.sameopenfile(1, 2)):
+    if not ((words := script_arguments(sys.orig_argv)) and os.path.sameopenfile(1, 2)):
         return
-    # Libraries read the rank as they are imported.
-    who = [sys.executable, sys.orig_argv, *map(os.environ.get, ("RANK", "LOCAL_RANK"))]
+    # A restart may have other arguments. Libraries read the rank as they are imported.
+    program = words[: 1 + (words[0] == "-m")]
+    who = [sys.executable, program, *map(os.environ.get, ("RANK", "LOCAL_RANK", "WORLD_SIZE"))]
     name = hashlib.sha256(ascii(who).encode()).hexdigest()[:12]
     if LEARN in os.environ:
         atexit.register(_note, os.path.join(os.environ[LEARN], f"{name}.json"), os.getpid())

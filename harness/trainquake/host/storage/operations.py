@@ -1,4 +1,4 @@
-"""Reads the interposer's requests, and numbers them within each save and each load."""
+"""A job's operations on files and on its bucket, numbered together within each save and each load."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ LOGS = re.compile(r"\.(log|csv|jsonl)$|tfevents")
 
 
 class Request(NamedTuple):
-    """As `ask` in `requests.h` writes it."""
+    """As `ask` in `requests.h` writes it, or as the bucket's gateway has seen it."""
 
     kind: str
     #: In a note, the file's inode.
@@ -38,6 +38,8 @@ class Request(NamedTuple):
     #: A rename's new path, or the path that a link is made from.
     other_path: str
     stack: list[str]
+    #: For a bucket, what S3 calls it.
+    name: str = ""
 
 
 def parse(message: bytes) -> Request:
@@ -45,7 +47,7 @@ def parse(message: bytes) -> Request:
     kind, *numbers = head.split()
     stack = [frame.decode("unicode_escape") for frame in frames]
     counts = map(int, (*numbers, *start.split(b"/")))
-    return Request._make((kind.decode(), *counts, os.fsdecode(path), os.fsdecode(other_path), stack))
+    return Request._make((kind.decode(), *counts, os.fsdecode(path), os.fsdecode(other_path), stack, ""))
 
 
 @dataclass(eq=False)
@@ -82,6 +84,8 @@ class Operation:
     sequence: OperationSequence
     #: Its place in the sequence, from 1. 0 for a log's, and for one that only continues the last.
     number: int = 0
+    #: For a bucket, the name of the request, such as PutObject.
+    request: str = ""
 
     @property
     def phase(self) -> str:
@@ -133,7 +137,9 @@ class Numbering:
         who = (process, owner, request.replica, attempt, rank, global_rank)
         to = request.other_path if kind == "rename" else ""
         line = user_line(request.stack)
-        operation = Operation(kind, path, to, request.size, *who, background, line, sequence)
+        operation = Operation(
+            kind, path, to, request.size, *who, background, line, sequence, request=request.name
+        )
         if operation.phase and self._is_new(operation, request.unit):
             sequence.count, sequence.last = sequence.count + 1, (kind, path)
             operation.number = sequence.count

@@ -34,21 +34,21 @@ def files_left(folder: str) -> dict[str, str]:
     for path in itertools.islice((path for path in paths if not LOGS.search(path)), _MOST_FILES):
         with contextlib.suppress(OSError):
             if stat.S_ISREG(os.stat(path).st_mode):
-                found[os.path.relpath(path, folder)] = _digest(path)
+                with open(path, "rb") as file:
+                    found[os.path.relpath(path, folder)] = digest_of(file)
     return found
 
 
-def _digest(path: str) -> str:
-    with open(path, "rb") as file:
-        for tensors_in in (_zipped, _safetensors, _array, _pickled):
-            file.seek(0)
-            # Each refuses a file of another kind, with an error of its own.
-            with contextlib.suppress(Exception):
-                tensors = {(size, crc) for size, crc in tensors_in(file) if size > _NUMBER}
-                if tensors := {tensor for tensor in tensors if tensor[0] not in RANDOM_STATE_BYTES}:
-                    return DATA + combined(repr(sorted(tensors)))
+def digest_of(file: BinaryIO) -> str:
+    for tensors_in in (_zipped, _safetensors, _array, _pickled):
         file.seek(0)
-        data = file.read(_MOST_READ)
+        # Each refuses a file of another kind, with an error of its own.
+        with contextlib.suppress(Exception):
+            tensors = {(size, crc) for size, crc in tensors_in(file) if size > _NUMBER}
+            if tensors := {tensor for tensor in tensors if tensor[0] not in RANDOM_STATE_BYTES}:
+                return DATA + combined(repr(sorted(tensors)))
+    file.seek(0)
+    data = file.read(_MOST_READ)
     # A log under another name has more lines after a resume.
     return f"{NUMBERS}{zlib.crc32(data):08x}/{data.count(10)}"
 

@@ -1,4 +1,4 @@
-"""The agent's end of the interposer: reports each file operation, and lets faults act on it."""
+"""Reports each operation on a job's storage, and lets faults act on it. It is the interposer's other end."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import struct
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from trainquake.host.protocol import Fields, event
 from trainquake.host.protocol.connection import in_background
@@ -34,7 +34,7 @@ from trainquake.host.system import files
 from trainquake.host.system.files import File, FileIdentity
 from trainquake.host.system.linux import Process, peer_of
 
-#: Gets an operation that is about to be made. It may wait, and returns an errno to fail it with, or 0.
+#: Gets an operation that is about to be made. It may wait, and returns an errno, an HTTP status or 0.
 Interceptor = Callable[[Operation], int]
 #: The other ranks have gone as far as they can once they have made no operation for this long.
 _QUIET = 0.1
@@ -130,25 +130,30 @@ class StorageWatcher:
         if self.durability and request.kind != "note-created":
             self.durability.synced_elsewhere(file, always=request.kind == "note-created-synchronous")
 
-    def _carry_out(self, operation: Operation, other_path: str, sock: socket.socket) -> None:
+    @contextlib.contextmanager
+    def under_way(self, operation: Operation) -> Iterator[int]:
+        """Reports it, holds it at a breakpoint, and gives the error that a fault has for it, or 0."""
         if operation.number:
             self._arrive(operation)
         self._active[operation.owner] = float("inf")
         try:
-            error = next(filter(None, (each(operation) for each in list(self.interceptors))), 0)
+            yield next(filter(None, (each(operation) for each in list(self.interceptors))), 0)
+        finally:
+            self._active[operation.owner] = time.monotonic()
+
+    def _carry_out(self, operation: Operation, other_path: str, sock: socket.socket) -> None:
+        with self.under_way(operation) as error:
             with self.lock:
                 own = self._before(operation, other_path) if operation.phase != LOADING else []
             sock.send(struct.pack("2l", error, operation.size))
             if result := sock.recv(16):
                 error, created = struct.unpack("2l", result)
                 if error not in _ORDINARY_ERRORS and operation.phase:
-                    self._report(operation, error=os.strerror(error))
+                    self.report(operation, error=os.strerror(error))
                 elif not error and operation.phase != LOADING:
                     with self.lock:
                         self._done(operation, own, created)
                 sock.send(b".")
-        finally:
-            self._active[operation.owner] = time.monotonic()
 
     def _arrive(self, operation: Operation) -> None:
         points = [point for point in list(self._armed.values()) if self._stops_at(point, operation)]
@@ -159,7 +164,7 @@ class StorageWatcher:
         with self.lock:
             if is_recorded:
                 self._record(operation)
-            self._report(operation)
+            self.report(operation)
         for point in points:
             token, go_on = f"storage/{next(self._tokens)}", threading.Event()
             self.held[token] = operation, go_on
@@ -239,7 +244,7 @@ class StorageWatcher:
             self.written.pop(file.identity, None)
             self.written[file.identity] = step
 
-    def _report(self, operation: Operation, error: str = "") -> None:
+    def report(self, operation: Operation, error: str = "") -> None:
         self._send(
             event(
                 "file-operation",
@@ -255,6 +260,7 @@ class StorageWatcher:
                 line=operation.line,
                 background=operation.background,
                 error=error,
+                request=operation.request,
             )
         )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import re
 import socket
 import struct
 from collections.abc import Iterable
@@ -37,6 +38,13 @@ class Process(NamedTuple):
         """The kernel's letter for it, or "" once it is dead."""
         fields = _stat(self.pid)
         return fields[0].decode() if fields and fields[19] == self.born and fields[0] not in b"ZX" else ""
+
+    def handles(self, number: int) -> bool:
+        """Whether it catches or ignores that signal."""
+        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/status", errors="replace") as file:
+            found = re.findall(r"^Sig(?:Cgt|Ign):\s*(\w+)", file.read(), re.MULTILINE)
+            return any(int(mask, 16) >> (number - 1) & 1 for mask in found)
+        return False
 
     def signal(self, number: int) -> bool:
         if not self.state():

@@ -35,8 +35,22 @@ def _restore(path: str, ours: int, before: int) -> None:
 
 def remove_tree(folder: str | os.PathLike[str]) -> None:
     """With its read-only folders. No file's mode is changed, since a file may have a name elsewhere."""
-    if not os.path.lexists(folder):
-        return
+    if os.path.lexists(folder):
+        _open_up(folder)
+        shutil.rmtree(folder)
+
+
+def empty(folder: str | os.PathLike[str]) -> None:
+    """The same, but for the folder itself."""
+    if os.path.islink(folder):
+        os.unlink(folder)
+    elif os.path.isdir(folder):
+        _open_up(folder)
+        for entry in list(os.scandir(folder)):
+            (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+
+
+def _open_up(folder: str | os.PathLike[str]) -> None:
     waiting = [] if os.path.islink(folder) else [os.fspath(folder)]
     while waiting:
         path = waiting.pop()
@@ -44,4 +58,3 @@ def remove_tree(folder: str | os.PathLike[str]) -> None:
             os.chmod(path, stat.S_IRWXU)
         with os.scandir(path) as entries:
             waiting += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
-    shutil.rmtree(folder)

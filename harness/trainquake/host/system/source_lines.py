@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 
 _PYTHONS_OWN = re.compile(r"^<|/lib/python3[\d.]*/(?!(site|dist)-packages/)|/trainquake/host/(?!workloads)")
-_PLUMBING = re.compile(r"-packages/(torch|safetensors|fsspec|numpy|typing_extensions)\b")
+S3_CLIENTS = "aiobotocore|boto3|botocore|fsspec|s3fs|s3transfer|smart_open"
+_PLUMBING = re.compile(rf"-packages/(torch|safetensors|numpy|typing_extensions|{S3_CLIENTS})\b")
 _RANKS_LINE = re.compile(r"(\[rank\d+\]: )?(.*)")
 _FRAME = re.compile(r'\s+File "(.+)", line (\d+)')
 _ERROR = re.compile(r"([A-Za-z_][\w.]*(?:Error|Exception))(?::(.*))?")

@@ -29,6 +29,7 @@ class TcpSocket(NamedTuple):
     is_listening: bool
     #: What names it to the kernel.
     handle: bytes
+    user: int
 
 
 def sockets(states: range | list[int]) -> list[TcpSocket]:
@@ -40,9 +41,9 @@ def sockets(states: range | list[int]) -> list[TcpSocket]:
             for body in link.ask((_LIST, netlink.DUMP, query + bytes(_ID_SIZE))):
                 local_port, remote_port, *raw = struct.unpack_from("!HH16s16s", body, 4)
                 local, remote = (addresses.from_bytes(each[:size]) for each in raw)
-                inode = struct.unpack_from("=I", body, 4 + _ID_SIZE + 16)[0]
+                user, inode = struct.unpack_from("=2I", body, 4 + _ID_SIZE + 12)
                 ends, handle = ((local, local_port), (remote, remote_port)), query + body[4 : 4 + _ID_SIZE]
-                found.append(TcpSocket(inode, *ends, body[1] == LISTENING, handle))
+                found.append(TcpSocket(inode, *ends, body[1] == LISTENING, handle, user))
     return found
 
 

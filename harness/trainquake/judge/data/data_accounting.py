@@ -8,12 +8,14 @@ from typing import Any
 
 from trainquake.history.model import Round
 from trainquake.history.outcomes import BATCHES, SAMPLES, views_of
+from trainquake.history.references import Outcome
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
 from trainquake.host.protocol import INDICES
 from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.data.coverage import coverage
+from trainquake.judge.data.lenses import Lens
 from trainquake.judge.data.repeats import (
-    Lens,
     Tally,
     repeated_data,
     tallies_of,
@@ -34,10 +36,12 @@ def data_accounting(run: Timeline) -> Finding:
     twin = run.references.twin if run.plan.expect.max_repeated is None else None
     if (twin is None or twin.problem) and wants_a_twin(run):
         why = twin.problem if twin else run.references.problem or "it was not made"
+        what = "the number of ranks changed" if run.records.changes_ranks else "samples came again"
         return finding(
-            "inconclusive",
-            f"samples came again, and no fault-free run shows whether an epoch had ended: {why}",
+            "inconclusive", f"{what}, and no fault-free run shows whether an epoch had ended: {why}"
         )
+    if twin and run.records.changes_ranks:
+        return _on_other_ranks(run, twin)
     tallies = tallies_of(run, twin)
     anomalies = repeated_data(run) or list(_same_batches_from_the_start(run))
     if not tallies and not anomalies:
@@ -77,6 +81,20 @@ def data_accounting(run: Timeline) -> Finding:
     if anomalies:
         return failure(run, anomalies, evidence, **figures)
     passed = finding("pass", f"{main.lens.unit}: {_told(totals)}", evidence, **figures)
+    passed.compared["data"] = "by relations"
+    return passed
+
+
+def _on_other_ranks(run: Timeline, twin: Outcome) -> Finding:
+    if not (covered := coverage(run, twin)):
+        return finding(
+            "skipped", f"cannot tell which samples another number of ranks has trained on; {_ADVICE}"
+        )
+    figures: dict[str, Any] = {"trained": covered[0].trained, "unit": covered[0].lens.unit}
+    if anomalies := repeated_data(run):
+        return failure(run, anomalies, **figures)
+    summary = "{unit}: {trained:,} trained on, and none skipped or repeated beyond the ranks' padding"
+    passed = finding("pass", summary.format(**figures), **figures)
     passed.compared["data"] = "by relations"
     return passed
 

@@ -6,19 +6,19 @@ The twin shows where an epoch ends, so nothing has to be guessed from the run th
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from trainquake.history.model import Round
 from trainquake.history.outcomes import BATCHES, SAMPLES, outcome_of, views_of
 from trainquake.history.references import Outcome
 from trainquake.history.timeline import Timeline
-from trainquake.host.protocol import INDICES, INPUTS, LOADED, TARGETS
+from trainquake.host.protocol import INDICES, LOADED, TARGETS
 from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.data.coverage import coverage
+from trainquake.judge.data.lenses import AN_EPOCH, Lens, Views, lenses_of, once_for_each_step
 from trainquake.judge.state.comparison import HeldState
 from trainquake.judge.state.habits import habits_of
 from trainquake.words import counted
@@ -27,36 +27,11 @@ from trainquake.words import counted
 ROUNDS_A_HEAL_MAY_REPEAT = 2
 #: Where the twin has no whole epoch, the job may draw with replacement, and repeat this many by chance.
 _BY_CHANCE = {"batches": 2, "samples": 8}
-#: Of the samples, an epoch has at least this share. The rest may not fill a batch.
-_AN_EPOCH = 0.75
 #: A lens tells nothing if more than this share of its ids come again by chance.
 _MOST_AMBIGUOUS = 0.1
 _WENT_BACK = "it returned to earlier data after a restart or a heal: is its position saved and loaded?"
 
-_Views = dict[str, tuple[int, ...]]
 
-
-class Lens(NamedTuple):
-    """One way to tell what has come before."""
-
-    view: str
-    unit: str
-    #: Whether an id means something only on its own rank, as an index into a shard does.
-    is_per_rank: bool = False
-
-    def ids(self, views: _Views, rank: str) -> Sequence[object]:
-        ids: Sequence[object] = views.get(self.view, ())
-        if self.unit == "batches" and self.view != BATCHES:
-            ids = [ids] if ids else []
-        return [(rank, each) for each in ids] if self.is_per_rank else ids
-
-
-LENSES = (
-    Lens(SAMPLES, "samples"),
-    Lens(BATCHES, "batches"),
-    *(Lens(view, unit) for view in (LOADED, TARGETS, INPUTS, INDICES) for unit in ("batches", "samples")),
-    Lens(INDICES, "samples", is_per_rank=True),
-)
 #: Not the indices, which begin again with each shard of the data too.
 _BATCHES_BEFORE_NOISE = (Lens(LOADED, "batches"), Lens(TARGETS, "batches"))
 
@@ -94,14 +69,14 @@ class _Allowance:
                 for each in own:
                     successors[rank, last.get(rank)].add(each)
                     last[rank] = each
-            for each in _once_for_each_step(lens, ids):
+            for each in once_for_each_step(ids):
                 self._steps[each].append(step)
                 positions[each].append(total := total + 1)
         #: What comes again before an epoch could have ended does so by chance, as a few labels do.
         self.ambiguous = {
             each
             for each, own in positions.items()
-            if any(position < _AN_EPOCH * epoch * len(positions) for epoch, position in enumerate(own))
+            if any(position < AN_EPOCH * epoch * len(positions) for epoch, position in enumerate(own))
         }
         for steps in (steps for each, steps in self._steps.items() if each not in self.ambiguous):
             self._epochs += steps[len(self._epochs) + 1 :]
@@ -120,14 +95,9 @@ class _Allowance:
         return 1 + bisect.bisect_right(self._epochs, step)
 
 
-def _once_for_each_step(lens: Lens, ids: dict[str, Sequence[object]]) -> list[object]:
-    """Ranks that split a model between them are given the same batch."""
-    return [each for own in dict.fromkeys(map(tuple, ids.values())) for each in own]
-
-
-def trained_on(run: Timeline) -> Iterator[tuple[int, list[tuple[Round, list[_Views]]]]]:
+def trained_on(run: Timeline) -> Iterator[tuple[int, list[tuple[Round, list[Views]]]]]:
     """Each surviving step, with the rounds whose gradients are in it, and the samples of each."""
-    kept: dict[Round, list[_Views]] = {}
+    kept: dict[Round, list[Views]] = {}
     # LocalSGD keeps what it learnt before an aborted sync, so the next round trains on that too.
     for rank in run.records.ranks if run.sync == "local-sgd" else ():
         for earlier, later in itertools.pairwise(rank.rounds):
@@ -212,20 +182,6 @@ def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
     return found if found.trained else None
 
 
-@functools.lru_cache(maxsize=2)
-def lenses_of(run: Timeline) -> list[Lens]:
-    """Those whose ids are all different in the run's first steps."""
-    first = [
-        (round_.rank.label, views_of(round_)) for commit in run.surviving[:2] for round_ in commit.rounds[:1]
-    ]
-    found = []
-    for lens in LENSES:
-        ids = [each for rank, views in first for each in lens.ids(views, rank)]
-        if ids and (lens.view == SAMPLES or len(set(ids)) > _AN_EPOCH * len(ids)):
-            found.append(lens)
-    return found
-
-
 def tallies_of(run: Timeline, twin: Outcome | None) -> list[Tally]:
     """By each lens that can tell one sample from another."""
     tallies = [found for lens in lenses_of(run) if (found := tally(run, lens, twin))]
@@ -239,6 +195,8 @@ def wants_a_twin(run: Timeline) -> bool:
     """Whether any samples have come again since a fault, so that it matters where an epoch ends."""
     if run.plan.expect.max_repeated is not None:
         return False
+    if run.records.changes_ranks:
+        return True
     tallies = (tally(run, lens, None) for lens in lenses_of(run))
     return any(
         own and own.repeats and own.repeats[-1][0].started.t > run.first_fault and _too_many(run, own, True)
@@ -254,6 +212,8 @@ def repeated_data(run: Timeline) -> list[Anomaly]:
         return [_anomaly(found, f"max_repeated is {budget:.1%}")] if found and is_over else []
     if twin is None or twin.problem:
         return []
+    if run.records.changes_ranks:
+        return [own.anomaly for own in coverage(run, twin) if own.anomaly][:1]
     for found in tallies_of(run, twin):
         if reason := _too_many(run, found, found.has_epochs):
             return [_anomaly(found, reason)]

@@ -14,7 +14,7 @@ from trainquake.judge.faults.cuts import went_around
 from trainquake.judge.finding import Finding, finding, first_of
 from trainquake.scenario.faults import Fault
 from trainquake.scenario.faults.trigger import DURING_RECOVERY
-from trainquake.words import counted, seconds
+from trainquake.words import counted, listed, seconds
 
 
 @check("faults-landed", order=1)
@@ -25,7 +25,7 @@ def faults_landed(run: Timeline) -> Finding:
         for injection in run.records.injections.values()
         if injection.landed and not went_around(run, injection)
     ]
-    if problems := [reason for _, reason in unproven(run)]:
+    if problems := [*(reason for _, reason in unproven(run)), *_restarts_not_made(run)]:
         return finding("inconclusive", first_of(problems), problems + proofs, landed=len(proofs))
     summary = f"{counted(len(proofs), 'fault')} landed, with proof" if proofs else "no fault was planned"
     return finding("pass", summary, proofs, landed=len(proofs))
@@ -71,6 +71,20 @@ def unproven(run: Timeline) -> Iterator[tuple[int, str]]:
         yield plan.occurrences[occurrence].entry, reason
     for entry in sorted(set(range(len(plan.faults))) - {plan.occurrences[index].entry for index in due}):
         yield entry, f"{plan.faults[entry].label()} never fired: {_why_not(run, entry)}"
+
+
+def _restarts_not_made(run: Timeline) -> Iterator[str]:
+    job, ending = run.plan.job, run.records.ending
+    if ending is None or ending.reason not in ("completed", "job-ended"):
+        return
+    if job.restart_when_finished and not run.records.restarted_when_finished:
+        yield "the job was stopped before it had finished, so it was not started again; remove job.steps"
+    worlds = {rank.joined.world for rank in run.records.ranks}
+    if len(worlds) < len(set(job.ranks)):
+        yield (
+            f"job.ranks has {listed(job.ranks)}, and the job trained only on {listed(sorted(worlds))};"
+            " each number needs a restart with steps left to make, and the command has to act on {ranks}"
+        )
 
 
 def _never_ready(phase: str | None) -> str:

@@ -47,6 +47,10 @@ def loss_parity(run: Timeline) -> Finding:
         for commit in run.surviving:
             if not math.isfinite(losses.get(commit.step, 0)):
                 return failure(run, [Anomaly("loss not finite", commit.t, commit.step, part=name)])
+    if has_other_batches(run):
+        skipped = finding("skipped", "on another number of ranks, a step need not have the baseline's batch")
+        skipped.not_checked.append("the loss")
+        return skipped
     if is_settled_by_the_outcome(run):
         return finding("pass", "the updates are the fault-free run's, which says more than the loss could")
     found = _against_the_baseline(run, curve)
@@ -56,6 +60,11 @@ def loss_parity(run: Timeline) -> Finding:
         found.verdict = "skipped"
         found.not_checked.append("the loss")
     return found
+
+
+def has_other_batches(run: Timeline) -> bool:
+    """As it may on another number of ranks. A scenario that asks about the loss knows better."""
+    return run.records.changes_ranks and not asks_about_the_loss(run.plan.expect)
 
 
 def is_settled_by_the_outcome(run: Timeline) -> bool:

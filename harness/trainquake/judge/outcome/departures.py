@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import itertools
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainquake.history.checkpoints import path_pattern
 from trainquake.history.outcomes import BATCHES, SAMPLES
 from trainquake.history.references import Outcome, StepDigests
 from trainquake.host.protocol import DATA, INDICES, INPUTS, LOADED, TARGETS
@@ -220,7 +220,7 @@ def _compare_saves(
 def _compare_files(
     own: dict[str, str], twin: dict[str, str], second_twin: dict[str, str] | None, found: Departures
 ) -> None:
-    patterns = {_pattern(path) for path in own}
+    patterns = {path_pattern(path) for path in own}
     for path, digest in sorted(twin.items()):
         if own.get(path) == digest or (second_twin is not None and second_twin.get(path) != digest):
             continue
@@ -232,7 +232,7 @@ def _compare_files(
                 found.warnings.append(Anomaly("other file", part=path))
         elif path in own:
             found.failures.append(Anomaly("final file", part=path))
-        elif _pattern(path) not in patterns:
+        elif path_pattern(path) not in patterns:
             # A save at a signal may have pushed an older checkpoint out.
             found.failures.append(Anomaly("missing file", part=path))
 
@@ -240,11 +240,7 @@ def _compare_files(
 def _may_be_a_checksum(path: str, files: dict[str, str]) -> bool:
     """Equal checkpoints need not have equal bytes, so what is numbered or named like one says nothing."""
     stems = (os.path.splitext(other)[0] for other, digest in files.items() if digest.startswith(DATA))
-    return _pattern(path) != path or path.startswith(tuple(stems))
-
-
-def _pattern(path: str) -> str:
-    return re.sub(r"\d+", "N", path)
+    return path_pattern(path) != path or path.startswith(tuple(stems))
 
 
 def _other_length(own: Outcome, twin: Outcome, second_twin: Outcome | None) -> Anomaly | None:

@@ -37,7 +37,8 @@ def compare_redone_steps(run: Timeline, lost: list[NotRestored]) -> Redone:
     """`lost` has the suspects."""
     found = Redone()
     for resume in resumes(run) if run.sync == "ddp" and not _has_unreadable_noise(run) else ():
-        _compare_after(run, resume, [each for each in lost if each.rank is resume.rank], found)
+        if not resume.is_resharded:
+            _compare_after(run, resume, [each for each in lost if each.rank is resume.rank], found)
     return found
 
 

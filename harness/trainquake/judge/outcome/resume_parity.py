@@ -10,6 +10,7 @@ from trainquake.judge import wording
 from trainquake.judge.finding import Finding, failure, finding
 from trainquake.judge.outcome.assessment import Assessment, assess
 from trainquake.judge.state.comparison import NUMBER
+from trainquake.judge.state.resharding import whole_states
 from trainquake.judge.state.restoration import NotRestored
 from trainquake.words import counted, few
 
@@ -35,10 +36,16 @@ def resume_parity(run: Timeline) -> Finding:
         return _failed(run, found, len(resumed)).warning_of(run, found.warnings)
     if found.doubt:
         return finding("inconclusive", found.doubt, resumes=len(resumed))
+    resharded = [resume for resume in resumed if resume.is_resharded]
+    if any(whole_states(run, resume) is None for resume in resharded):
+        return finding(
+            "inconclusive", "the job changed its number of ranks, and not every rank reported its shards"
+        )
     evidence = [f"compared with their saves: {', '.join(found.compared)}"]
     if left_out := dict.fromkeys(name for resume in resumed for name in resume.event.held.left_out):
         evidence.append(f"too large or too deep to read: {few(left_out, 30)}")
     summary = f"{counted(len(resumed), 'resume')} from disk; {_what_matched(found)}"
+    summary += "; across numbers of ranks, whole tensors were compared" if resharded else ""
     passed = finding("pass", summary, evidence, resumes=len(resumed), bits_compared=found.is_exact)
     _note_proof(passed, found)
     if left_out and not found.is_exact:

@@ -14,11 +14,16 @@ from trainquake.host.plugins import check
 from trainquake.judge import wording
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.finding import Finding, failure, finding
+from trainquake.judge.progress.finished_jobs import anomalies_when_finished
 from trainquake.judge.state.comparison import DRIVES_UPDATES, HeldState, Pairing
 from trainquake.judge.state.pairings import load_with_save
 from trainquake.words import counted
 
 CANNOT_START, NOTHING_SAVED = "cannot start again", "nothing was saved"
+_NEEDS_A_FLAG = (
+    ". It did not read that checkpoint: if it has to be told to resume, give those arguments as"
+    " --restart-args, or as job.restart_args"
+)
 
 
 @check("lost-work", order=11, diagnosis_order=0)
@@ -32,7 +37,7 @@ def lost_work(run: Timeline) -> Finding:
 
 def _judge(run: Timeline, again: list[JobRestart], failed: list[FailedSave]) -> Finding:
     anomalies = [anomaly for restart in again for anomaly in _anomalies(run, restart, failed)]
-    if anomalies := [*anomalies, *_broke_down(run)]:
+    if anomalies := [*anomalies, *(list(anomalies_when_finished(run)) or _broke_down(run))]:
         return failure(run, anomalies)
     last = max((each.t for each in again), default=0.0)
     for damage in (each for each in _damage(run) if each.t > last):
@@ -41,6 +46,10 @@ def _judge(run: Timeline, again: list[JobRestart], failed: list[FailedSave]) -> 
     if stopped := _stopped_for_good(run):
         why = f"the job exited with status 0 after {stopped.label} at step {stopped.fired.step}"
         return finding("inconclusive", f"{why}, and was not started again")
+    if (finished := run.records.restarted_when_finished) and not again:
+        return finding(
+            "pass", f"started again after its last step, {finished.step}, the job ended and changed nothing"
+        )
     if not again:
         return finding("skipped", "the job never restarted as a whole")
     if not (run.records.checkpoints or saves_of(run.records)):
@@ -64,7 +73,10 @@ def _anomalies(run: Timeline, restart: JobRestart, failed: list[FailedSave]) -> 
     if _could_not_read(run, restart):
         complete = last_complete(records, restart.t, step, unread=complete)
     if step < complete:
-        facts = {"resumed": step, "complete": complete, "lost": _read_in_vain(run, restart, complete)}
+        lost = _read_in_vain(run, restart, complete) or _NEEDS_A_FLAG * _has_ignored_its_checkpoints(
+            run, restart
+        )
+        facts = {"resumed": step, "complete": complete, "lost": lost}
         yield Anomaly("went back too far", restart.t, facts=facts)
     for save in failed:
         if save.operation.t < restart.t and max(step, complete) < save.operation.step:
@@ -96,6 +108,15 @@ def _read_in_vain(run: Timeline, restart: JobRestart, complete: int) -> str:
     return f". It read that checkpoint, but does not hold {'; nor '.join(lost[:3])}" if lost else ""
 
 
+def _has_ignored_its_checkpoints(run: Timeline, restart: JobRestart) -> bool:
+    """Whether no restart has read any, in a job that may only need to be told to."""
+    job = run.plan.job
+    if restart.step or job.restart_args or not job.restart_policy.spreads_crashes:
+        return False
+    first_start = [rank for rank in run.records.ranks if rank.start == run.records.ranks[0].start]
+    return not steps_read(run.records, first_start, run.end)
+
+
 def _is_trained_on(run: Timeline, restart: JobRestart, damage: FileOperation) -> bool:
     """Not so if the job has a second copy, or has saved that step again since."""
     saves = (each for each in saves_of(run.records) if each.step == damage.step)
@@ -104,7 +125,7 @@ def _is_trained_on(run: Timeline, restart: JobRestart, damage: FileOperation) ->
     reads = (
         each for each in run.records.disk_reads if each.t > damage.t and each.path.endswith(f"/{damage.path}")
     )
-    own = (each for each in resumes(run) if each.rank in restart.ranks)
+    own = (each for each in resumes(run) if each.rank in restart.ranks and not each.is_resharded)
     differences = (difference for resume in own for difference in load_with_save(run, resume).differences())
     return any(reads) or any(difference.kind in ("parameters", *DRIVES_UPDATES) for difference in differences)
 
@@ -123,6 +144,8 @@ def _broke_down(run: Timeline) -> Iterator[Anomaly]:
         return
     last = run.injection_before(run.end)
     after = f" after {last.label} at step {last.fired.step}" if last else ""
+    if run.records.restarted_when_finished:
+        last, after = None, " when it has finished"
     if ending.reason == "stalled":
         yield Anomaly(
             "hung",
@@ -172,5 +195,5 @@ def _reached(run: Timeline, restart: JobRestart) -> int:
 def _failed_save(kind: str, save: FailedSave, t: float, **facts: int) -> Anomaly:
     operation = save.operation
     where = f", at {operation.line}" if operation.line else ""
-    said = f"{operation.kind} of {operation.path}{where}: {operation.error}"
+    said = f"{operation.request or operation.kind} of {operation.path}{where}: {operation.error}"
     return Anomaly(kind, t, line=operation.line, facts={"saved": operation.step, "operation": said, **facts})

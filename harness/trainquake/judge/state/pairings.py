@@ -21,6 +21,8 @@ def healer_with_donor(run: Timeline, heal: Round) -> Pairing | None:
 def load_with_save(run: Timeline, resume: Resume) -> Pairing:
     """A save shows every part as it is meant to come back. So do the commits on either side, between them."""
     rank, step = resume.rank, resume.event.step
+    if resume.is_resharded:
+        return Pairing(HeldState.of(run, resume.event.held), list(_of_every_rank(run, resume)))
     own: list[tuple[bool, HeldState]] = []
     others: list[tuple[bool, HeldState]] = []
     for writer, save in resume.saves:
@@ -37,6 +39,14 @@ def load_with_save(run: Timeline, resume: Resume) -> Pairing:
         [*saves, *filter(None, commits)],
         [*went_on, *(state for _, state in others)],
     )
+
+
+def _of_every_rank(run: Timeline, resume: Resume) -> Iterator[HeldState]:
+    step = resume.event.step
+    yield from (HeldState.of(run, save.held) for _, save in resume.saves)
+    rounds = (round_ for at in (step, step + 1) if at in resume.before for round_ in resume.before[at].rounds)
+    yield from filter(None, (HeldState.after(run, round_) for round_ in rounds))
+    yield from (after for rank in resume.ranks_before for _, after in around_saves(run, rank.label, step))
 
 
 def around_saves(run: Timeline, label: str, step: int | None = None) -> Iterator[tuple[HeldState, HeldState]]:

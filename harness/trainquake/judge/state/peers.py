@@ -52,7 +52,10 @@ class Peers:
         everyone = defaultdict(set)
         for label, key in keys.items():
             everyone[key].add(label)
-        is_data_parallel = all(rank.joined.ddp or not rank.start for rank in ranks.values())
+        is_data_parallel = all(
+            rank.joined.ddp or not rank.start or (rank.joined.world == 1 and run.records.changes_ranks)
+            for rank in ranks.values()
+        )
         has_replicas = not any(rank.start for rank in ranks.values())
         #: Whether it is local SGD that the job has written by hand.
         self.averages_weights = has_replicas and run.sync == "ddp" and _has_local_optimizers(run)
@@ -81,8 +84,11 @@ class Peers:
         still_open: dict[tuple[str, int], Split] = {}
         for commit in self._to_look_at(still_open):
             rounds = {round_.rank.label: round_ for round_ in commit.rounds}
+            # Who holds what alike was learnt on the first number of ranks.
+            is_resharded = commit.rounds[0].rank.joined.world != self._run.records.ranks[0].joined.world
             for name, values in values_at(self._run, commit).items():
-                for number, group in enumerate(self.groups.get(name, ())):
+                groups = () if is_resharded and name not in self.synced else self.groups.get(name, ())
+                for number, group in enumerate(groups):
                     holders = defaultdict(list)
                     for label in sorted(group & values.keys()):
                         holders[values[label]].append(rounds[label])

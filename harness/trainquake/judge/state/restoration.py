@@ -21,6 +21,7 @@ from trainquake.judge.state.comparison import (
 )
 from trainquake.judge.state.habits import habits_of
 from trainquake.judge.state.pairings import around_saves, load_with_save
+from trainquake.judge.state.resharding import differences_as_whole_tensors
 
 #: A commit's digest shows these as a save finds them. The trainer changes the others later in its step.
 _SET_BY_THE_COMMIT = ("parameters", "optimizer", "outer optimizer", "statistics", "scheduler")
@@ -52,7 +53,12 @@ def not_restored(run: Timeline) -> tuple[list[NotRestored], list[str]]:
         compared |= dict.fromkeys(pairing.compared())
         is_known = bool(resume.saves or resume.own(resume.event.step + 1))
         remade = _remade_before_a_step(run, resume.rank)
-        for difference in pairing.differences():
+        differences = (
+            differences_as_whole_tensors(run, resume, pairing)
+            if resume.is_resharded
+            else pairing.differences()
+        )
+        for difference in differences:
             if (is_known or difference.kind in _SET_BY_THE_COMMIT) and not _is_rebuilt(
                 run, resume, difference.name
             ):
@@ -71,7 +77,7 @@ def not_restored(run: Timeline) -> tuple[list[NotRestored], list[str]]:
                 is_reset = is_carried and _is_reset(run, resume, difference)
                 found.append(NotRestored(difference, anomaly, is_needed, is_reset, resume.rank, is_carried))
         found += _detached(run, resume, pairing)
-        found += _anothers_random_state(run, resume, pairing)
+        found += [] if resume.is_resharded else _anothers_random_state(run, resume, pairing)
     return found, list(compared)
 
 

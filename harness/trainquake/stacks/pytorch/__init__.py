@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from trainquake.history.events import Event, Ready, Resumed
 from trainquake.history.records import Records
 from trainquake.host.adapters import pytorch
-from trainquake.host.plugins.registry import Check
+from trainquake.host.plugins.registry import IMPORTED, Check
 from trainquake.scenario.models import Job
 from trainquake.scenario.plan import Plan
 from trainquake.stacks.base import EndRules, Mismatch, StartProblems, torchrun_variables
+from trainquake.stacks.pytorch import preemption  # noqa: F401 (it registers its check)
 from trainquake.stacks.pytorch.endings import PytorchEndings
 from trainquake.stacks.pytorch.search import PytorchSearch
 from trainquake.stacks.search import SearchRules
@@ -19,7 +20,7 @@ from trainquake.words import listed
 
 class Pytorch:
     terms = pytorch.TERMS
-    checks: Sequence[Check] = ()
+    checks: Sequence[Check] = tuple(each for each in IMPORTED.checks.values() if each.stack == "pytorch")
     steps_after_recovery = 3
     start_problems = StartProblems(
         not_used="ended without training: it stepped no torch optimizer, or its Python ignored PYTHONPATH",
@@ -58,9 +59,7 @@ class Pytorch:
 
     def warnings(self, records: Records) -> Iterable[str]:
         job = records.plan.job
-        if any(rank.saves for rank in records.ranks) and not any(
-            "{run_dir}" in each for each in job.command or ()
-        ):
+        if any(rank.saves for rank in records.ranks) and not (job.takes("run_dir") or job.takes("bucket")):
             yield (
                 "the command has no {run_dir}, so it may resume from another run's checkpoints, as may its"
                 " baselines; have it save under {run_dir}"

@@ -14,6 +14,11 @@ def _wrong_keys(job: JobKeys) -> Iterator[tuple[str, str]]:
         yield "replicas", "is torchft's; use job.nodes"
     if job.get("orchestrator") == "monarch":
         yield "orchestrator", 'cannot be Monarch; use "restart" or "own"'
+    if job.get("orchestrator") in ("own", "none"):
+        changes = {key: job.get(key) for key in ("restart_args", "restart_when_finished")}
+        changes["ranks"] = job.get("ranks", ())[1:]
+        for key in filter(changes.get, changes):
+            yield key, 'needs trainquake to make the restarts; use job.orchestrator = "restart"'
 
 
 def _implied_keys(job: JobKeys, defaults: JobKeys) -> JobKeys:

@@ -15,8 +15,9 @@ RECEIVING = Phase("receiving-from-peer", role=HEALER)
 
 
 def _wrong_keys(job: JobKeys) -> Iterator[tuple[str, str]]:
-    if job.get("nodes"):
-        yield "nodes", 'is for job.stack = "pytorch"'
+    for key in ("nodes", "ranks", "restart_args", "restart_when_finished"):
+        if job.get(key):
+            yield key, 'is for job.stack = "pytorch"'
     if job.get("orchestrator") == "own" and not job.get("command"):
         yield "orchestrator", '"own" needs a command, which restarts what dies'
 

@@ -14,7 +14,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from types import TracebackType
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 from trainquake.host.probe.agent_link import launched
 from trainquake.host.probe.agent_link.backlog import Backlog
@@ -168,6 +168,12 @@ class Link:
         if not self.is_open:
             self.open(int(os.environ.get("RANK", 0)), lambda message: None)
         self.send(UnsupportedStack(reason, code))
+
+    def stop_the_job(self, reason: str, code: str) -> NoReturn:
+        """Refuse it, and go no further."""
+        self.refuse(reason, code)
+        self.closed.wait()
+        os._exit(1)
 
     def _report_failures(self) -> None:
         for reason, reported in self._failures.items():

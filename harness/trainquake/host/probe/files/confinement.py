@@ -35,13 +35,11 @@ class Confinement:
         self._checkpoints.add(path)
         if not any(is_inside(path, folder) for folder in self._allowed):
             stack = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(None)]
-            self._link.refuse(
+            self._link.stop_the_job(
                 f"the job saves to {path}, which is outside {{run_dir}}, at {user_line(stack)};"
                 " have it save there, as in --checkpoints '{run_dir}/ck'",
                 SAVED_OUTSIDE,
             )
-            self._link.closed.wait()
-            os._exit(1)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("tempfile.mkstemp", "tempfile.mkdtemp"):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainquake.host.probe import imports
+from trainquake.host.protocol import BUCKET_ENDPOINT
 
 #: Gets the state, the file's name, and whether it is written after the call returns. What it returns,
 #: if anything, is called with the result when the call has succeeded.
@@ -40,6 +41,11 @@ def _file_name(file: Any) -> str:
     return os.fsdecode(name) if isinstance(name, str | os.PathLike) else ""
 
 
+def real_path(file: str) -> str:
+    """Empty if that is in memory, unknown, or a URL."""
+    return "" if file in ("", "?") or "://" in file else os.path.realpath(file)
+
+
 def _folder_name(kwargs: dict[str, Any], storage: str) -> str:
     """Of a distributed checkpoint."""
     return _file_name(kwargs.get("checkpoint_id") or getattr(kwargs.get(storage), "path", None)) or "?"
@@ -51,8 +57,10 @@ def watch(seen: Callable[[object, str], None]) -> None:
     def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         state = original(*args, **kwargs)
         file = args[0] if args else kwargs.get("f", kwargs.get("filename"))
-        if _file_name(file) and isinstance(state, dict) and next(left, None) is not None:
-            seen(state, _file_name(file))
+        # What comes from a bucket has no file's name.
+        name = _file_name(file) or ("?" if BUCKET_ENDPOINT in os.environ else "")
+        if name and isinstance(state, dict) and next(left, None) is not None:
+            seen(state, name)
         return state
 
     def fill(original: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ import os
 import threading
 
 from trainquake.host.probe.files import frames
+from trainquake.host.protocol import Fields
 
 
 class _Fields(ctypes.Structure):
@@ -42,6 +43,17 @@ class StorageContext:
 
     def committed(self, step: int) -> None:
         self._fields.step, self._fields.loading = step, self.may_load_late
+
+    def requester(self) -> Fields:
+        """What the interposer says of this process with each operation."""
+        fields = self._fields
+        told = {
+            name: getattr(fields, name) for name in ("pid", "rank", "global_rank", "step", "background_step")
+        }
+        if not fields.pid:
+            ranks = {"rank": "LOCAL_RANK", "global_rank": "RANK"}
+            told |= {name: int(os.environ.get(variable) or 0) for name, variable in ranks.items()}
+        return told | {"process": os.getpid(), "is_loading": bool(fields.loading)}
 
     def saves_in_the_background(self) -> None:
         """What other threads write from now on belongs to this step's save."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 import threading
 import time
@@ -14,6 +13,7 @@ import torch
 
 from trainquake.host.probe.agent_link.link import Link
 from trainquake.host.probe.files.confinement import Confinement
+from trainquake.host.probe.files.disk import real_path
 from trainquake.host.probe.state import matching
 from trainquake.host.probe.state.parts import leaves
 from trainquake.host.probe.state.readings import Readings
@@ -72,7 +72,7 @@ class Transfers:
             return None
         if not self._may_hold_state(state):
             return None
-        path = "" if file in ("", "?") or "://" in file else os.path.realpath(file)
+        path = real_path(file)
         self.confinement.check(path)
         began, self.has_saved = time.monotonic(), True
         fields: Fields = {
