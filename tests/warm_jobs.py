@@ -18,9 +18,9 @@ def under_torchrun(ranks, *flags):
 
 
 class WarmJob:
-    def __init__(self, command, folder, warm):
+    def __init__(self, command, folder, warm, **job):
         self.runner, self.folder, self._twins = Runner(command, JOBS), folder, {}
-        self.runner.job["timeouts"] = {"start": 120}
+        self.runner.job |= {"timeouts": {"start": 120}, **job}
         self.runner.expect["max_recovery"] = 120
         self.runner.length = None, 22
         self.first = self._run(Try("first", ()), Setup(env=warm.learning))
@@ -42,6 +42,6 @@ class WarmJob:
 
 
 @contextlib.contextmanager
-def warm_job(command, folder):
+def warm_job(command, folder, **job):
     with contextlib.closing(WarmCommands()) as warm:
-        yield WarmJob(command, folder, warm)
+        yield WarmJob(command, folder, warm, **job)

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 _PATIENCE = 180
 #: Imports all that a plain trainer may, including what torch imports only on first use.
 WARM_UP = """
-import numpy.random, safetensors.torch, torch, torchdata.stateful_dataloader
+import numpy.random, s3fs, safetensors.torch, torch, torchdata.stateful_dataloader
 import torch.distributed.checkpoint.state_dict
 
 model = torch.nn.Linear(2, 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import shutil
 import sys
 from collections.abc import Callable
@@ -13,16 +14,18 @@ from typing import Any
 from unittest import mock
 
 import trainquake
+from trainers import restarts
 from trainers.forks import WARM_UP
 from trainers.trainer import SCRIPT, Trainer
 from trainquake import Expect, Job, Kill, Scenario
 from trainquake.backends import warm_commands
 from trainquake.controller.loop import Setup
 from trainquake.explore.resume import explorer, tries
+from trainquake.explore.resume.crash_points import RealCrashes
+from trainquake.explore.resume.options import ResumeOptions
 from trainquake.explore.resume.runner import Runner
 from trainquake.explore.resume.survey import Survey
 
-# A warm parent serves one command line, so what changes from run to run goes into variables.
 _REPLICA = ["env", "SEED={seed}", "OUT={run_dir}", sys.executable, SCRIPT]
 _TIMEOUTS = {"heartbeat": "700ms", "collective": "2s", "join": "2500ms", "start": "2m", "run": "5m"}
 _BUDGET = 900
@@ -37,18 +40,14 @@ class Judgement:
     text: str
 
 
-class _KillsOnly(explorer.Explorer):
+class _RestartsOnly(explorer.Explorer):
     """`trainquake resume` with no crash points and no storage faults, and with every start warm."""
 
-    def _try_everything(self, survey: Survey) -> None:
-        rank, saves = survey.writers[0], survey.kinds_of_save()[0]
+    def _try_at_length(self, survey: Survey, crashes: RealCrashes, restarts: list[tries.Try]) -> None:
         # This run shows whether the job is deterministic.
-        self._record(survey, rank, survey.batches(saves, rank)[0][:1], [survey.checkpoints[-1]])
-        for attempt in tries.kills(survey):
-            self._try(attempt)
-
-    def _run(self, plan: Any, setup: Setup, state: Any = None, is_cold: bool = False) -> Any:
-        return super()._run(plan, setup, state, False)
+        RealCrashes(self._trials, survey, _BUDGET).batch(survey.writers[0], [], [])
+        for attempt in restarts:
+            self._trials.make(dataclasses.replace(attempt, is_cold=False))
 
 
 class Judge:
@@ -67,18 +66,25 @@ class Judge:
         return self._resume(trainer) if trainer.family == "plain" else self._run(trainer)
 
     def _resume(self, trainer: Trainer) -> Judgement:
-        torchrun = ["torchrun", f"--nproc-per-node={trainer.ranks}"]
-        command = [*(torchrun if trainer.ranks > 1 else [sys.executable]), SCRIPT, "--out", "{run_dir}/ck"]
+        has_a_bucket, changes_ranks = trainer.restart == restarts.BUCKET, trainer.restart == restarts.RANKS
+        torchrun = ["torchrun", "--nproc-per-node={ranks}" if changes_ranks else "--nproc-per-node=2"]
+        out = "s3://{bucket}/ck" if has_a_bucket else "{run_dir}/ck"
+        command = [*(torchrun if trainer.ranks > 1 else [sys.executable]), SCRIPT, "--out", out]
+        options = ResumeOptions(
+            budget=_BUDGET,
+            restart_args="--resume" if trainer.restart == restarts.FLAG else "",
+            ranks=(2, 1) if changes_ranks else (),
+        )
 
         def learn(variables: Variables) -> None:
-            runner = Runner(command, self._folder)
+            runner = Runner([word.replace("{ranks}", "2") for word in command], self._folder)
             runner.run(runner.plan(tries.Try("imports", ())), self.result, Setup(env=variables))
 
-        warm = self._warm_variables(f"{trainer.ranks} ranks", learn)
+        warm = self._warm_variables("a bucket" if has_a_bucket else f"{trainer.ranks} ranks", learn)
         started = SimpleNamespace(learning=warm, start=lambda: warm, close=lambda: None)
         self.result.mkdir()
         with mock.patch.object(explorer, "WarmCommands", lambda: started):
-            resume = _KillsOnly(command, self._folder, False, _BUDGET, lambda line: None)
+            resume = _RestartsOnly(command, self._folder, options, lambda line: None)
             result = resume.explore(self.result)
         if resume.was_interrupted:
             raise KeyboardInterrupt

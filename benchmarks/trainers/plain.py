@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 
-from trainers import data, extras, models, optimizers, plain_mutations, recording, saving
+from trainers import data, extras, models, optimizers, plain_mutations, recording, restarts, saving
 from trainers.mutations import mutate
 from trainers.noise import Noise
 from trainers.script import Leaf, Script
@@ -17,13 +17,9 @@ _DOCSTRING = """
     A generated trainer: python train.py --out FOLDER
 
     With RECORD=FILE it writes down what it does. DIE_AT=N kills it after step N, and PIN_NOISE=1 seeds its
-    noise from the step.
+    noise from the step. WARN_AT=N has it signal itself in step N, if it has a handler.
     """
 _HEAD = """
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--out", type=Path, required=True)
-    OUT = parser.parse_args().out
-    OUT.mkdir(parents=True, exist_ok=True)
     RECORD, DIE_AT, PIN_NOISE = map(os.environ.get, ("RECORD", "DIE_AT", "PIN_NOISE"))
     """
 _TRAINING = """
@@ -58,6 +54,7 @@ _TRAINING = """
             note(step=$step, weights=digest(leaves(list($model.parameters()))))
         if str($step) == DIE_AT:
             os.kill(os.getpid(), signal.SIGKILL)
+        <leave>
     <wait_for_save>
     <ending>
     """
@@ -76,11 +73,14 @@ _FROM_ALL_RANKS = """
 
 def plain_trainer(dice: random.Random) -> Trainer:
     script = Script(dice)
-    ranks = 2 if script.maybe("two-ranks", 0.07) else 1
+    restart = restarts.pick_restart(script)
+    chance = {restarts.RANKS: 1, restarts.SIGNAL: 0.5, restarts.BUCKET: 0}.get(restart, 0.05)
+    ranks = 2 if script.maybe("two-ranks", chance) else 1
     save_every, epoch = dice.choice(_RHYTHMS)
-    steps = 4 * save_every + dice.choice((0, 0, 2, 3))
+    steps = 4 * save_every + (0 if restart == restarts.FINISHED else dice.choice((0, 0, 2, 3)))
     kind = data.pick_data(script, ranks)
     has_epochs = kind in data.WITH_EPOCHS
+    restarts.add_arguments(script, restart)
     script.add("constants", _HEAD)
     script.constants(SEED=dice.randrange(1000), STEPS=steps, SAVE_EVERY=save_every, BATCH=dice.choice((6, 8)))
     script.constants(ACCUMULATE=dice.choice((2, 3)) if script.maybe("accumulation", 0.3) else 1)
@@ -92,13 +92,21 @@ def plain_trainer(dice: random.Random) -> Trainer:
         script.add("constants", 'RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])')
         script.add("setup", 'dist.init_process_group("gloo")')
         script.define(_FROM_ALL_RANKS)
+    if restart == restarts.RANKS:
+        script.constants(BATCH="BATCH * 2 // RANKS")
 
     _add_parts(script, kind, ranks)
     file_format = saving.pick_format(script)
-    mutations = mutate(script, list(plain_mutations.candidates(script, has_epochs, ranks)))
+    if restart == restarts.SIGNAL:
+        restarts.add_handler(script, ranks)
+    candidates = [
+        *plain_mutations.candidates(script, has_epochs, ranks),
+        *restarts.candidates(script, restart, ranks),
+    ]
+    mutations = mutate(script, candidates)
     saving.add_saving(script, file_format)
     _add_micro_batches(script, kind, ranks)
-    _add_loop(script, ranks)
+    _add_loop(script, ranks, restart)
     return Trainer(
         family="plain",
         source=script.source(_DOCSTRING),
@@ -106,6 +114,7 @@ def plain_trainer(dice: random.Random) -> Trainer:
         mutations=mutations,
         steps=steps,
         ranks=ranks,
+        restart=restart,
         save_every=save_every,
         epoch=epoch if has_epochs else 0,
     )
@@ -208,7 +217,7 @@ def _add_micro_batches(script: Script, kind: str, ranks: int) -> None:
     script.add("micro_batches", loop if accumulates else "<micro_batch>")
 
 
-def _add_loop(script: Script, ranks: int) -> None:
+def _add_loop(script: Script, ranks: int, restart: str) -> None:
     script.write_leaves()
     if script.layout == "class":
         script.add_state_functions(copied=False)
@@ -220,4 +229,9 @@ def _add_loop(script: Script, ranks: int) -> None:
     script.add("write_once", _on_rank_0("<write>", ranks))
     if ranks > 1:
         script.add("ending", _LEAVING)
-    script.add("training", _TRAINING)
+    training = _TRAINING
+    if restart == restarts.FLAG:
+        training = training.replace("if found := sorted(", "if found := arguments.resume and sorted(")
+    if "tests-after-the-step" in script.parts:
+        training = training.replace("while $step < STEPS:", "while True:")
+    script.add("training", training)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import shutil
 import signal
@@ -11,8 +12,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainers import restarts
 from trainers.forks import Forks
 from trainers.trainer import SCRIPT, GeneratorBug, Trainer, Truth
+
+
+@dataclass(frozen=True)
+class _Stop:
+    """How a start ends. By default it finishes."""
+
+    kill: int = 0
+    warning: int = 0
+    #: Those of the next start, if they change.
+    ranks: int = 0
+
+
+class _WentWrong(Exception):
+    """In a way that is a verdict on the job."""
 
 
 @dataclass
@@ -31,7 +47,7 @@ class _Record:
 
     def add_start(self, ranks: list[list[dict[str, Any]]]) -> None:
         samples: dict[int, list[str]] = {}
-        first = next(line["step"] for line in ranks[0] if "step" in line)
+        first = next((line["step"] for line in ranks[0] if "step" in line), 0)
         for rank, lines in enumerate(ranks):
             for line in lines:
                 if "samples" in line:
@@ -54,12 +70,18 @@ def plain_truth(trainer: Trainer, folder: Path, forks: Forks) -> Truth:
     """`folder` has the script. Raises `GeneratorBug` if that crashes, or if its truth is ambiguous."""
     experiments = _Experiments(trainer, folder, forks)
     kills = [save + 2 for save in range(trainer.save_every, trainer.steps - 2, trainer.save_every)]
-    truth = experiments.truth_of(kills[:2])
-    if truth.verdict == "fail":
-        return truth
+    stops = [[_Stop(kill) for kill in kills[:2]], [_Stop()]]
+    if trainer.restart == restarts.SIGNAL:
+        stops.append([_Stop(warning=2 * trainer.save_every + trainer.save_every // 2)])
+    if trainer.restart == restarts.RANKS:
+        stops.append([_Stop(kills[0], ranks=1)])
+    truths = map(experiments.truth_of, stops)
+    truth = next(truths)
+    if failure := next((each for each in itertools.chain([truth], truths) if each.verdict == "fail"), None):
+        return failure
     for kill in kills:
         # A judge that made other kills would be neither right nor wrong.
-        if (other := experiments.truth_of([kill])).verdict == "fail":
+        if (other := experiments.truth_of([_Stop(kill)])).verdict == "fail":
             raise GeneratorBug(f"its truth is ambiguous: only after a kill at step {kill}, {other.reason}")
     return truth
 
@@ -74,11 +96,17 @@ class _Experiments:
         #: Such as timestamps.
         self._volatile = {key[1] for key, leaf in self._whole.leaves.items() if again.leaves[key] != leaf}
 
-    def truth_of(self, kills: list[int]) -> Truth:
-        killed = self._run(kills)
+    def truth_of(self, kills: list[_Stop]) -> Truth:
+        try:
+            killed = self._run(kills)
+        except _WentWrong as error:
+            return Truth("fail", str(error))
         if killed.not_restored:
             step = killed.not_restored[0]
             return Truth("fail", f"the optimizer, scheduler or scaler is not restored at step {step}")
+        if kills[0].ranks:
+            mistake = self._mistake_on_other_ranks(killed)
+            return Truth("fail" if mistake else "pass", mistake or "each epoch has each sample once")
         if not self._difference(self._whole, killed):
             is_exact = not self._differing_leaves(self._whole, killed)
             return Truth("pass", "the outcome is the same" if is_exact else "only a saved number differs")
@@ -105,7 +133,11 @@ class _Experiments:
         return ""
 
     def _differing_leaves(self, whole: _Record, killed: _Record) -> list[tuple[str, str]]:
-        keys = [key for key in whole.leaves | killed.leaves if key[1] not in self._volatile]
+        # A signal adds a checkpoint.
+        files = {file for file, _ in whole.leaves}
+        keys = [
+            key for key in whole.leaves | killed.leaves if key[0] in files and key[1] not in self._volatile
+        ]
         return [key for key in keys if whole.leaves.get(key) != killed.leaves.get(key)]
 
     def _mistake_in_the_data(self, killed: _Record) -> str:
@@ -124,27 +156,45 @@ class _Experiments:
                 return f"the epoch that ends at step {end} is not covered once"
         return ""
 
-    def _run(self, kills: list[int], is_pinned: bool = False) -> _Record:
-        work, record = self._folder / "truth", _Record()
+    def _mistake_on_other_ranks(self, killed: _Record) -> str:
+        rows = len({sample for batch in self._whole.samples.values() for sample in batch})
+        samples = [sample for _, batch in sorted(killed.samples.items()) for sample in batch]
+        epochs = (samples[first : first + rows] for first in range(0, len(samples), rows))
+        return (
+            "on one rank, an epoch has a sample twice"
+            if any(len(set(own)) < len(own) for own in epochs)
+            else ""
+        )
+
+    def _run(self, stops: list[_Stop], is_pinned: bool = False) -> _Record:
+        trainer, work, record = self._trainer, self._folder / "truth", _Record()
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir()
-        argv = [str(self._folder / SCRIPT), "--out", str(work / "out")]
-        for start, kill in enumerate([*kills, None]):
-            logs = [work / f"record-{start}-{rank}.log" for rank in range(self._trainer.ranks)]
-            shared = {"DIE_AT": str(kill or ""), "PIN_NOISE": "1" if is_pinned else ""}
-            if len(logs) > 1:
-                shared |= {
-                    "MASTER_ADDR": "127.0.0.1",
-                    "MASTER_PORT": _free_port(),
-                    "WORLD_SIZE": str(len(logs)),
-                }
+        argv, count = [str(self._folder / SCRIPT), "--out", str(work / "out")], trainer.ranks
+        for start, stop in enumerate([*stops, _Stop()]):
+            logs = [work / f"record-{start}-{rank}.log" for rank in range(count)]
+            # One that trains on when it has finished may never end.
+            shared = {"DIE_AT": str(stop.kill or trainer.steps + 1), "WARN_AT": str(stop.warning)}
+            shared |= {"PIN_NOISE": "1" if is_pinned else "", "TMPDIR": str(work)}
+            if trainer.ranks > 1:
+                shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port(), "WORLD_SIZE": str(count)}
             ranks = [shared | {"RECORD": str(log), "RANK": str(rank)} for rank, log in enumerate(logs)]
-            codes = self._forks.run(argv, ranks, start, work / "output.log")
+            added = ["--resume"] if start and trainer.restart == restarts.FLAG else []
+            codes = self._forks.run([*argv, *added], ranks, start, work / "output.log")
+            if stop.warning and -signal.SIGALRM in codes:
+                raise _WentWrong("it hangs after a signal")
+            if start and stops[0] == _Stop() and any(codes):
+                raise _WentWrong("when it has finished, it does not end on being started again")
+            expected = -signal.SIGKILL if stop.kill else restarts.PREEMPTED if stop.warning else 0
             # One rank may notice that the other has died before it dies itself.
-            if -signal.SIGKILL not in codes if kill else any(codes):
+            if expected not in codes if expected else any(codes):
+                if start and -signal.SIGKILL in codes:
+                    raise _WentWrong("after a resume it goes on beyond its last step")
                 output = "\n".join((work / "output.log").read_text().splitlines()[-25:])
                 raise GeneratorBug(f"start {start + 1} ended with {codes}:\n{output}")
-            record.add_start([list(map(json.loads, log.read_text().splitlines())) for log in logs])
+            lines = (log.read_text().splitlines() if log.exists() else [] for log in logs)
+            record.add_start([list(map(json.loads, own)) for own in lines])
+            count = stop.ranks or count
         shutil.rmtree(work)
         return record
 

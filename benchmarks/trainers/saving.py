@@ -10,6 +10,7 @@ PUBLISH = """
             note(file=name, leaves=leaves(content))
         torch.save(content, OUT / "unfinished.tmp")
         os.replace(OUT / "unfinished.tmp", OUT / name)
+        <published>
     """
 #: The suffix of a checkpoint, which is empty for a folder; how it is written; and how it is read.
 _FORMATS = {
@@ -70,7 +71,7 @@ def add_saving(script: Script, kind: str) -> None:
     script.add("write_file", write)
     if not suffix:
         script.add("write_file", "shutil.rmtree(path, ignore_errors=True)")
-    script.add("write_file", "os.replace(staging, path)")
+    script.add("write_file", "os.replace(staging, path)\n<written>")
     if is_numbered and script.maybe("pruning", 0.4):
         removal = "old.unlink()" if suffix else "shutil.rmtree(old)"
         script.add("write_file", f'for old in sorted(OUT.glob("checkpoint*"))[:-2]:\n    {removal}')

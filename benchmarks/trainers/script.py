@@ -14,11 +14,12 @@ from dataclasses import dataclass
 
 #: Each is imported if the script has the pattern.
 _STANDARD = "argparse collections contextlib copy datetime hashlib itertools json math os pickle random"
-_STANDARD += " shutil signal threading time types"
+_STANDARD += " shutil signal tempfile threading time types"
 _IMPORTS = (
     {rf"(?<![\w.]){name}\.\w": f"import {name}" for name in _STANDARD.split()}
     | {r"\bPath\b": "from pathlib import Path"},
     {
+        r"\bfsspec\.": "import fsspec",
         r"\bnp\.": "import numpy as np",
         r"\bsafetensors\.torch": "import safetensors.torch",
         r"\btorch\.": "import torch",

@@ -45,6 +45,8 @@ class Trainer:
     steps: int
     #: For a plain job. An epoch of 0 steps means that its data has none.
     ranks: int = 1
+    #: One of the kinds in `restarts.py`.
+    restart: str = "none"
     save_every: int = 0
     epoch: int = 0
     #: For a torchft job: how it syncs, and which replica is killed when.

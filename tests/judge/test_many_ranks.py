@@ -244,7 +244,7 @@ while (step := step + 1) <= 8:
     optimizer.step()
     if step == 2:
         torch.save((model.state_dict(), step), path)
-        # Or else one rank could finish before the other has begun.
+        # Or else the kill could come before one rank has begun.
         while not all(os.path.exists(sys.argv[1] + rank) for rank in "01"):
             time.sleep(0.01)
     time.sleep(20 * (step == 3 and is_second_start))
@@ -262,3 +262,12 @@ def test_a_rank_that_joins_after_its_sibling_was_killed_or_has_finished_is_no_cr
     run = run_guarded(work, *command, faults=faults)
     assert [fault.landed for fault in run.faults] == [True, True]
     run.assert_blast_radius()
+
+
+@pytest.mark.slow
+def test_a_rank_that_first_joins_after_its_sibling_has_saved_is_no_restart(tmp_path):
+    late = "time.sleep(3 * int(os.environ['RANK']))\nif os.path.exists(path):"
+    script = LATE_SIBLING.replace("if os.path.exists(path):", late).replace("while not all(", "while 0 and (")
+    work = plant(tmp_path / "work", {"train.py": script})
+    run = run_guarded(work, "torchrun", "--nproc-per-node=2", "train.py", "{run_dir}/ck")
+    assert run.checks["lost-work"].verdict == "skipped"

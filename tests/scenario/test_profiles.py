@@ -79,6 +79,8 @@ def test_the_night_has_each_fault_that_a_torchft_job_survives_and_each_mode(the_
     # These are for a job that resumes from checkpoints, or do damage that no job survives.
     others = {
         "bit-flip",
+        "bucket-error",
+        "bucket-slow",
         "command",
         "corrupt-checkpoint",
         "disk-error",

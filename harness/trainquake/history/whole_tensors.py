@@ -22,7 +22,7 @@ class TensorGroup(NamedTuple):
 @dataclass(frozen=True)
 class Whole:
     owner: str
-    #: Equal shards are usually copies, but need not be. This has the sum for either case.
+    #: Equal shards are usually copies, but need not be. This has the sum for each case.
     elements: frozenset[int]
     #: None unless all its shards know their places.
     in_place: int | None
@@ -65,9 +65,13 @@ def _put_together(ranks: Iterable[list[Shard]]) -> WholeState:
 def _whole(shards: list[Shard]) -> Whole:
     distinct = set(shards)
     places = [shard.in_place for shard in distinct if shard.number is None]
+    # A wrapper may hold its inner optimizer's tensors too, under other names.
+    unnamed = {(shard.offset, shard.elements) for shard in shards}
+    totals = [sum(shard.elements for shard in own) for own in (shards, distinct)]
+    totals.append(sum(elements for _, elements in unnamed))
     return Whole(
         owner=shards[0].owner,
-        elements=frozenset(sum(shard.elements for shard in own) % 2**64 for own in (shards, distinct)),
+        elements=frozenset(total % 2**64 for total in totals),
         in_place=None if None in places else sum(filter(None, places)) % 2**64,
         numbers=frozenset(shard.number for shard in shards if shard.number is not None),
     )

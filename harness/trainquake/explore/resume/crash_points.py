@@ -8,7 +8,7 @@ from trainquake.controller.loop import Setup
 from trainquake.explore.resume import tries
 from trainquake.explore.resume.crash_states import Recording
 from trainquake.explore.resume.survey import Survey
-from trainquake.explore.resume.trials import NO_FAULT, NO_TIME, Trials
+from trainquake.explore.resume.trials import NO_FAULT, NO_TIME, ResumeTrials
 from trainquake.history.events import FileOperation
 from trainquake.host.storage.snapshots import KILL
 from trainquake.host.system.permissions import remove_tree
@@ -32,7 +32,7 @@ class Batch:
 class RealCrashes:
     """They work on any storage and any host, and each takes two starts of the job."""
 
-    def __init__(self, trials: Trials, survey: Survey, longest_run: float) -> None:
+    def __init__(self, trials: ResumeTrials, survey: Survey, longest_run: float) -> None:
         self._trials, self._survey, self._longest_run = trials, survey, longest_run
         #: By their names.
         self._failed_kills: dict[str, TryResult] = {}
@@ -74,7 +74,7 @@ class RealCrashes:
 class BuiltCrashes(RealCrashes):
     """For a folder of this machine. One run records a batch, and each try starts the job on one state."""
 
-    def __init__(self, trials: Trials, survey: Survey, longest_run: float) -> None:
+    def __init__(self, trials: ResumeTrials, survey: Survey, longest_run: float) -> None:
         super().__init__(trials, survey, longest_run)
         #: The try that each state of the folder has had.
         self._tried: dict[object, TryResult] = {}

@@ -20,7 +20,7 @@ from trainquake.explore.resume.crash_points import SNAPSHOTS, Batch, BuiltCrashe
 from trainquake.explore.resume.options import ResumeOptions, in_terms_of_options
 from trainquake.explore.resume.runner import Runner, keep
 from trainquake.explore.resume.survey import Survey
-from trainquake.explore.resume.trials import NO_FAULT, CannotBeTried, Trials, ran_out_of_time
+from trainquake.explore.resume.trials import NO_FAULT, CannotBeTried, ResumeTrials, ran_out_of_time
 from trainquake.explore.resume.tries import Try
 from trainquake.explore.resume.verdict import conclude
 from trainquake.history import store
@@ -78,7 +78,7 @@ class Explorer:
         After Ctrl-C it reports what it has.
         """
         result, obstacle = self._result, ""
-        self._trials = trials = Trials(self._runner, folder, result, self._options.budget, self._say)
+        self._trials = trials = ResumeTrials(self._runner, folder, result, self._options.budget, self._say)
         trials.began = self._made
         try:
             with contextlib.ExitStack() as held:

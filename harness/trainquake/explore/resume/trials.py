@@ -30,7 +30,7 @@ class CannotBeTried(Exception):
     pass
 
 
-class Trials:
+class ResumeTrials:
     def __init__(
         self, runner: Runner, folder: Path, result: ResumeResult, budget: float, say: Callable[[str], None]
     ) -> None:

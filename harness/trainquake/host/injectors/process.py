@@ -84,6 +84,8 @@ def _send(victims: list[Process], number: Signals) -> list[Process]:
 def _await_the_end(
     injection: HostInjection, victims: list[Process], number: Signals, grace: float, sent: float
 ) -> None:
+    if number == SIGKILL and injection.holds_a_request:
+        injection.wait(_PATIENCE, lambda: _gone(victims))
     # A trainer with a handler must be free to run it, and a frozen one cannot die of anything but SIGKILL.
     if number == SIGKILL or not injection.wait(0.05, lambda: _gone(victims)):
         injection.applied()

@@ -57,6 +57,12 @@ class HostInjection(Injection):
         self._more = {"mechanism": mechanism}
         self.landed(proof, at)
 
+    @property
+    def holds_a_request(self) -> bool:
+        """Whether one to the bucket waits at a breakpoint. Unlike a system call, it outlives its process."""
+        storage = self.victim.storage
+        return storage is not None and any(operation.request for operation, _ in list(storage.held.values()))
+
     def signal_sent(self, at: float, is_handled: bool) -> None:
         self._send(event("signal-sent", t=at, injection=self.request.injection, is_handled=is_handled))
 

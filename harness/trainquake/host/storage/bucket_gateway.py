@@ -123,7 +123,7 @@ class _S3Handler(BaseHTTPRequestHandler):
                 text = f"<Error><Code>{_ERROR_CODES[status]}</Code><Message>a fault</Message></Error>"
                 self._reply(status, [["Content-Type", "application/xml"]], text.encode())
             # A fault at a request lands before it, so a victim's does not reach the server.
-            elif self._is_connected():
+            elif self._is_connected() and (not operation.process.pid or operation.process.state()):
                 self._pass_on(body)
 
     do_DELETE = do_GET = do_HEAD = do_POST = do_PUT = _serve

@@ -12,6 +12,8 @@ _PLUMBING = re.compile(rf"-packages/(torch|safetensors|numpy|typing_extensions|{
 _RANKS_LINE = re.compile(r"(\[rank\d+\]: )?(.*)")
 _FRAME = re.compile(r'\s+File "(.+)", line (\d+)')
 _ERROR = re.compile(r"([A-Za-z_][\w.]*(?:Error|Exception))(?::(.*))?")
+#: Such as StopIteration or botocore's NoSuchKey. It counts only right below a frame.
+_ANY_ERROR = re.compile(r"((?:\w+\.)*[A-Z][a-z]\w*)(?::(.*))?")
 
 
 def user_line(stack: Sequence[str]) -> str:
@@ -29,14 +31,17 @@ def error_in(output: Sequence[str]) -> str:
     lines = [(match[1], match[2]) for line in output if (match := _RANKS_LINE.fullmatch(line))]
     first = next((rank for rank, line in lines if _FRAME.match(line)), None)
     stack: list[str] = []
-    found = ""
+    found = previous = ""
     for line in (line for rank, line in lines if rank == first):
         if frame := _FRAME.match(line):
             stack.insert(0, f"{frame[1]}:{frame[2]}")
-        elif stack and (error := _ERROR.fullmatch(line)):
+        elif stack and (
+            error := _ERROR.fullmatch(line) or (previous[:1] == " " and _ANY_ERROR.fullmatch(line))
+        ):
             if "ChildFailedError" in error[1]:
                 break
             where, said = user_line(stack), (error[2] or "").strip()[:200]
             found = f"{error[1].rpartition('.')[2]}{f' in {where}' * bool(where)}{': ' * bool(said)}{said}"
             stack = []
+        previous = line
     return found

@@ -7,7 +7,7 @@ have yet to come. Padding may repeat a few, and a last batch that is not full ma
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,23 +33,25 @@ class _NewEpoch(NamedTuple):
     step: int
     #: How many of the twin's had not come by then.
     missing: int
+    #: The same before this step, if the last step was short and so has ended the epoch. Otherwise 0.
+    missing_at_its_end: int
 
 
 @dataclass
-class Coverage:
+class SampleCoverage:
     lens: Lens
     trained: int
     anomaly: Anomaly | None
 
 
-def coverage(run: Timeline, twin: Outcome) -> list[Coverage]:
+def coverage(run: Timeline, twin: Outcome) -> list[SampleCoverage]:
     """By each lens that can tell. Whole batches serve only where single samples cannot be told apart."""
     lenses = [lens for lens in lenses_of(run) if not lens.is_per_rank]
     found = [own for lens in lenses if (own := _by_a_lens(run, twin, lens))]
     return [own for own in found if own.lens.unit == "samples"] or found
 
 
-def _by_a_lens(run: Timeline, twin: Outcome, lens: Lens) -> Coverage | None:
+def _by_a_lens(run: Timeline, twin: Outcome, lens: Lens) -> SampleCoverage | None:
     right, own = _stream(twin, lens), _stream(outcome_of(run), lens)
     known, resumed = {each for ids in right.values() for each in ids}, outcome_of(run).regular_until
     later = {step: ids for step, ids in own.items() if step > resumed}
@@ -69,19 +71,27 @@ def _by_a_lens(run: Timeline, twin: Outcome, lens: Lens) -> Coverage | None:
     allowed = padding + unseen + (max(size, own_size) - 1 if may_drop_a_batch else 0)
     # With no whole epoch to go by, a few may come again by chance.
     repeats = padding if epochs else max(padding, own_size // 2, 2)
+    # A job whose steps are full but for an epoch's last has dropped nothing.
+    is_regular = all(4 * len(_short_steps(stream)) <= len(stream) for stream in (right, later))
+    ends = _short_steps(later) - {min(later)} if epochs and is_regular else set()
     anomalies = (
         _anomaly(
-            "uneven on other ranks", run, epoch.step, count=epoch.missing, total=len(known), unit=lens.unit
+            "uneven on other ranks",
+            run,
+            epoch.step,
+            count=max(epoch.missing, epoch.missing_at_its_end),
+            total=len(known),
+            unit=lens.unit,
         )
-        for epoch in _new_epochs(own, known, repeats, allowed)
-        if epoch.step > resumed and epoch.missing > allowed
+        for epoch in _new_epochs(own, known, repeats, allowed, ends)
+        if epoch.step > resumed and (epoch.missing > allowed or epoch.missing_at_its_end > padding + unseen)
     )
     anomaly = next(anomalies, None)
     if anomaly is None or anomaly.step > resumed + _STEPS_LOOKED_UP:
         skipped = _skipped(right, later, resumed) if lens.unit == "samples" else 0
         if skipped > allowed:
             anomaly = _anomaly("skipped on other ranks", run, resumed + 1, count=skipped)
-    return Coverage(lens, sum(map(len, own.values())), anomaly)
+    return SampleCoverage(lens, sum(map(len, own.values())), anomaly)
 
 
 def _stream(outcome: Outcome, lens: Lens) -> _Stream:
@@ -91,12 +101,20 @@ def _stream(outcome: Outcome, lens: Lens) -> _Stream:
     }
 
 
-def _new_epochs(stream: _Stream, known: set[object], repeats: int, may_miss: int) -> Iterator[_NewEpoch]:
+def _short_steps(stream: _Stream) -> set[int]:
+    size = max(map(len, stream.values()))
+    return {step for step, ids in stream.items() if len(ids) < size}
+
+
+def _new_epochs(
+    stream: _Stream, known: set[object], repeats: int, may_miss: int, ends: Collection[int] = ()
+) -> Iterator[_NewEpoch]:
     """An epoch ends when more than `repeats` ids have come again. It may lack `may_miss` and be whole."""
     seen, near_its_end, repeated = set[object](), set[object](), 0
     # Also has those of the steps at the last boundary, which may be of either epoch.
     covered = set[object]()
     for step, ids in stream.items():
+        at_its_end = max(0, len(known) - len(covered)) if step - 1 in ends and seen else 0
         repeated += sum(each in seen and each in known for each in ids)
         seen.update(ids)
         covered.update(ids)
@@ -105,7 +123,7 @@ def _new_epochs(stream: _Stream, known: set[object], repeats: int, may_miss: int
         if missing <= may_miss:
             near_its_end.update(ids)
         if repeated > repeats or (repeated and missing <= may_miss):
-            yield _NewEpoch(step, missing)
+            yield _NewEpoch(step, missing, at_its_end)
             seen, covered, near_its_end, repeated = set(), near_its_end | set(ids), set(), 0
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from trainquake.history.alignment import steps_with
@@ -79,11 +80,28 @@ def _mixed_steps(run: Timeline, injection: InjectionRecord, ranks: list[Rank]) -
             latest = {label: max(steps) for label, steps in held.items()}
             yield _anomaly(MIXED_STEPS, injection, steps=_listed(latest), then="the job resumed from it")
             return
+    if counts := _counts_that_differ(injection, ranks, restart.step):
+        yield _anomaly(MIXED_STEPS, injection, steps=counts, then="the job resumed from it")
 
 
-def _listed(steps: dict[str, int]) -> str:
+def _counts_that_differ(injection: InjectionRecord, ranks: list[Rank], step: int) -> str:
+    """A whole number that the ranks' saves had alike before the signal, and not at that step."""
+    numbers: dict[tuple[int, bool, str], dict[str, str]] = defaultdict(dict)
+    for rank in ranks:
+        for save in rank.saves:
+            for key in (key for key, value in save.numbers.items() if value.isdigit()):
+                numbers[save.step, save.t > injection.start, key][rank.label] = save.numbers[key]
+    for (at, is_since, key), values in numbers.items():
+        before = [own for (_, since, other), own in numbers.items() if other == key and not since]
+        was_alike = any(len(own) > 1 for own in before) and all(len({*own.values()}) == 1 for own in before)
+        if at == step and is_since and was_alike and len(set(values.values())) > 1:
+            return f"`{key}` with {_listed({label: int(value) for label, value in values.items()}, 'at')}"
+    return ""
+
+
+def _listed(steps: dict[str, int], at: str = "at step") -> str:
     first_at = {step: label for label, step in sorted(steps.items(), reverse=True)}
-    return listed(sorted(f"{label} at step {step}" for step, label in first_at.items()))
+    return listed(sorted(f"{label} {at} {step}" for step, label in first_at.items()))
 
 
 def _told(injection: InjectionRecord) -> str:

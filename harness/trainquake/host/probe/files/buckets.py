@@ -34,8 +34,8 @@ def watch(storage: StorageContext, link: Link) -> None:
             if own.port and (server.hostname not in (own.hostname, "localhost") or server.port != own.port):
                 link.stop_the_job(
                     f"the job was stopped at {user_line(stack)}, before it could send a request to"
-                    f" {server.hostname}, which is not the run's S3 server; have it take its endpoint from"
-                    " AWS_ENDPOINT_URL, as boto3 and s3fs do by default",
+                    f" {server.netloc.rpartition('@')[2]}, which is not the run's S3 server; have it take"
+                    " its endpoint from AWS_ENDPOINT_URL, as boto3 and s3fs do by default",
                     OTHER_SERVER,
                 )
             with link.guard:

@@ -164,7 +164,8 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 def optimizer_items(optimizer: Any) -> Items:
-    if optimizer is None:
+    # torch's ZeRO steps an inner optimizer. Its own state is only what a load has left behind.
+    if optimizer is None or type(optimizer).__name__ == "ZeroRedundancyOptimizer":
         return []
     parameters, states = parameters_of(optimizer), optimizer.state
     # They usually are in the parameters' order already, and hashing a tensor is slow.
@@ -173,7 +174,7 @@ def optimizer_items(optimizer: Any) -> Items:
     for number, state in enumerate(
         states.values() if in_order else (states.get(each, {}) for each in parameters)
     ):
-        for key in sorted(state, key=str):
+        for key in sorted(state or (), key=str):
             if type(value := state[key]) is torch.Tensor:
                 items.append((f"state.{number}.{key}", value))
             else:

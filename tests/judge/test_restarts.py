@@ -1,0 +1,195 @@
+"""Restarts with other arguments or ranks, after a scheduler's signal, and of a job that has finished."""
+
+import sys
+
+import pytest
+
+from trainquake import BadInput, Job, Kill, Scenario, Terminate
+from trainquake.scenario.plan import make_plan
+from warm_jobs import warm_job
+
+SCRIPT = ["restarting.py", "{run_dir}/ck"]
+ON_RANKS = ["torchrun", "--nproc-per-node={ranks}", *SCRIPT]
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    with warm_job([sys.executable, *SCRIPT], tmp_path_factory.mktemp("alone")) as job:
+        yield job
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    with warm_job(ON_RANKS, tmp_path_factory.mktemp("two"), ranks=[2]) as job:
+        yield job
+
+
+def kill(step, **keys):
+    return Kill(target="all", at_step=step, phase="before-update", **keys)
+
+
+@pytest.mark.parametrize(
+    ("job", "said"),
+    [
+        ({"ranks": [2, 1]}, "job.ranks: needs {ranks} in the command"),
+        ({"command": ON_RANKS}, "job.ranks: is missing"),
+        ({"command": ON_RANKS, "ranks": "2,0"}, "ranks[1]: must be greater than or equal to 1"),
+        (
+            {"command": ON_RANKS, "ranks": [2, 1], "orchestrator": "own"},
+            "needs trainquake to make the restarts",
+        ),
+        ({"restart_args": "--resume", "orchestrator": "none"}, "needs trainquake to make the restarts"),
+        ({"restart_args": "--from 'a"}, "restart_args: No closing quotation"),
+        ({"stack": "torchft", "restart_when_finished": True}, 'is for job.stack = "pytorch"'),
+    ],
+)
+def test_a_restart_that_cannot_be_made_is_refused(job, said):
+    with pytest.raises(BadInput) as error:
+        make_plan(Scenario(job=Job(**{"stack": "pytorch", "command": ["python", *SCRIPT]} | job)))
+    assert said in str(error.value)
+
+
+@slow
+def test_a_job_that_ignores_its_checkpoint_is_told_of_restart_args_and_passes_with_them(alone):
+    alone(kill(10), needs_a_flag="1").assert_fails("lost-work", match="--restart-args")
+    run = alone(kill(10), job={"restart_args": "--resume"}, needs_a_flag="1")
+    assert (run.verdict, run.proof.level) == ("pass", "exact")
+
+
+@slow
+@pytest.mark.parametrize("fault", [kill(2), Kill(target="all", at_step=4, phase="saving", file_operation=3)])
+def test_a_job_that_has_no_checkpoint_yet_is_started_as_at_first(alone, fault):
+    run = alone(fault, job={"restart_args": "--resume"}, needs_a_flag="1")
+    assert run.steps == 22 and run.verdict != "fail"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("bug", "said"),
+    [
+        ("ends-on-equality", "started again it trained on"),
+        ("ships-nothing", "left other tensors in `ck/final.pt`"),
+        ("waits-for-data", "had not ended after"),
+    ],
+)
+def test_a_finished_job_that_is_started_again_has_to_end_and_leave_its_results(alone, bug, said):
+    limits = {"timeouts": {"start": 12}} if bug == "waits-for-data" else {}
+    run = alone(job={"restart_when_finished": True, **limits}, bug=bug)
+    run.assert_fails("lost-work", match=said)
+    run.assert_blast_radius()
+
+
+@slow
+def test_a_finished_job_that_just_ends_passes_and_one_that_is_stopped_first_proves_nothing(alone):
+    run = alone(job={"restart_when_finished": True})
+    assert run.verdict == "pass" and "changed nothing" in run.checks["lost-work"].summary
+    stopped = alone(job={"restart_when_finished": True, "steps": 2}, slow_steps="1")
+    stopped.assert_inconclusive("faults-landed", match="not started again")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("count", "variables"),
+    [
+        (1, {"sharding": "fsdp"}),
+        (1, {"sharding": "zero", "per_rank": "1"}),
+        (3, {"sharding": "fsdp", "per_rank": "1"}),
+    ],
+)
+def test_a_right_resume_on_other_ranks_passes(two, count, variables):
+    run = two(kill(6), job={"ranks": [2, count]}, **variables)
+    run.assert_passed()
+    assert "whole tensors" in run.checks["resume-parity"].summary
+    assert "none skipped or repeated" in run.checks["data-accounting"].summary
+
+
+@slow
+def test_zero_passes_on_the_same_ranks_too(two):
+    assert two(kill(6), sharding="zero", per_rank="1").proof.level == "exact"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("count", "variables", "check", "said"),
+    [
+        (
+            1,
+            {"sharding": "fsdp", "bug": "swaps-shards"},
+            "resume-parity",
+            r"\(parameters\), as whole tensors from 2 to 1",
+        ),
+        (1, {"sharding": "zero", "per_rank": "1", "bug": "drops-optimizer"}, "resume-parity", r"\(exp_avg\)"),
+        (
+            1,
+            {"sharding": "zero", "per_rank": "1", "bug": "position-in-steps"},
+            "data-accounting",
+            "came again at step 5",
+        ),
+        pytest.param(
+            3,
+            {"per_rank": "1", "bug": "position-in-steps"},
+            "data-accounting",
+            "12 of 47",
+            marks=pytest.mark.soak,
+        ),
+        pytest.param(
+            3,
+            {"bug": "first-rank-loads-optimizer"},
+            "resume-parity",
+            "rank [12] .*exp_avg",
+            marks=pytest.mark.soak,
+        ),
+    ],
+)
+def test_what_is_lost_on_other_ranks_is_named(two, count, variables, check, said):
+    two(kill(6), job={"ranks": [2, count]}, **variables).assert_fails(check, match=said)
+
+
+def terminate(**keys):
+    return Terminate(**{"target": "all", "at_step": 10, "phase": "before-update", "grace": 30} | keys)
+
+
+@slow
+@pytest.mark.parametrize(
+    "fault",
+    [
+        terminate(target="rank:1"),
+        terminate(staggered=True, signal="SIGUSR1"),
+        terminate(signal="SIGUSR1", at_step=8, phase="saving", file_operation=3),
+    ],
+)
+def test_ranks_that_agree_to_leave_pass(two, fault):
+    run = two(fault, handler="1")
+    run.assert_preemption()
+    assert (run.verdict, run.proof.level) == ("pass", "exact")
+
+
+@slow
+def test_a_job_with_no_handler_only_dies(two):
+    run = two(terminate(target="rank:1", signal="SIGUSR1"))
+    assert (run.verdict, run.checks["preemption"].verdict) == ("pass", "skipped")
+
+
+@slow
+def test_ranks_that_wait_for_each_other_fail_with_the_signal_and_their_lines(two):
+    run = two(terminate(target="rank:1", signal="SIGUSR1", grace=6), handler="1", bug="own-flag")
+    said = r"SIGUSR1 reached rank 1 in step 10.*rank 0 .*restarting.py:\d+ .*backward.*rank 1 .*dist.barrier"
+    run.assert_fails("preemption", match=said)
+    # All that was left of it was killed, and it went on.
+    assert run.steps == 22
+
+
+@slow
+@pytest.mark.parametrize(
+    ("phase", "said"),
+    [
+        ("before-update", "has rank 0 at step 9 and rank 1 at step 10"),
+        ("after-update", "has `counts.step` with rank 0 at 9 and rank 1 at 10"),
+    ],
+)
+def test_ranks_that_save_different_steps_fail(two, phase, said):
+    fault = terminate(staggered=True, phase=phase)
+    two(fault, until=12, handler="1", bug="saves-alone", slow_steps="1").assert_fails(
+        "preemption", match=said
+    )
