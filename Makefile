@@ -15,7 +15,7 @@ IN_LAB := LAB_VENV=$(abspath $(VENV)) containers/lab/lab run
 
 .PHONY: chaos suites test test-slow test-soak $(LABS) rehearsal rehearsal-short
 .PHONY: chaos-nightly chaos-latest test-gpu test-gpu-on-cpu gpu-packages
-.PHONY: test-accuracy test-sanitized test-frameworks test-rdma lint docs repeat repeat-stack bench bench-checks bench-resume
+.PHONY: test-accuracy test-sanitized test-frameworks test-rdma lint docs repeat repeat-stack bench bench-checks bench-resume bench-real-bugs
 
 ## Break a real torchft job, and judge its recovery.
 chaos: $(VENV)/installed
@@ -143,6 +143,10 @@ bench-checks: $(VENV)/installed
 bench-resume: $(FRAMEWORKS)/installed
 	PYTHONPATH=$(FRAMEWORKS) $(BIN)/python benchmarks/crash_points.py
 
+## `trainquake resume` on public bugs, before and after their fixes. It downloads 11 GB, and takes hours.
+bench-real-bugs: $(VENV)/installed
+	$(BIN)/python benchmarks/real_bugs.py $(ARGS)
+
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trainquake needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -158,6 +162,7 @@ $(NIGHTLY)/installed: $(VENV)/installed
 $(FRAMEWORKS)/installed: $(VENV)/installed
 	rm -rf $(FRAMEWORKS)
 	$(BIN)/pip install --quiet --no-deps --target $(FRAMEWORKS) \
-		accelerate==1.16.0 ckpt-chaos==0.1.8 lightning==2.6.6 torchmetrics transformers==5.27.1
-	$(BIN)/pip install --quiet --target $(FRAMEWORKS) 'huggingface-hub>=2.4,<3' 'kernels>=0.19.1,<0.20' lightning-utilities regex
+		accelerate==1.16.0 ckpt-chaos==0.1.8 deepspeed==0.20.4 lightning==2.6.6 torchmetrics transformers==5.27.1
+	$(BIN)/pip install --quiet --target $(FRAMEWORKS) 'huggingface-hub>=2.4,<3' 'kernels>=0.19.1,<0.20' lightning-utilities regex \
+		hjson msgpack ninja py-cpuinfo
 	touch $@

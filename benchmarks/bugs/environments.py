@@ -14,6 +14,8 @@ from pathlib import Path
 from filelock import FileLock
 
 CACHE = Path.home() / ".cache" / "trainquake-bugs"
+#: By this name a library is told from the user's own code.
+_PACKAGES = "site-packages"
 
 
 def folder_for(packages: list[str]) -> Path:
@@ -29,6 +31,6 @@ def folder_for(packages: list[str]) -> Path:
             partial = Path(f"{folder}.partial")
             shutil.rmtree(partial, ignore_errors=True)
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-            subprocess.run([*pip, "--target", str(partial), *packages], check=True)
+            subprocess.run([*pip, "--target", str(partial / _PACKAGES), *packages], check=True)
             partial.rename(folder)
-    return folder
+    return folder / _PACKAGES

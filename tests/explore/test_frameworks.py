@@ -16,10 +16,20 @@ EXAMPLES = ROOT / "examples/resume"
 pytestmark = [pytest.mark.soak, pytest.mark.skipif(not FRAMEWORKS, reason="run: make test-frameworks")]
 
 
-def causes(tmp_path, *command, **variables):
+def causes(tmp_path, *command, options=(), **variables):
     """Of the failures that `trainquake resume` finds, each with the known defects that it names."""
     out = tmp_path / "out"
-    done = cli("resume", "--out", out, "--", *command, cwd=EXAMPLES, env=os.environ | variables, timeout=3000)
+    done = cli(
+        "resume",
+        "--out",
+        out,
+        *options,
+        "--",
+        *command,
+        cwd=EXAMPLES,
+        env=os.environ | variables,
+        timeout=3000,
+    )
     assert done.returncode in (0, 1), done.stdout + done.stderr
     findings = json.loads((out / "result.json").read_text())["findings"]
     failures = [finding for finding in findings if finding["severity"] == "fail"]
@@ -60,6 +70,27 @@ def test_trainer_resumes_without_one_rank_s_random_state(tmp_path):
     assert done.returncode == 0, done.stdout
     (warning,) = json.loads((tmp_path / "out/result.json").read_text())["warnings"]
     assert "only the job's noise differs" in warning and "this checkpoint lacks it" in warning
+
+
+def deepspeed(tmp_path, stage, *flags):
+    command = "torchrun", "--nproc-per-node=2", "deepspeed_job.py", "--out={run_dir}/ck", f"--stage={stage}"
+    return causes(
+        tmp_path, *command, *flags, options=["--quick"], PYTHONPATH=FRAMEWORKS, DS_ACCELERATOR="cpu"
+    )
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_deepspeed_resumes_at_each_stage_of_zero(tmp_path, stage):
+    assert deepspeed(tmp_path, stage) == {}
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("lost", "named"), [("scheduler", "lr_scheduler"), ("shard", "optimizer"), ("position", "data position")]
+)
+def test_what_a_deepspeed_job_loses_is_named(tmp_path, stage, lost, named):
+    (cause,) = deepspeed(tmp_path, stage, f"--lose={lost}")
+    assert named in cause
 
 
 def test_torchtitan_resumes_exactly(tmp_path):

@@ -59,7 +59,9 @@ def _in_mid_epoch(survey: Survey) -> list[int]:
 
 def kills(survey: Survey) -> Iterator[Try]:
     first, last_rank = survey.checkpoints[0], f"rank:{survey.world - 1}"
-    step = survey.after(_in_mid_epoch(survey)[:2][-1])
+    # Beyond the first epoch if it can be, since a job may forget which epoch it is in.
+    saves = _in_mid_epoch(survey)
+    step = survey.after(next((save for save in saves[1:] if save > survey.epoch), saves[:2][-1]))
     fault = _fault("kill", step, target=last_rank)
     yield _quick(Try(f"kill in mid-epoch, at step {step}", (fault,), is_cold=True))
     if survey.epoch:

@@ -22,9 +22,9 @@ from trainquake.host.protocol.messages import Execute, ExitStatus, ProcessStarte
 LEARN, USE = "TRAINQUAKE_NOTE_IMPORTS", "TRAINQUAKE_WARM_PARENTS"
 #: Importing these does no work of the job's. A user's own installed package might.
 _LIBRARIES = """
-    accelerate aiobotocore aiohttp boto3 botocore datasets fsspec huggingface_hub lightning lightning_fabric
-    numpy pandas pyarrow pytorch_lightning s3fs safetensors scipy sklearn sympy tokenizers torch torchdata
-    torchmetrics torchvision transformers
+    accelerate aiobotocore aiohttp boto3 botocore datasets deepspeed fsspec huggingface_hub lightning
+    lightning_fabric numpy pandas pyarrow pytorch_lightning s3fs safetensors scipy sklearn sympy tokenizers
+    torch torchdata torchmetrics torchvision transformers
 """.split()  # noqa: SIM905
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
