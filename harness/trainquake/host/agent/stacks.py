@@ -6,7 +6,6 @@ import contextlib
 import linecache
 import os
 import queue
-import re
 import time
 from pathlib import Path
 
@@ -14,11 +13,10 @@ from trainquake.host.agent.probes import Probe
 from trainquake.host.agent.uplink import Uplink
 from trainquake.host.protocol import Fields
 from trainquake.host.protocol.messages import DumpStacks, StacksDumped, StacksGoTo
+from trainquake.host.system.thread_dumps import DumpedFrame, threads_in
 
 #: A probe that has not answered by then cannot get the GIL.
 _PATIENCE = 1.0
-_THREAD = re.compile(r"^(?:Current t|T)hread 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
-_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _MOST_FRAMES, _MOST_THREADS = 60, 16
 
 
@@ -46,9 +44,8 @@ def _take(probe: Probe, where: StacksGoTo, number: int) -> Fields:
         while time.monotonic() < deadline and not earlier < size == path.stat().st_size:
             size = path.stat().st_size
             time.sleep(0.05)
-    threads: dict[int, list[Fields]] = {}
-    for thread, lines in _THREAD.findall(path.read_bytes()[earlier:].decode(errors="replace")):
-        threads.setdefault(int(thread, 16), [_frame(*each) for each in _FRAME.findall(lines)[:_MOST_FRAMES]])
+    dumped = threads_in(path.read_bytes()[earlier:])
+    threads = {thread: list(map(_with_its_code, frames[:_MOST_FRAMES])) for thread, frames in dumped.items()}
     return {
         "state": "running" if answer else "holds-gil" if threads else "silent",
         "frames": threads.pop(where.trainer, []),
@@ -65,8 +62,5 @@ def _answer(probe: Probe, number: int) -> StacksDumped | None:
     return None
 
 
-def _frame(file: str, line: str, function: str) -> Fields:
-    # faulthandler escapes all that is not ASCII.
-    file = file.encode().decode("unicode_escape", errors="replace")
-    code = linecache.getline(file, int(line)).strip()[:200]
-    return {"file": file, "line": int(line), "function": function, "code": code}
+def _with_its_code(frame: DumpedFrame) -> Fields:
+    return frame._asdict() | {"code": linecache.getline(frame.file, frame.line).strip()[:200]}

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import faulthandler
 import functools
 import json
 import os
 import re
 import sys
 import threading
-import traceback
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,9 +17,9 @@ from trainquake.host.probe.agent_link.link import Link
 from trainquake.host.probe.files.storage import StorageContext
 from trainquake.host.protocol import BUCKET_ENDPOINT, OTHER_SERVER, REQUESTER_HEADER
 from trainquake.host.system.source_lines import S3_CLIENTS, user_line
+from trainquake.host.system.thread_dumps import threads_in
 
 _WAITS_FOR_STORAGE = re.compile(rf"-packages/({S3_CLIENTS}|torch/distributed/checkpoint)/")
-_MOST_FRAMES = 100
 
 
 def watch(storage: StorageContext, link: Link) -> None:
@@ -29,7 +29,9 @@ def watch(storage: StorageContext, link: Link) -> None:
 
         @functools.wraps(prepare)
         def watched(request: Any) -> Any:
-            prepared, (stack, is_background) = prepare(request), _requester()
+            prepared, stack, is_background = prepare(request), list[str](), False
+            with link.guard:
+                stack, is_background = _requester()
             server, own = urlsplit(prepared.url), urlsplit(os.environ.get(BUCKET_ENDPOINT, ""))
             if own.port and (server.hostname not in (own.hostname, "localhost") or server.port != own.port):
                 link.stop_the_job(
@@ -53,11 +55,13 @@ def _requester() -> tuple[list[str], bool]:
 
     Also whether that is not the main thread, so that training may go on meanwhile.
     """
+    # Following another thread's frame objects can crash some releases of Python.
+    with open(os.memfd_create("stacks"), "w+b", buffering=0) as dump:
+        faulthandler.dump_traceback(dump, all_threads=True)
+        dump.seek(0)
+        threads = threads_in(dump.read())
     stacks = {
-        thread: [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(top)][
-            :_MOST_FRAMES
-        ]
-        for thread, top in sys._current_frames().items()
+        thread: [f"{frame.file}:{frame.line}" for frame in frames] for thread, frames in threads.items()
     }
     waiting = {
         thread: stack for thread, stack in stacks.items() if any(map(_WAITS_FOR_STORAGE.search, stack))
