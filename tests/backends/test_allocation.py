@@ -24,6 +24,7 @@ def explore(site, tmp_path, command, env, shares_the_folder=True):
     table, held, before = {}, [], inventory(work)
     if LAB == "kubernetes":
         table = {"mounts": [*profile().backend_config.mounts, str(tmp_path if shares_the_folder else work)]}
+        table["workdir"] = str(work)
     cluster = profile({"job": {"stack": "pytorch", "nodes": 2, "env": env}}, **table)
     options = ResumeOptions(budget=900, quick=True, steps=10, profile=cluster)
     explorer = Explorer(command, work, options, lambda line: held.append((line, sorted(site.held()))))
@@ -65,4 +66,5 @@ def test_a_job_on_two_nodes_is_tried_on_the_same_hosts_throughout(site, tmp_path
     result, held = explore(site, tmp_path, command, env)
     assert [each.cause for each in result.findings if each.severity == "fail"] == causes, result.summary
     assert result.verdict == ("fail" if causes else "pass") and "2 ranks" in result.learnt[0]
+    assert all("NoSuchKey" in each.summary for each in result.findings if each.severity == "fail")
     assert all(now == held[0] for now in held)

@@ -183,12 +183,16 @@ if "NEEDS_A_FLAG" not in os.environ or "--resume" in sys.argv:
 first_step, warned = counts["step"], torch.zeros(1)
 for number in (signal.SIGTERM, signal.SIGUSR1) if "HANDLER" in os.environ else ():
     signal.signal(number, save_and_leave if BUG == "saves-alone" else lambda *_: warned.fill_(1))
+STEPS += 10 * (BUG == "ends-later" and first_step > 0)
 while BUG == "waits-for-data" and first_step == STEPS:
     time.sleep(1)
 while counts["step"] < STEPS or (BUG == "ends-on-equality" and first_step == STEPS):
     rows = next_rows()
     optimizer.zero_grad()
     nn.functional.mse_loss(net(inputs[rows]), targets[rows]).backward()
+    if BUG == "misses-an-update" and counts["step"] == first_step + 1 > 1:
+        rows = next_rows()
+        nn.functional.mse_loss(net(inputs[rows]), targets[rows]).backward()
     optimizer.step()
     counts["step"] += 1
     time.sleep(0.1 if "SLOW_STEPS" in os.environ else 0)

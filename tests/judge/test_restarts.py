@@ -5,6 +5,8 @@ import sys
 import pytest
 
 from trainquake import BadInput, Job, Kill, Scenario, Terminate
+from trainquake.history.outcomes import outcome_of
+from trainquake.judge.running import run_check
 from trainquake.scenario.plan import make_plan
 from warm_jobs import warm_job
 
@@ -193,3 +195,23 @@ def test_ranks_that_save_different_steps_fail(two, phase, said):
     two(fault, until=12, handler="1", bug="saves-alone", slow_steps="1").assert_fails(
         "preemption", match=said
     )
+
+
+@slow
+def test_an_epoch_that_begins_after_a_stopped_twin_has_ended_is_no_repeat(alone):
+    twin = alone(job={"steps": 4}, slow_steps="1").timeline
+    run = alone(kill(6), slow_steps="1").timeline
+    assert twin.last_step < 8 < run.last_step
+    run.references.twin = outcome_of(twin)
+    assert run_check("data-accounting", run).verdict == "pass"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("bug", "said"),
+    [("misses-an-update", "its update took 2 batches, and not 1"), ("ends-later", "went on to step 32")],
+)
+def test_the_twins_batches_in_other_steps_or_beyond_its_end_are_not_called_repeats(alone, bug, said):
+    run = alone(kill(6), bug=bug)
+    run.assert_fails("resume-parity", match=said)
+    run.assert_data_accounting()

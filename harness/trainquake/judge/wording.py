@@ -43,6 +43,9 @@ SENTENCES = {
     "effect unknown": "{what} {how}, and whether the job's outcome depends on that could not be tested",
     # Outcome
     "data position": "{after} {who} was given another batch; are its position and its shuffling restored?",
+    "accumulation": (
+        "{after} its update took {own} batches, and not {twin}; is its place in an accumulation restored?"
+    ),
     "learning rate": "{after} its learning rate was different ({rates})",
     "loss": "{after} its loss was {own:.6g} against {twin:.6g}, far more than two runs differ by",
     "redone step": (

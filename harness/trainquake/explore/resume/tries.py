@@ -135,11 +135,10 @@ def kill_in_a_save(survey: Survey) -> Try:
 
 
 def _half_written(operations: list[FileOperation]) -> FileOperation:
-    """The point of a save at which most has been written, and something is still missing."""
-    unfinished = [each for each in operations if each.kind == "finish writing"]
-    return (
-        [each for each in operations if each.request and each.kind == "create"] or unfinished or operations
-    )[-1]
+    """The point of a save at which the middle one of its objects, or else of its files, is unfinished."""
+    objects = [each for each in operations if each.request and each.kind == "create"]
+    points = objects or [each for each in operations if each.kind == "finish writing"] or operations
+    return points[len(points) // 2]
 
 
 def crash_point(kind: str, operation: FileOperation) -> Try:

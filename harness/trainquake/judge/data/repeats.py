@@ -152,7 +152,11 @@ def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
     # Targets that never come again with no fault may be noise, as a diffusion model's are.
     may_be_noise = lens.view == TARGETS and twin is not None and not allowance.has_epochs
     replays = _replays_of_noise(run) if may_be_noise else set()
+    # A job may make a few more steps before it is stopped, and a new epoch may begin in those.
+    is_cut_short = twin is not None and not twin.ended_by_itself and bool(run.records.ranks[0].start)
     for step, rounds in trained_on(run):
+        if twin and is_cut_short and step > twin.last_step:
+            break
         # Each aborted step may have used up a batch.
         furthest, in_this_step = step + bisect.bisect_right(aborted, step), set()
         holders, earlier_repeats = defaultdict(list), len(found.repeats)
@@ -214,10 +218,39 @@ def repeated_data(run: Timeline) -> list[Anomaly]:
         return []
     if run.records.changes_ranks:
         return [own.anomaly for own in coverage(run, twin) if own.anomaly][:1]
+    if _has_the_twins_order(run, twin):
+        return []
     for found in tallies_of(run, twin):
         if reason := _too_many(run, found, found.has_epochs):
             return [_anomaly(found, reason)]
     return list(itertools.islice(_uneven_epochs(outcome_of(run), twin), 1))
+
+
+def _has_the_twins_order(run: Timeline, twin: Outcome) -> bool:
+    """Whether a job with no torchft that repeats its bits has had the twin's batches, one after the other.
+
+    It may have put them in other steps, or gone on beyond the twin's end. resume-parity then says that.
+    """
+
+    def batches(outcome: Outcome, rank: str) -> list[int]:
+        steps = (ranks[rank] for ranks in outcome.steps.values() if rank in ranks)
+        return [batch for digests in steps for batch in digests.views.get(BATCHES, ())]
+
+    own = outcome_of(run)
+    resumed = min(own.disturbed_after, default=0)
+    ranks, twins = own.steps.get(resumed, {}), twin.steps.get(resumed, {})
+    is_judged = run.records.ranks[0].start and "resume-parity" not in run.plan.expect.skip
+    if not (
+        is_judged
+        and ranks
+        and all(rank in twins and ranks[rank].state == twins[rank].state for rank in ranks)
+    ):
+        return False
+    pairs = [(batches(own, rank), batches(twin, rank)) for rank in ranks]
+    is_long_enough = twin.ended_by_itself or all(len(mine) <= len(theirs) for mine, theirs in pairs)
+    return is_long_enough and all(
+        mine and mine[: len(theirs)] == theirs[: len(mine)] for mine, theirs in pairs
+    )
 
 
 def _too_many(run: Timeline, found: Tally, has_epochs: bool) -> str:

@@ -62,7 +62,9 @@ def departures(own: Outcome, twin: Outcome, second_twin: Outcome | None = None) 
         since = max(at for at in own.disturbed_after if at < step)
         is_close = step <= since + _CLOSE_STEPS and since == resumed
         batches, states, rates = _batches(mine, theirs), _states(mine, theirs), _rates(mine, theirs)
-        if has_batches and batches and batches[0] != batches[1]:
+        if has_batches and batches and batches[0] != batches[1] and (passes := _other_passes(mine, theirs)):
+            found.failures.append(_anomaly("accumulation", step, since, own=passes[0], twin=passes[1]))
+        elif has_batches and batches and batches[0] != batches[1]:
             found.failures.append(
                 _anomaly("data position", step, since, _first_with_another_batch(mine, theirs))
             )
@@ -150,6 +152,15 @@ def _batches(own: _Step, twin: _Step) -> tuple[list[int], list[int]] | None:
             # A start's first pass may come before its model is watched.
             if len(mine) == len(theirs) or view in (SAMPLES, LOADED) or not set(mine) <= set(theirs):
                 return mine, theirs
+    return None
+
+
+def _other_passes(own: _Step, twin: _Step) -> tuple[int, int] | None:
+    """How many batches went into each one's step, if that alone differs."""
+    for mine, theirs in _both(own, twin)[:1]:
+        one, other = mine.views.get(BATCHES, ()), theirs.views.get(BATCHES, ())
+        if one and other and len(one) != len(other) and one[: len(other)] == other[: len(one)]:
+            return len(one), len(other)
     return None
 
 
