@@ -9,12 +9,30 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+#: Python still counts these as being imported while `_Finder` calls back.
+_executed: set[str] = set()
+
 
 def after(name: str, then: Callable[[], None]) -> None:
-    if name in sys.modules:
-        then()
-    else:
+    spec: Any = getattr(sys.modules.get(name), "__spec__", None)
+    if name not in sys.modules:
         sys.meta_path.insert(0, _Finder(name, then))
+    elif getattr(spec, "_initializing", False) and name not in _executed:
+        # As when it is the first to import torch, whose hooks ask for it.
+        spec.__class__ = _Unfinished
+        vars(spec).setdefault("waiting", []).append(lambda: after(name, then))
+    else:
+        then()
+
+
+class _Unfinished(ModuleSpec):
+    """Notices the end of its module's import."""
+
+    def __setattr__(self, key: str, value: object) -> None:
+        super().__setattr__(key, value)
+        if key == "_initializing" and not value:
+            for callback in vars(self).pop("waiting", ()):
+                callback()
 
 
 class _Finder:
@@ -40,6 +58,7 @@ class _Finder:
                 execute(module)
                 if module.__name__ == name and self in sys.meta_path:
                     sys.meta_path.remove(self)
+                    _executed.add(name)
                     self._then()
 
             loader.exec_module = exec_module
