@@ -80,7 +80,7 @@ gpu-packages: $(VENV)/installed
 
 ## The judge on a few generated trainers. For its accuracy, run benchmarks/accuracy.py on a new seed.
 test-accuracy: $(VENV)/installed
-	$(BIN)/python benchmarks/accuracy.py --seed 1 --only 0,2,4,9,12,18,23,54 $(ARGS)
+	$(BIN)/python benchmarks/accuracy.py --seed 1 --only 0,4,9,12,18,21,54,63 $(ARGS)
 
 ## Tests that take minutes each, and are left out of CI.
 test-soak: $(VENV)/installed

@@ -51,7 +51,7 @@ class RealCrashes:
 
     def try_each(self, batch: Batch, kind: str) -> None:
         for operation in sorted(batch.operations, key=lambda operation: operation.number > 1):
-            attempt = tries.crash_point(kind, operation)
+            attempt = tries.real_crash(kind, operation)
             if same := self._failed_kill_at(operation):
                 self._trials.stand_in(same, attempt.name)
             else:

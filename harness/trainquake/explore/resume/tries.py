@@ -131,7 +131,7 @@ def other_starts(survey: Survey, ranks: Sequence[int]) -> Iterator[Try]:
 def kill_in_a_save(survey: Survey) -> Try:
     """The one crash point that `--quick` has."""
     operations = survey.operations[survey.usual_save][survey.writers[0]] or survey.all_of(survey.usual_save)
-    return _quick(crash_point(KILL, _half_written(operations)))
+    return _quick(real_crash(KILL, _half_written(operations)))
 
 
 def _half_written(operations: list[FileOperation]) -> FileOperation:
@@ -139,6 +139,12 @@ def _half_written(operations: list[FileOperation]) -> FileOperation:
     objects = [each for each in operations if each.request and each.kind == "create"]
     points = objects or [each for each in operations if each.kind == "finish writing"] or operations
     return points[len(points) // 2]
+
+
+def real_crash(kind: str, operation: FileOperation) -> Try:
+    """In the background, that operation may come in another step, or only in the next save."""
+    attempt = crash_point(kind, operation)
+    return replace(attempt, until=None) if operation.background else attempt
 
 
 def crash_point(kind: str, operation: FileOperation) -> Try:
