@@ -59,9 +59,10 @@ def _in_mid_epoch(survey: Survey) -> list[int]:
 
 def kills(survey: Survey) -> Iterator[Try]:
     first, last_rank = survey.checkpoints[0], f"rank:{survey.world - 1}"
-    # Beyond the first epoch if it can be, since a job may forget which epoch it is in.
-    saves = _in_mid_epoch(survey)
-    step = survey.after(next((save for save in saves[1:] if save > survey.epoch), saves[:2][-1]))
+    # Beyond the first epoch, since a job may forget which one it is in. Data that is packed anew in each
+    # pass shows no epochs, and the kill then comes late.
+    saves, beyond = _in_mid_epoch(survey), survey.epoch or survey.last_step // 2
+    step = survey.after(next((save for save in saves[1:] if save > beyond), saves[:2][-1]))
     fault = _fault("kill", step, target=last_rank)
     yield _quick(Try(f"kill in mid-epoch, at step {step}", (fault,), is_cold=True))
     if survey.epoch:
