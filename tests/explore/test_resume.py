@@ -154,3 +154,16 @@ def test_the_pytest_form(pytester, monkeypatch, bug, passes):
     command = [sys.executable, str(JOBS / "resumable.py"), "{run_dir}/ck"]
     pytester.makepyfile(f"def test_it(chaos):\n    chaos.resume({command!r}, strict=True)")
     pytester.runpytest_subprocess().assert_outcomes(passed=passes, failed=not passes)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("restart_args", "passes"), [("--resume", True), ("", False)])
+def test_the_pytest_form_takes_the_options_of_restarts(pytester, monkeypatch, restart_args, passes):
+    monkeypatch.setenv("NEEDS_A_FLAG", "1")
+    command = ["torchrun", "--nproc-per-node={ranks}", str(JOBS / "restarting.py"), "{run_dir}/ck"]
+    options = {"restart_args": restart_args, "ranks": [1, 2], "steps": 14, "quick": True}
+    pytester.makepyfile(f"def test_it(chaos):\n    chaos.resume({command!r}, **{options!r})")
+    result = pytester.runpytest_subprocess("-s")
+    result.assert_outcomes(passed=passes, failed=not passes)
+    result.stdout.fnmatch_lines(["*14 steps before it was stopped*", "*a resume on 2 ranks*"])
+    assert ("--restart-args" in result.stdout.str()) is not passes
