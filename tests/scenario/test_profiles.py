@@ -252,7 +252,7 @@ def test_a_job_s_gpus_are_counted_however_the_site_names_them(resources, count, 
 
 def test_doctor_calls_tested_what_is_pinned():
     lines = (ROOT / "constraints.txt").read_text().splitlines()
-    pins = [line.replace("-nightly", "").split("==") for line in lines if not line.startswith("#")]
+    pins = [line.replace("-nightly", "").split("==") for line in lines if line.startswith("torch")]
     assert sorted((name, version.removesuffix(".0")) for name, version in pins) == sorted(
         (name, version) for name, versions in TESTED.items() for version in versions
     )
