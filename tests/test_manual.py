@@ -74,7 +74,11 @@ def test_each_command_in_the_docs_has_those_options():
             if name in commands:
                 seen.add(name)
                 known = {flag for parameter in commands[name].params for flag in parameter.opts}
-                assert set(re.findall(r"--[a-z-]+", rest.partition(" -- ")[0])) <= known, (page, name, rest)
+                assert set(re.findall(r"(?<!=)--[a-z-]+", rest.partition(" -- ")[0])) <= known, (
+                    page,
+                    name,
+                    rest,
+                )
     assert seen == set(commands)
 
 
