@@ -6,7 +6,7 @@ from support import events, failed
 from trainquake import CorruptCheckpoint, DiskError, DiskFull, DiskSlow, Kill, PowerLoss
 from trainquake.explore.resume.crash_states import Recording
 from trainquake.explore.resume.survey import Survey
-from trainquake.explore.resume.tries import kills
+from trainquake.explore.resume.tries import kills, preemptions
 from trainquake.history import events as ev
 from trainquake.host.storage.snapshots import DATA_LOSS, POWER_LOSS
 from trainquake.host.storage.snapshots import KILL as KILLED
@@ -39,9 +39,10 @@ def test_the_first_run_shows_how_the_job_saves(job):
 
 def test_only_one_kill_runs_the_length_of_a_job_that_had_to_be_stopped(job):
     def unlimited(run):
-        return [attempt.name for attempt in kills(Survey(run.timeline)) if attempt.until is None]
+        survey = Survey(run.timeline)
+        return [attempt.name for attempt in (*kills(survey), *preemptions(survey)) if attempt.until is None]
 
-    assert len(unlimited(job.first)) == 4
+    assert len(unlimited(job.first)) == 5
     # A fault that has fewer than two saves after it runs the length too.
     assert {name[:7] for name in unlimited(job(job={"steps": 18}))} - {"SIGTERM"} == {"kill in"}
 
