@@ -61,11 +61,15 @@ def _steps_as_whole_tensors(records: Records, ranks: list[Rank]) -> list[int]:
 
 
 def _has_only_warmed_up(records: Records, rank: Rank) -> bool:
-    """Whether it made some updates, then loaded the job's last checkpoint, and had nothing left to do."""
-    if not (rank.began and rank.rounds and rank.ended and rank.ended.clean) or rank.saves:
+    """Whether it made some updates, then loaded the job's last checkpoint, and had no step left to make.
+
+    After that load it may save again, as when it exports its model.
+    """
+    if not (rank.began and rank.rounds and rank.ended and rank.ended.clean):
         return False
     so_far = [other for other in records.ranks if other.joined.t <= rank.joined.t]
-    return any(step > rank.rounds[-1].step for step in steps_read(records, so_far, rank.ended.t))
+    until = rank.saves[0].t if rank.saves else rank.ended.t
+    return any(step > rank.rounds[-1].step for step in steps_read(records, so_far, until))
 
 
 def step_held(records: Records, rank: Rank, held: ev.Held, now: float) -> int:
