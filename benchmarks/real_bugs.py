@@ -30,7 +30,7 @@ CAUSES = {
     "optimizer": r"optimizer",
     "random-state": r"random state",
     "other-state": r"not loaded|not saved|not restored|another value|other contents",
-    "steps": r"ended at step|went on to step|trained on|another batch|went back too far",
+    "steps": r"ended at step|went on to step|trained on|another batch|went back too far|accumulation",
     "crash": r"cannot start again|crash",
     "hang": r"hung|hangs",
     "storage": r"cannot start again|is not what was held|went back too far",

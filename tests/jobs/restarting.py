@@ -3,6 +3,7 @@
 Variables: BUG plants a mistake. SHARDING is "ddp", "fsdp" or "zero". With PER_RANK a step's size follows the
 number of ranks. CLIENT is how it reaches a bucket, ENDPOINT is where, and LARGE gives an upload several
 parts. It has a HANDLER for a scheduler's signals, NEEDS_A_FLAG to resume, or makes SLOW_STEPS, if so told.
+It WARMS_UP before it loads, ACCUMULATES two batches in a step, or keeps ONE_ORDER in all epochs, if so told.
 """
 
 import io
@@ -167,7 +168,8 @@ def next_rows():
     """The last batch of an epoch is padded with its first samples."""
     if counts["position"] >= ROWS:
         counts.update(epoch=counts["epoch"] + 1, position=0)
-    order = torch.randperm(ROWS, generator=torch.Generator().manual_seed(counts["epoch"]))
+    seed = 0 if "ONE_ORDER" in os.environ else counts["epoch"]
+    order = torch.randperm(ROWS, generator=torch.Generator().manual_seed(seed))
     rows = order[counts["position"] :][:size]
     counts["position"] += size
     return torch.cat([rows, order[: -len(rows) % world]])[rank::world]
@@ -178,19 +180,24 @@ def save_and_leave(*_):
     os._exit(1)
 
 
+if "WARMS_UP" in os.environ:
+    net(inputs[:2]).sum().backward()
 if "NEEDS_A_FLAG" not in os.environ or "--resume" in sys.argv:
     load()
 first_step, warned = counts["step"], torch.zeros(1)
 for number in (signal.SIGTERM, signal.SIGUSR1) if "HANDLER" in os.environ else ():
     signal.signal(number, save_and_leave if BUG == "saves-alone" else lambda *_: warned.fill_(1))
-STEPS += 10 * (BUG == "ends-later" and first_step > 0)
+STEPS += {"ends-later": 10, "skips-an-epoch": -8}.get(BUG, 0) if first_step else 0
 while BUG == "waits-for-data" and first_step == STEPS:
     time.sleep(1)
 while counts["step"] < STEPS or (BUG == "ends-on-equality" and first_step == STEPS):
     rows = next_rows()
     optimizer.zero_grad()
     nn.functional.mse_loss(net(inputs[rows]), targets[rows]).backward()
-    if BUG == "misses-an-update" and counts["step"] == first_step + 1 > 1:
+    accumulates = "ACCUMULATES" in os.environ and not (
+        BUG == "updates-early" and counts["step"] == first_step > 0
+    )
+    if accumulates or (BUG == "misses-an-update" and counts["step"] == first_step + 1 > 1):
         rows = next_rows()
         nn.functional.mse_loss(net(inputs[rows]), targets[rows]).backward()
     optimizer.step()

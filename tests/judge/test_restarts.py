@@ -83,6 +83,13 @@ def test_a_finished_job_that_is_started_again_has_to_end_and_leave_its_results(a
 
 
 @slow
+def test_a_finished_job_that_warms_up_before_it_loads_is_judged_by_what_it_exports(alone):
+    again = {"restart_when_finished": True}
+    alone(job=again, warms_up="1").assert_passed()
+    alone(job=again, warms_up="1", bug="ships-nothing").assert_fails("lost-work", match="left other tensors")
+
+
+@slow
 def test_a_finished_job_that_just_ends_passes_and_one_that_is_stopped_first_proves_nothing(alone):
     run = alone(job={"restart_when_finished": True})
     assert run.verdict == "pass" and "changed nothing" in run.checks["lost-work"].summary
@@ -208,10 +215,17 @@ def test_an_epoch_that_begins_after_a_stopped_twin_has_ended_is_no_repeat(alone)
 
 @slow
 @pytest.mark.parametrize(
-    ("bug", "said"),
-    [("misses-an-update", "its update took 2 batches, and not 1"), ("ends-later", "went on to step 32")],
+    ("bug", "variables", "said"),
+    [
+        ("misses-an-update", {}, "its update took 2 batches, and not 1"),
+        ("updates-early", {"accumulates": "1"}, "its update took 1 batch, and not 2"),
+        ("ends-later", {"one_order": "1"}, "went on to step 32, and without a fault it ends at step 22;"),
+        ("skips-an-epoch", {"one_order": "1"}, "ended at step 14, .* so it made 1 whole epoch fewer"),
+    ],
 )
-def test_the_twins_batches_in_other_steps_or_beyond_its_end_are_not_called_repeats(alone, bug, said):
-    run = alone(kill(6), bug=bug)
+def test_the_twins_batches_in_other_steps_or_to_another_end_are_not_called_repeats(
+    alone, bug, variables, said
+):
+    run = alone(kill(6), bug=bug, **variables)
     run.assert_fails("resume-parity", match=said)
     run.assert_data_accounting()

@@ -44,7 +44,7 @@ SENTENCES = {
     # Outcome
     "data position": "{after} {who} was given another batch; are its position and its shuffling restored?",
     "accumulation": (
-        "{after} its update took {own} batches, and not {twin}; is its place in an accumulation restored?"
+        "{after} its update took {own}, and not {twin}; is its place in an accumulation restored?"
     ),
     "learning rate": "{after} its learning rate was different ({rates})",
     "loss": "{after} its loss was {own:.6g} against {twin:.6g}, far more than two runs differ by",
@@ -77,6 +77,10 @@ SENTENCES = {
     "missing file": "after a resume, the job did not leave `{part}`, as a fault-free run does",
     "other file": "after a resume, the job left other contents in `{part}` than a fault-free run does",
     "length": "the resumed job {own}, and without a fault it {twin}",
+    "number of epochs": (
+        "the resumed job {own}, and without a fault it {twin}, so it made {epochs}; are its epoch and its"
+        " data position restored?"
+    ),
     "noise": (
         "after a resume only the job's noise differs, such as its dropout, augmentation or sampling{states}."
         " With the noise pinned, its outcome is the fault-free run's"

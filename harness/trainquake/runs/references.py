@@ -197,7 +197,9 @@ class ReferenceRuns:
             return "unknown"
         found = departures(planted, twin)
         # A count of attempts may decide when the job ends.
-        failures = [failure for failure in found.failures if failure.kind != "length"]
+        failures = [
+            failure for failure in found.failures if failure.kind not in ("length", "number of epochs")
+        ]
         if not failures and not (found.exact_steps or found.close_steps):
             return "unknown"
         if not failures:

@@ -17,6 +17,7 @@ from trainquake.history.references import Outcome, StepDigests
 from trainquake.host.protocol import DATA, INDICES, INPUTS, LOADED, TARGETS
 from trainquake.judge.anomaly import Anomaly
 from trainquake.judge.wording import learning_rate_pair
+from trainquake.words import counted
 
 #: The view that says most about what the model was given comes first.
 _VIEWS = (SAMPLES, INPUTS, BATCHES, LOADED, TARGETS, INDICES)
@@ -63,7 +64,7 @@ def departures(own: Outcome, twin: Outcome, second_twin: Outcome | None = None) 
         is_close = step <= since + _CLOSE_STEPS and since == resumed
         batches, states, rates = _batches(mine, theirs), _states(mine, theirs), _rates(mine, theirs)
         if has_batches and batches and batches[0] != batches[1] and (passes := _other_passes(mine, theirs)):
-            found.failures.append(_anomaly("accumulation", step, since, own=passes[0], twin=passes[1]))
+            found.failures.append(_anomaly("accumulation", step, since, **passes))
         elif has_batches and batches and batches[0] != batches[1]:
             found.failures.append(
                 _anomaly("data position", step, since, _first_with_another_batch(mine, theirs))
@@ -79,6 +80,8 @@ def departures(own: Outcome, twin: Outcome, second_twin: Outcome | None = None) 
             ):
                 has_bits, widest_gap = False, None
                 found.not_exact = "after a restart, DDP sums the first step's gradients in a different order"
+            elif has_batches and (passes := _other_passes(mine, theirs)):
+                found.failures.append(_anomaly("accumulation", step, since, **passes))
             else:
                 found.failures.append(_anomaly("update", step, since))
         elif not has_bits and is_close and widest_gap:
@@ -155,12 +158,12 @@ def _batches(own: _Step, twin: _Step) -> tuple[list[int], list[int]] | None:
     return None
 
 
-def _other_passes(own: _Step, twin: _Step) -> tuple[int, int] | None:
+def _other_passes(own: _Step, twin: _Step) -> dict[str, Any] | None:
     """How many batches went into each one's step, if that alone differs."""
     for mine, theirs in _both(own, twin)[:1]:
         one, other = mine.views.get(BATCHES, ()), theirs.views.get(BATCHES, ())
         if one and other and len(one) != len(other) and one[: len(other)] == other[: len(one)]:
-            return len(one), len(other)
+            return {"own": counted(len(one), "batch", "batches"), "twin": len(other)}
     return None
 
 
@@ -260,7 +263,26 @@ def _other_length(own: Outcome, twin: Outcome, second_twin: Outcome | None) -> A
     if twin.ended_by_itself and own.last_step > twin.last_step:
         facts = {"own": f"went on to step {own.last_step}", "twin": f"ends at step {twin.last_step}"}
     elif own.ended_by_itself and own.last_step < twin.last_step:
-        facts = {"own": f"ended at step {own.last_step}", "twin": "goes on"}
+        end = f"ends at step {twin.last_step}" if twin.ended_by_itself else "goes on"
+        facts = {"own": f"ended at step {own.last_step}", "twin": end}
     else:
         return None
+    gap = own.last_step - twin.last_step
+    if own.ended_by_itself and twin.ended_by_itself and (epochs := _whole_epochs(twin, abs(gap))):
+        facts["epochs"] = f"{counted(epochs, 'whole epoch')} {'more' if gap > 0 else 'fewer'}"
+        return Anomaly("number of epochs", step=own.last_step, facts=facts)
     return Anomaly("length", step=own.last_step, facts=facts)
+
+
+def _whole_epochs(twin: Outcome, steps: int) -> int:
+    """How many passes over its data take the twin that many steps, if each has the same order. Otherwise 0.
+
+    Where the order changes, an epoch that is skipped or made twice shows in the batches.
+    """
+
+    def comes_again(after: int) -> bool:
+        later = (step for step in twin.steps if step + after in twin.steps)
+        return _all_equal(_batches(twin.steps[step], twin.steps[step + after]) for step in later)
+
+    epoch = next((length for length in range(1, steps + 1) if steps % length == 0 and comes_again(length)), 0)
+    return steps // epoch if epoch > 1 else 0
