@@ -37,6 +37,7 @@ def main() -> None:
     parser = tiny_job.arguments(__doc__)
     parser.add_argument("--stage", type=int, default=0, help="of ZeRO")
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--autocast", action="store_true", help="to float16, with torch_autocast")
     parser.add_argument("--universal", action="store_true", help="resume through a universal checkpoint")
     parser.add_argument("--sub-group-size", type=int, default=10**9)
     options = parser.parse_args()
@@ -61,6 +62,7 @@ def main() -> None:
                 "reduce_bucket_size": 1000,
             },
             "checkpoint": {"load_universal": options.universal},
+            **({"torch_autocast": {"enabled": True, "dtype": "float16"}} if options.autocast else {}),
         },
     )
     done = 0
