@@ -11,8 +11,10 @@ from pathlib import Path
 
 import msgspec
 
+from trainquake.history.resumes import resumes
 from trainquake.history.timeline import Timeline
 from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.data.repeats import tallies_of
 from trainquake.judge.facts import DefectResult
 from trainquake.judge.result import Result
 
@@ -152,6 +154,11 @@ def _loses_no_variable(run: Timeline) -> bool:
     return repair is None or all(name.endswith("(random state)") for name in repair.restored)
 
 
+def _resumed_in_mid_epoch(run: Timeline) -> bool:
+    starts = {step for tally in tallies_of(run, run.references.twin) for step in tally.epochs}
+    return any(resume.event.step + 1 not in starts for resume in resumes(run))
+
+
 def _streams(run: Timeline) -> bool:
     return any(rank.ready and rank.ready.fragments > 1 for rank in run.records.ranks)
 
@@ -163,6 +170,7 @@ _FACTS: dict[str, Callable[[Timeline, Anomaly], bool]] = {
     "lacks-it-or-cannot-start": lambda _, anomaly: anomaly.kind != "noise" or anomaly.cause == "absent here",
     "starts-its-data-over": lambda _, anomaly: 0 < anomaly.facts.get("went_back_to", 0) <= 3,
     "unfinished-save": lambda run, _: _resumed_an_unfinished_save(run),
+    "mid-epoch": lambda run, _: _resumed_in_mid_epoch(run),
     "loses-no-variable": lambda run, _: _loses_no_variable(run),
     "titan": lambda run, _: _is_titan(run),
     # A history does not have TorchTitan's count.

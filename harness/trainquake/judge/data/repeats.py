@@ -8,7 +8,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from trainquake.history.model import Round
@@ -42,13 +42,18 @@ class Tally:
     trained: int = 0
     #: Each round that had too many, with their count, and with its count in all.
     repeats: list[tuple[Round, int, int]] = field(default_factory=list)
-    has_epochs: bool = False
+    #: The steps at which the twin began its second epoch, its third, and so on.
+    epochs: Sequence[int] = ()
     #: Whether the twin has had some of them again by chance.
     repeats_by_chance: bool = False
     #: Another replica or rank that had the first repeat in the very same step.
     shared_with: str = ""
     #: The step that first had what came again first.
     went_back_to: int = 0
+
+    @property
+    def has_epochs(self) -> bool:
+        return bool(self.epochs)
 
     @property
     def repeated(self) -> int:
@@ -61,7 +66,7 @@ class _Allowance:
     def __init__(self, lens: Lens, twin: Outcome | None) -> None:
         self._steps: dict[object, list[int]] = defaultdict(list)
         #: The steps at which some id came for the second time, for the third, and so on.
-        self._epochs: list[int] = []
+        self.epochs: list[int] = []
         positions, total, last, successors = defaultdict(list), 0, dict[str, object](), defaultdict(set)
         for step, ranks in twin.steps.items() if twin else ():
             ids = {rank: lens.ids(own.views, rank) for rank, own in ranks.items()}
@@ -79,9 +84,8 @@ class _Allowance:
             if any(position < AN_EPOCH * epoch * len(positions) for epoch, position in enumerate(own))
         }
         for steps in (steps for each, steps in self._steps.items() if each not in self.ambiguous):
-            self._epochs += steps[len(self._epochs) + 1 :]
-            self._epochs[: len(steps) - 1] = map(min, self._epochs, steps[1:])
-        self.has_epochs = bool(self._epochs)
+            self.epochs += steps[len(self.epochs) + 1 :]
+            self.epochs[: len(steps) - 1] = map(min, self.epochs, steps[1:])
         self._keeps_its_order = all(len(following) == 1 for following in successors.values())
         #: Not so single labels, of which there are few, or samples that are drawn with replacement.
         self.is_telling = len(positions) != 1 and len(self.ambiguous) <= _MOST_AMBIGUOUS * len(positions)
@@ -92,7 +96,7 @@ class _Allowance:
     def of(self, each: object, step: int) -> int:
         if self._keeps_its_order and each in self._steps:
             return max(1, bisect.bisect_right(self._steps[each], step))
-        return 1 + bisect.bisect_right(self._epochs, step)
+        return 1 + bisect.bisect_right(self.epochs, step)
 
 
 def trained_on(run: Timeline) -> Iterator[tuple[int, list[tuple[Round, list[Views]]]]]:
@@ -144,13 +148,13 @@ def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
     allowance, counts = _Allowance(lens, twin), Counter[object]()
     if not allowance.is_telling:
         return None
-    found = Tally(lens, has_epochs=allowance.has_epochs, repeats_by_chance=bool(allowance.ambiguous))
+    found = Tally(lens, epochs=allowance.epochs, repeats_by_chance=bool(allowance.ambiguous))
     aborted = sorted(run.lineage.aborted_steps)
     first_seen: dict[object, int] = {}
     groups = _given_the_same_batch(run, lens)
     contents = _Allowance(Lens(BATCHES, "batches"), twin) if lens.view == INDICES else None
     # Targets that never come again with no fault may be noise, as a diffusion model's are.
-    may_be_noise = lens.view == TARGETS and twin is not None and not allowance.has_epochs
+    may_be_noise = lens.view == TARGETS and twin is not None and not allowance.epochs
     replays = _replays_of_noise(run) if may_be_noise else set()
     # A job may make a few more steps before it is stopped, and a new epoch may begin in those.
     is_cut_short = twin is not None and not twin.ended_by_itself and bool(run.records.ranks[0].start)
