@@ -4,6 +4,7 @@ Variables: BUG plants a mistake. SHARDING is "ddp", "fsdp" or "zero". With PER_R
 number of ranks. CLIENT is how it reaches a bucket, ENDPOINT is where, and LARGE gives an upload several
 parts. It has a HANDLER for a scheduler's signals, NEEDS_A_FLAG to resume, or makes SLOW_STEPS, if so told.
 It WARMS_UP before it loads, ACCUMULATES two batches in a step, or keeps ONE_ORDER in all epochs, if so told.
+It may keep a LOCAL_COPY of its bucket's checkpoint, and COUNT each epoch's batches, to "guard" or to "decay".
 """
 
 import io
@@ -43,7 +44,9 @@ if SHARDING == "zero":
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=1e-2)
 else:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+COUNT, progress = os.environ.get("COUNT"), {"batches": 0}
 uses_dcp = SHARDING == "fsdp" or CLIENT == "dcp"
+local_copy = Path(sys.argv[-1], "copy.pt")
 counts = {"step": 0, "epoch": 0, "position": 0, "world": world}
 
 
@@ -122,15 +125,21 @@ def publish(step, data):
     storage.write(f"{step}/done", b"")
 
 
-def save():
+def save(at_a_signal=False):
     step, saved = counts["step"], state()
+    if at_a_signal and BUG in ("prefers-signal-save", "ignores-signal-save"):
+        torch.save(saved, Path(place, "signal.pt"))
+        return
+    if "LOCAL_COPY" in os.environ:
+        torch.save(saved, local_copy)
     if BUG == "saves-alone":
         storage.write(f"rank-{rank}.pt", as_bytes(saved))
         return
     if uses_dcp:
         dcp.save(saved, checkpoint_id=f"{place}/{step}")
     if rank == 0 and CLIENT == "thread":
-        threading.Thread(target=publish, args=(step, as_bytes(saved))).start()
+        delay = 0.25 if "SLOW_STEPS" in os.environ else 0
+        threading.Timer(delay, publish, args=(step, as_bytes(saved))).start()
     elif rank == 0:
         publish(step, b"" if uses_dcp else as_bytes(saved))
     if world > 1:
@@ -141,6 +150,10 @@ def load():
     steps = [int(name.partition("/")[0]) for name in storage.names() if name.endswith("/done")]
     if BUG == "saves-alone" and f"rank-{rank}.pt" in storage.names():
         saved = torch.load(io.BytesIO(storage.read(f"rank-{rank}.pt")))
+    elif BUG == "prefers-signal-save" and "signal.pt" in storage.names():
+        saved = torch.load(Path(place, "signal.pt"))
+    elif "LOCAL_COPY" in os.environ and local_copy.exists():
+        saved = torch.load(local_copy)
     elif not steps and "--resume" not in sys.argv:
         return
     elif uses_dcp:
@@ -160,14 +173,19 @@ def load():
             optimizer.load_state_dict(saved["optimizer"])
     if BUG == "swaps-shards" and is_resharded:
         model[0].weight._local_tensor.data.copy_(model[0].weight._local_tensor.roll(4, 0))
+    if BUG == "same-epoch-again" and is_resharded:
+        counts["position"] = 0
     if BUG == "position-in-steps":
         counts["position"] = counts["position"] // (3 * saved["counts"]["world"]) * size
 
 
 def next_rows():
     """The last batch of an epoch is padded with its first samples."""
-    if counts["position"] >= ROWS:
+    if counts["position"] >= ROWS or (COUNT == "guard" and progress["batches"] >= 8):
         counts.update(epoch=counts["epoch"] + 1, position=0)
+        progress["batches"] = 0
+    if COUNT == "decay" and progress["batches"] == 7:
+        optimizer.param_groups[0]["lr"] /= 2
     seed = 0 if "ONE_ORDER" in os.environ else counts["epoch"]
     order = torch.randperm(ROWS, generator=torch.Generator().manual_seed(seed))
     rows = order[counts["position"] :][:size]
@@ -180,6 +198,8 @@ def save_and_leave(*_):
     os._exit(1)
 
 
+if "--typo" in sys.argv:
+    sys.exit("no such option: --typo")
 if "WARMS_UP" in os.environ:
     net(inputs[:2]).sum().backward()
 if "NEEDS_A_FLAG" not in os.environ or "--resume" in sys.argv:
@@ -202,17 +222,20 @@ while counts["step"] < STEPS or (BUG == "ends-on-equality" and first_step == STE
         nn.functional.mse_loss(net(inputs[rows]), targets[rows]).backward()
     optimizer.step()
     counts["step"] += 1
+    progress["batches"] += bool(COUNT)
     time.sleep(0.1 if "SLOW_STEPS" in os.environ else 0)
     leaves = warned.clone()
     if world > 1 and BUG not in ("own-flag", "saves-alone"):
         dist.all_reduce(leaves)
+    if leaves and BUG == "finishes-at-a-signal":
+        counts["step"] = STEPS
     if counts["step"] % EVERY == 0 or counts["step"] == STEPS or leaves:
         try:
-            save()
+            save(at_a_signal=bool(leaves))
         except Exception:
             if BUG != "swallows-errors":
                 raise
-    if leaves:
+    if leaves and os.environ["HANDLER"] != "trains-on":
         sys.exit(1)
 if rank == 0 and not uses_dcp:
     has_weights = BUG != "ships-nothing" or first_step < STEPS

@@ -48,15 +48,22 @@ def last_complete(records: Records, before: float, resumed_from: int, unread: in
         )
     saves = [each for each in saves_of(records) if is_sound(each.step, each.rank.joined.attempt, each.t)]
     # Files of another name, such as the best model so far, are not meant to be resumed from.
-    names = {each.name for each in saves}
+    names = {each.name for each in saves if not _is_at_a_signal(records, each)}
     read = {name_pattern(each.path) for each in records.disk_reads} or _names_read(records)
-    names = names & read or {each.name for each in saves if each.step == resumed_from} or names
+    names = names & read or names & {each.name for each in saves if each.step == resumed_from} or names
+    # A handler's own file counts if it is read, and takes the place of no later save.
+    names |= read
     done: dict[tuple[int, str], list[bool]] = defaultdict(list)
     for each in (each for each in saves if each.name in names):
         done[each.step, each.rank.start].append(
             all(_went_on(records, rank, each) for rank in _party(records, each.rank))
         )
     return max((step for (step, _), writers in done.items() if all(writers)), default=0)
+
+
+def _is_at_a_signal(records: Records, save: _Save) -> bool:
+    handled = (each for each in records.injections.values() if each.signalled)
+    return any(save.rank.joined.t <= each.fired.t <= save.t for each in handled)
 
 
 def has_a_checkpoint(records: Records) -> bool:

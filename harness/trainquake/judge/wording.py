@@ -108,6 +108,10 @@ SENTENCES = {
         "after a resume from {ranks}, step {step} passed over {count:,} samples: does the position in the"
         " data depend on the number of ranks?"
     ),
+    "went back on other ranks": (
+        "after a resume from {ranks}, step {step} went back to the samples of step {earlier}, in their order:"
+        " does the epoch, or the position in the data, depend on the number of ranks?"
+    ),
     "dropped data": "{count:,} {unit} were dropped and {total:,} trained on; max_dropped is {budget:.1%}",
     "gradient scale": (
         "at step {step}{since}, the {stage} on {who} is {factor:.4g} times the mean of {source}, with"
@@ -143,6 +147,14 @@ SENTENCES = {
     ),
     "hung": "{detail}{after}",
     "took itself for finished": "the job was started again{after}, and exited without training",
+    "resumed without its bucket": (
+        "the job resumed from step {resumed} without reading its bucket, so the download that a new host"
+        " needs was not tried; have it stage its checkpoints in a new temporary folder at each start"
+    ),
+    "save at a signal was not used": (
+        "after {signalled} the job saved step {saved}, and then resumed from step {resumed}; is that"
+        " checkpoint ever loaded?"
+    ),
     "trains on when finished": (
         "the job had finished at step {last}, and when it was started again it trained on"
     ),
@@ -188,7 +200,8 @@ _OF_A_PART = (
     "lost average",
 )
 _SAME_CAUSE = {"repeated data": "data position", "uneven epoch": "data position"} | dict.fromkeys(
-    ("uneven on other ranks", "skipped on other ranks"), "data position on another number of ranks"
+    ("uneven on other ranks", "skipped on other ranks", "went back on other ranks"),
+    "data position on another number of ranks",
 )
 _KINDS = {"other parameters": "parameters", "statistics": "running statistics", "copy": "tensors"}
 _SAYS_WHAT_IT_IS = ("optimizer", "outer optimizer", "scheduler", "gradient scaler", "learning rate")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -43,9 +43,7 @@ def splits_the_replicas(plan: Plan, run: Timeline, launch: Launch, losses: dict[
         periods = {name: period if loss > 0 else -period for name, loss in losses.items()}
         near = Experiment(threshold_periods=periods, counted_from=first)
         again = with_the_same_faults(plan, run, "thresholds near", near)
-        if not run.ended_by_itself:
-            again = again.model_copy(update={"job": again.job.model_copy(update={"steps": end})})
-        made = launch(again, "thresholds").timeline
+        made = launch(again if run.ended_by_itself else _stopped_at(again, end), "thresholds").timeline
         splits = examine(made).peers.splits() if made.surviving else []
         if any(split.is_synced for split in splits):
             return True
@@ -53,6 +51,24 @@ def splits_the_replicas(plan: Plan, run: Timeline, launch: Launch, losses: dict[
         if all(distance(each.odd_value, each.usual_value) % period for each in splits if each.name in losses):
             break
     return False
+
+
+def reach_of_those_that_wrap(twin: Timeline, run: Timeline, names: Iterable[str]) -> dict[str, int]:
+    """How far each counter gets that the twin sets back after the run's last resume, as at an epoch's end.
+
+    Only the saves show its values, so it may have got one more rise beyond the highest.
+    """
+    resumed, saves, reach = max(outcome_of(run).disturbed_after), twin.records.ranks[0].saves, {}
+    for name in names:
+        seen = [
+            (save.step, int(value))
+            for save in saves
+            if (value := save.held.variables.get(name, "")).isdigit()
+        ]
+        changes = [(step, later - earlier) for (step, earlier), (_, later) in itertools.pairwise(seen)]
+        if any(step >= resumed and change < 0 for step, change in changes):
+            reach[name] = max(value for _, value in seen) + max(0, *(change for _, change in changes))
+    return reach
 
 
 @dataclasses.dataclass
@@ -67,12 +83,21 @@ class AfterAResume:
     before_the_faults: Callable[[], None]
     #: Gives both with the noise pinned.
     pin_noise: Callable[[], tuple[Outcome, Experiment]]
+    #: A threshold within a counter's reach is not brought near. The job is run until it really meets it.
+    reach: dict[str, int]
 
     def changes_the_updates(self, losses: dict[str, int]) -> bool:
         periods = {name: _shortest_period(loss) for name, loss in losses.items()}
-        near = dataclasses.replace(self.experiment, threshold_periods=periods, counted_from=self._resumed + 1)
-        fault_free = self._without_faults("thresholds near", near)
-        if not self._differ(fault_free, self.twin):
+        reach = {name: self.reach[name] for name, loss in losses.items() if loss > 0 and name in self.reach}
+        near = dataclasses.replace(
+            self.experiment,
+            threshold_periods=periods,
+            thresholds_beyond=reach,
+            counted_from=self._resumed + 1,
+        )
+        steps = max(self.run.last_step, self.twin.last_step if reach else 0)
+        fault_free = self._without_faults("thresholds near", near, steps)
+        if steps == self.run.last_step and not self._differ(fault_free, self.twin):
             return False
         # A counter may only decide when the job evaluates, which draws random numbers too.
         if noise_differs(fault_free, self.twin, by_inputs=False) and not self.experiment.pins_noise:
@@ -82,6 +107,7 @@ class AfterAResume:
             return False
         self.before_the_faults()
         again = with_the_same_faults(self.plan, self.run, "thresholds near", near)
+        again = _stopped_at(again, steps) if steps > self.run.last_step else again
         resumed = outcome_of(self.launch(again, "thresholds").timeline)
         is_the_same_run = resumed.disturbed_after == outcome_of(self.run).disturbed_after
         return is_the_same_run and self._differ(resumed, fault_free)
@@ -94,13 +120,14 @@ class AfterAResume:
         """Then the resume has made up for the loss, as by saving only the unread part of a buffer."""
         changes: dict[str, float | None] = {name: -loss for name, loss in losses.items()}
         plants = _on_every_rank(self.run, changes)
-        planted = self._without_faults("planted", dataclasses.replace(self.experiment, plants=plants))
+        planting = dataclasses.replace(self.experiment, plants=plants)
+        planted = self._without_faults("planted", planting, self.run.last_step)
         return bool(planted.problem) or any(
             failure.kind in (*_OF_A_STEP, "loss") for failure in departures(planted, self.twin).failures
         )
 
-    def _without_faults(self, purpose: str, experiment: Experiment) -> Outcome:
-        plan = without_faults(self.plan, purpose, self.run.last_step, experiment)
+    def _without_faults(self, purpose: str, experiment: Experiment, steps: int) -> Outcome:
+        plan = without_faults(self.plan, purpose, steps, experiment)
         return outcome_of(self.launch(plan, purpose.split()[0]).timeline)
 
     def _differ(self, one: Outcome, other: Outcome) -> bool:
@@ -120,6 +147,10 @@ def is_rebuilt(plan: Plan, run: Timeline, twin: Outcome, scheduler: str, launch:
         launch(without_faults(plan, "planted", run.last_step, rewinding), "planted").timeline
     )
     return bool(rewound.steps) and not rewound.problem and not has_the_same_rates(rewound, twin)
+
+
+def _stopped_at(plan: Plan, steps: int) -> Plan:
+    return plan.model_copy(update={"job": plan.job.model_copy(update={"steps": steps})})
 
 
 def _on_every_rank(run: Timeline, changes: dict[str, float | None]) -> list[Plant]:

@@ -16,10 +16,17 @@ from trainquake.judge.data.repeats import wants_a_twin
 from trainquake.judge.outcome.assessment import Assessment, assess, noise_differs
 from trainquake.judge.outcome.departures import departures
 from trainquake.judge.outcome.lost_state import may_hold_a_nan, schedulers_to_rewind
+from trainquake.judge.progress.lost_work import has_ended_at_a_signal
 from trainquake.judge.running import run_check
 from trainquake.judge.state.restoration import NotRestored
 from trainquake.judge.state.suspects import examine, idle_counters
-from trainquake.runs.lost_counters import AfterAResume, is_rebuilt, splits_the_replicas, those_that_act
+from trainquake.runs.lost_counters import (
+    AfterAResume,
+    is_rebuilt,
+    reach_of_those_that_wrap,
+    splits_the_replicas,
+    those_that_act,
+)
 from trainquake.runs.making import Launch, with_the_same_faults, without_faults
 from trainquake.runs.poisoning import follow_nans
 from trainquake.runs.repairs import find_repair
@@ -63,7 +70,10 @@ class ReferenceRuns:
         if run.gaps or not run.surviving:
             return
         skipped = plan.expect.skip
-        if "data-accounting" not in skipped and references.twin is None and wants_a_twin(run):
+        if references.twin is None and (
+            ("data-accounting" not in skipped and wants_a_twin(run))
+            or ("lost-work" not in skipped and has_ended_at_a_signal(run))
+        ):
             references.twin = self._twin("twin", plan, _whole_length(run), launch)
         if "replica-agreement" not in skipped and plan.reads_variables and examine(run).suspects:
             references.effects = self._effects(plan, run, launch)
@@ -169,7 +179,8 @@ class ReferenceRuns:
             def pin_noise() -> tuple[Outcome, Experiment]:
                 return self._pinned_twin(plan, run, launch), self._pinning()
 
-            resumed = AfterAResume(plan, run, found.twins[0], experiment, launch, before, pin_noise)
+            reach = reach_of_those_that_wrap(self.twin, run, new) if self.twin else {}
+            resumed = AfterAResume(plan, run, found.twins[0], experiment, launch, before, pin_noise, reach)
             self._acts_later |= those_that_act(new, resumed.changes_the_updates)
         return {name: self._acts_later[name] for name in found.lost_counts}
 

@@ -40,6 +40,8 @@ class Experiment:
     #: Counters that meet their far thresholds every so often, from that step on. Negative if one counts down.
     threshold_periods: dict[str, int] = field(default_factory=dict)
     counted_from: int = 0
+    #: For some of those, the number up to which a threshold is left as it is.
+    thresholds_beyond: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass

@@ -22,6 +22,8 @@ from trainquake.words import counted
 _STEPS_LOOKED_UP = 3
 #: If the twin has whole epochs, a lens has to know this share of the later samples from it.
 _KNOWN = 0.75
+#: This many samples do not come in an earlier order by chance.
+_TOO_MANY_FOR_CHANCE = 12
 
 #: Each step's ids, of all ranks.
 _Stream = dict[int, list[object]]
@@ -91,6 +93,8 @@ def _by_a_lens(run: Timeline, twin: Outcome, lens: Lens) -> SampleCoverage | Non
         skipped = _skipped(right, later, resumed) if lens.unit == "samples" else 0
         if skipped > allowed:
             anomaly = _anomaly("skipped on other ranks", run, resumed + 1, count=skipped)
+        elif lens.unit == "samples" and (step := _went_back_to(right, later, resumed, len(known))):
+            anomaly = _anomaly("went back on other ranks", run, resumed + 1, earlier=step)
     return SampleCoverage(lens, sum(map(len, own.values())), anomaly)
 
 
@@ -136,6 +140,26 @@ def _skipped(right: _Stream, later: _Stream, resumed: int) -> int:
     if 2 * sum(map(len, in_order)) < len(first):
         return 0
     return sum(each not in first for ids in passed_over for each in ids)
+
+
+def _went_back_to(right: _Stream, later: _Stream, resumed: int, samples: int) -> int:
+    """The twin's earlier step whose order the job goes on in, as when it makes an epoch twice. Or 0."""
+    first = set[object]()
+    # Most of the samples would include any step's by chance.
+    for ids in itertools.takewhile(lambda ids: 2 * len(first.union(ids)) <= samples, later.values()):
+        first.update(ids)
+
+    def goes_on_from(start: int) -> bool:
+        in_order = itertools.takewhile(
+            first.issuperset, (ids for step, ids in right.items() if step >= start)
+        )
+        return len({each for ids in in_order for each in ids}) >= max(
+            _KNOWN * len(first), _TOO_MANY_FOR_CHANCE
+        )
+
+    if resumed + 1 not in right or first.issuperset(right[resumed + 1]):
+        return 0
+    return next((step for step in right if step <= resumed and goes_on_from(step)), 0)
 
 
 def _anomaly(kind: str, run: Timeline, step: int, **facts: object) -> Anomaly:

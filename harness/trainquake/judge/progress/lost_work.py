@@ -32,7 +32,33 @@ def lost_work(run: Timeline) -> Finding:
         return finding("skipped", "this run did not record its checkpoints")
     again, failed = restarts(run), [each for each in failed_saves(run.records) if each.carried_on]
     warnings = [_failed_save("failed save", save, save.operation.t) for save in failed]
+    warnings += [
+        Anomaly("resumed without its bucket", each.t, facts={"resumed": each.step})
+        for each in again
+        if each.step and run.plan.job.takes("bucket") and not _has_read_the_bucket(run, each)
+    ]
     return _judge(run, again, failed).warning_of(run, warnings)
+
+
+def has_ended_at_a_signal(run: Timeline) -> bool:
+    """Whether it handled a signal, was started again, and ended. Only a twin shows if it had steps left."""
+    last = run.injection_before(run.end)
+    return last is not None and bool(last.signalled) and _has_only_started_since(run, last)
+
+
+def _has_only_started_since(run: Timeline, fault: InjectionRecord) -> bool:
+    if not run.ended_by_itself or run.records.current(0).number <= fault.fired.attempt:
+        return False
+    starts = (rank for rank in run.records.ranks if rank.joined.t > fault.start)
+    return not any(round_.committed for rank in starts for round_ in rank.rounds)
+
+
+def _has_read_the_bucket(run: Timeline, restart: JobRestart) -> bool:
+    attempts = {rank.joined.attempt for rank in restart.ranks}
+    return any(
+        each.request and each.kind == "open" and each.attempt in attempts
+        for each in run.records.file_operations
+    )
 
 
 def _judge(run: Timeline, again: list[JobRestart], failed: list[FailedSave]) -> Finding:
@@ -46,6 +72,9 @@ def _judge(run: Timeline, again: list[JobRestart], failed: list[FailedSave]) -> 
     if stopped := _stopped_for_good(run):
         why = f"the job exited with status 0 after {stopped.label} at step {stopped.fired.step}"
         return finding("inconclusive", f"{why}, and was not started again")
+    if has_ended_at_a_signal(run) and (twin := run.references.twin) and twin.problem:
+        why = "the job made no step when it was started again, and no fault-free run shows if it had any left"
+        return finding("inconclusive", f"{why}: {twin.problem}")
     if (finished := run.records.restarted_when_finished) and not again:
         return finding(
             "pass", f"started again after its last step, {finished.step}, the job ended and changed nothing"
@@ -111,7 +140,8 @@ def _read_in_vain(run: Timeline, restart: JobRestart, complete: int) -> str:
 def _has_ignored_its_checkpoints(run: Timeline, restart: JobRestart) -> bool:
     """Whether no restart has read any, in a job that may only need to be told to."""
     job = run.plan.job
-    if restart.step or job.restart_args or not job.restart_policy.spreads_crashes:
+    has_lost_files = any(each.kind in ("power-loss", "corrupt-checkpoint") for each in run.plan.faults)
+    if restart.step or has_lost_files or job.restart_args or not job.restart_policy.spreads_crashes:
         return False
     first_start = [rank for rank in run.records.ranks if rank.start == run.records.ranks[0].start]
     return not steps_read(run.records, first_start, run.end)
@@ -152,13 +182,12 @@ def _broke_down(run: Timeline) -> Iterator[Anomaly]:
             run.end,
             facts={"detail": ending.detail, "after": after and f", and did not recover{after}"},
         )
-    elif (
-        ending.reason == "job-ended" and last and not any(each.t > last.start for each in run.lineage.commits)
-    ):
-        records = run.records
+    elif last and _has_only_started_since(run, last):
+        records, twin = run.records, run.references.twin
         saved = [each.step for each in records.file_operations]
         saved += [save.step for rank in records.ranks for save in rank.saves]
-        if records.current(0).number > last.fired.attempt and max(saved, default=0) < run.last_step:
+        had_steps_left = last.signalled and twin and twin.last_step > run.last_step
+        if had_steps_left or max(saved, default=0) < run.last_step:
             yield Anomaly("took itself for finished", run.end, facts={"after": after})
     elif ending.reason == "job-died":
         crash = next((each for each in reversed(run.crashes) if each.aimed is None), None)
@@ -167,7 +196,9 @@ def _broke_down(run: Timeline) -> Iterator[Anomaly]:
             yield Anomaly("not restarted", run.end, facts={"after": after, "reason": why})
         else:
             what = "cannot start again" if crash.step is None else f"crashes after step {crash.step - 1}"
-            yield Anomaly(CANNOT_START, crash.t, facts={"what": what, "after": after, "error": crash.cause})
+            last_words = crash.details[-1:] if crash.cause.startswith("exit status") else []
+            error = ": ".join([crash.cause, *last_words])
+            yield Anomaly(CANNOT_START, crash.t, facts={"what": what, "after": after, "error": error})
 
 
 def _stopped_for_good(run: Timeline) -> InjectionRecord | None:

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from trainquake.history.alignment import steps_with
+from trainquake.history.checkpoints import saves_of
 from trainquake.history.model import InjectionRecord, Rank
-from trainquake.history.resumes import restarts
+from trainquake.history.resumes import JobRestart, restarts
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
 from trainquake.judge.anomaly import Anomaly
@@ -23,13 +24,14 @@ def preemption(run: Timeline) -> Finding:
     handled = [injection for injection in run.records.injections.values() if injection.signalled]
     if not handled:
         return finding("skipped", "no rank got a signal that it has a handler for")
-    failures, warnings, endings = [], [], []
+    failures, warnings, endings = [], list[Anomaly](), []
     # A signal to all nodes is one injection on each.
     for injection in {each.fired.occurrence: each for each in reversed(handled)}.values():
         ranks = _ranks_warned(run, injection)
         ended = max((rank.ended.t if rank.ended else run.end for rank in ranks), default=0.0)
         if ended < injection.grace_ends:
             endings.append(f"it ended {seconds(max(0.0, ended - injection.start))} after {_told(injection)}")
+            warnings += _unused_save(run, injection, ranks)
         elif _is_still_training(injection, ranks):
             warnings.append(_anomaly("trains on after a signal", injection))
             endings.append(f"it trained on after {_told(injection)}")
@@ -56,12 +58,22 @@ def _is_still_training(injection: InjectionRecord, ranks: list[Rank]) -> bool:
     return any(round_.ended and round_.ended.t > halfway for round_ in rounds)
 
 
+def _next_start(run: Timeline, injection: InjectionRecord) -> JobRestart | None:
+    later = (each for each in restarts(run) if each.t > injection.start)
+    return min(later, key=lambda each: each.t, default=None)
+
+
+def _unused_save(run: Timeline, injection: InjectionRecord, ranks: list[Rank]) -> Iterator[Anomaly]:
+    """A handler may rightly give up a save that is under way."""
+    restart = _next_start(run, injection)
+    since = (save.step for save in saves_of(run.records) if save.rank in ranks and save.t > injection.start)
+    if restart and injection.fault.phase != "saving" and (saved := max(since, default=0)) > restart.step:
+        yield _anomaly("save at a signal was not used", injection, saved=saved, resumed=restart.step)
+
+
 def _mixed_steps(run: Timeline, injection: InjectionRecord, ranks: list[Rank]) -> Iterator[Anomaly]:
     """Files of several steps do no harm if the job passes over them, so the next start decides."""
-    restart = min(
-        (each for each in restarts(run) if each.t > injection.start), key=lambda each: each.t, default=None
-    )
-    if restart is None:
+    if (restart := _next_start(run, injection)) is None:
         ending, saved = run.records.ending, {rank.label: rank.saves[-1].step for rank in ranks if rank.saves}
         has_saved_since = any(save.t > injection.start for rank in ranks for save in rank.saves)
         is_down = ending is not None and ending.reason in run.plan.job.terms.breakdowns
@@ -114,6 +126,6 @@ def _told(injection: InjectionRecord) -> str:
     return f"{settings['signal']} reached {whom} {when}{' and the next' if settings['staggered'] else ''}"
 
 
-def _anomaly(kind: str, injection: InjectionRecord, **facts: str) -> Anomaly:
+def _anomaly(kind: str, injection: InjectionRecord, **facts: object) -> Anomaly:
     facts |= {"signalled": _told(injection), "grace": seconds(injection.fault.settings()["grace"])}
     return Anomaly(kind, injection.start, injection.fired.step, facts=facts)

@@ -24,8 +24,8 @@ class ExperimentHooks:
     def process_begins(self) -> None:
         if SETTINGS.experiment.pins_noise:
             self._noise = PinnedNoise()
-        if SETTINGS.experiment.threshold_periods:
-            self._thresholds = NearThresholds(self._inventory, SETTINGS.experiment.threshold_periods)
+        if periods := SETTINGS.experiment.threshold_periods:
+            self._thresholds = NearThresholds(self._inventory, periods, SETTINGS.experiment.thresholds_beyond)
         if entropy.start_name() in SETTINGS.experiment.repaired_starts:
             self._repairer = repairs.Repairer(self._link, self._inventory)
 

@@ -17,9 +17,9 @@ from trainquake.host.probe.state.paths import VariablePath
 
 
 class NearThresholds:
-    def __init__(self, inventory: Inventory, periods: dict[str, int]) -> None:
+    def __init__(self, inventory: Inventory, periods: dict[str, int], beyond: dict[str, int]) -> None:
         self._inventory = inventory
-        self._types = {name: counter_type(period) for name, period in periods.items()}
+        self._types = {name: counter_type(period, beyond.get(name)) for name, period in periods.items()}
         self._paths: dict[str, VariablePath] = {}
 
     def renew(self) -> None:
@@ -33,15 +33,16 @@ class NearThresholds:
                 path.assign(thread, self._types[name](value))
 
 
-def counter_type(period: int) -> type[int]:
-    """`period` is negative for one that counts down."""
+def counter_type(period: int, beyond: int | None = None) -> type[int]:
+    """`period` is negative for one that counts down. A threshold up to `beyond` is left as it is."""
 
     def compare(operation: Callable[[Any, Any], Any]) -> Callable[[Counter, Any], Any]:
         is_equality = operation in (operator.eq, operator.ne)
 
         def method(self: Counter, other: Any) -> Any:
             is_a_threshold = type(other) is int or (type(other) is float and other.is_integer())
-            distance = int(other) - int(self) if is_a_threshold else 0
+            is_far = is_a_threshold and (beyond is None or self.modulus or other > beyond)
+            distance = int(other) - int(self) if is_far else 0
             if self.modulus and is_equality:
                 distance %= self.modulus if period > 0 else -self.modulus
             if distance * period <= 0 or distance % period:
