@@ -167,9 +167,12 @@ class Observer:
             # It may end a step, and so stop at a breakpoint or meet a fault.
             self.transfers.step()
         with self.guard:
+            report = self.transfers.saving(state, file, in_background)
             if in_background:
                 self.storage.saves_in_the_background()
-            return self.transfers.saving(state, file, in_background)
+            elif report:
+                self.storage.saves_for_another_thread(is_in_memory=not file)
+            return report
         return None
 
     def _read_from_disk(self, state: object, file: str) -> None:

@@ -40,6 +40,8 @@ class Request(NamedTuple):
     stack: list[str]
     #: For a bucket, what S3 calls it.
     name: str = ""
+    #: For a bucket, the step of the latest save that the rank has made on the trainer's thread.
+    last_save: int = -1
 
 
 def parse(message: bytes) -> Request:
@@ -47,7 +49,7 @@ def parse(message: bytes) -> Request:
     kind, *numbers = head.split()
     stack = [frame.decode("unicode_escape") for frame in frames]
     counts = map(int, (*numbers, *start.split(b"/")))
-    return Request._make((kind.decode(), *counts, os.fsdecode(path), os.fsdecode(other_path), stack, ""))
+    return Request._make((kind.decode(), *counts, os.fsdecode(path), os.fsdecode(other_path), stack, "", -1))
 
 
 @dataclass(eq=False)
@@ -133,6 +135,10 @@ class Numbering:
         is_read = kind in ("open", "read")
         sequence = self._sequences.setdefault((owner, step, is_read), OperationSequence(step))
         if background and background_step < 0 and step >= 0 and not is_read:
+            earlier = self._background[owner].step if owner in self._background else 0
+            if request.last_save > earlier:
+                key = owner, request.last_save, False
+                sequence = self._sequences.setdefault(key, OperationSequence(request.last_save))
             sequence = self._save_in_the_background(owner, kind, path, sequence)
         who = (process, owner, request.replica, attempt, rank, global_rank)
         to = request.other_path if kind == "rename" else ""

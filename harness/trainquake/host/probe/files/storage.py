@@ -30,6 +30,7 @@ class StorageContext:
         self._fields.loading = True
         #: Whether the steps so far may be a warm-up, with the checkpoint still to be read.
         self.may_load_late = False
+        self._last_save = -1
 
     def joined(self, rank: int, global_rank: int) -> None:
         fields = self._fields
@@ -53,8 +54,18 @@ class StorageContext:
         if not fields.pid:
             ranks = {"rank": "LOCAL_RANK", "global_rank": "RANK"}
             told |= {name: int(os.environ.get(variable) or 0) for name, variable in ranks.items()}
-        return told | {"process": os.getpid(), "is_loading": bool(fields.loading)}
+        return told | {
+            "process": os.getpid(),
+            "is_loading": bool(fields.loading),
+            "last_save": self._last_save,
+        }
 
     def saves_in_the_background(self) -> None:
         """What other threads write from now on belongs to this step's save."""
         self._fields.background_step = self._fields.step
+
+    def saves_for_another_thread(self, is_in_memory: bool) -> None:
+        """A thread may upload that save some steps later, or write out one that is in memory."""
+        self._last_save = self._fields.step
+        if is_in_memory:
+            self.saves_in_the_background()
