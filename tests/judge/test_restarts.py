@@ -1,12 +1,17 @@
 """Restarts with other arguments or ranks, after a scheduler's signal, and of a job that has finished."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 
 from trainquake import BadInput, Job, Kill, Scenario, Terminate
+from trainquake.explore.resume import tries
+from trainquake.explore.resume.survey import Survey
+from trainquake.explore.resume.trials import ResumeTrials
 from trainquake.history.outcomes import outcome_of
 from trainquake.judge.running import run_check
+from trainquake.report.resume import ResumeResult
 from trainquake.scenario.plan import make_plan
 from warm_jobs import warm_job
 
@@ -155,6 +160,20 @@ def test_what_is_lost_on_other_ranks_is_named(two, count, variables, check, said
     two(kill(6), job={"ranks": [2, count]}, **variables).assert_fails(check, match=said)
 
 
+@slow
+def test_an_epoch_that_is_made_twice_on_other_ranks_fails(two):
+    two(kill(10), job={"ranks": [2, 1]}, per_rank="1").assert_passed()
+    run = two(kill(10), job={"ranks": [2, 1]}, per_rank="1", bug="same-epoch-again")
+    run.assert_fails("data-accounting", match="step 9 went back to the samples of step 1")
+
+
+@slow
+def test_a_lost_counter_that_each_epoch_sets_back_is_judged_at_its_real_threshold(alone):
+    alone(kill(6), job={"steps": 7}, count="guard", slow_steps="1").assert_passed()
+    run = alone(kill(6), job={"steps": 7}, count="decay", slow_steps="1")
+    run.assert_fails("resume-parity", match="progress.batches")
+
+
 def terminate(**keys):
     return Terminate(**{"target": "all", "at_step": 10, "phase": "before-update", "grace": 30} | keys)
 
@@ -172,6 +191,46 @@ def test_ranks_that_agree_to_leave_pass(two, fault):
     run = two(fault, handler="1")
     run.assert_preemption()
     assert (run.verdict, run.proof.level) == ("pass", "exact")
+
+
+@slow
+def test_a_job_that_calls_itself_finished_at_a_signal_fails_unless_it_was(alone):
+    alone(terminate(at_step=22), handler="1", bug="finishes-at-a-signal").assert_passed()
+    run = alone(terminate(), handler="1", bug="finishes-at-a-signal")
+    run.assert_fails("lost-work", match="exited without training")
+
+
+@slow
+def test_a_save_at_a_signal_that_is_never_loaded_is_a_warning(alone):
+    assert not alone(terminate(), handler="1").result.warnings
+    (warning,) = alone(terminate(), handler="1", bug="ignores-signal-save").result.warnings
+    assert "saved step 10, and then resumed from step 8" in warning
+
+
+@slow
+def test_resume_finds_a_save_at_a_signal_that_hides_later_ones(alone):
+    attempts = tries.preemptions(Survey(alone(handler="1").timeline))
+    (attempt,) = (each for each in attempts if each.is_quick)
+    alone(*attempt.faults, handler="1").assert_passed()
+    run = alone(*attempt.faults, handler="1", bug="prefers-signal-save")
+    run.assert_fails("lost-work", match="began again at step 6.* step 12 was complete")
+
+
+@slow
+def test_resume_leaves_out_that_kill_if_the_job_trains_on_to_its_end(alone, tmp_path):
+    twin = alone(handler="trains-on").timeline
+    (attempt,) = (each for each in tries.preemptions(Survey(twin)) if each.is_quick)
+    env = {"env": {"HANDLER": "trains-on"}}
+    attempt = replace(attempt, job=env, fallback=replace(attempt.fallback, job=env))
+    result = ResumeResult(verdict="inconclusive", summary="", command=[], strict=False)
+    ResumeTrials(alone.runner, tmp_path, result, 600, print).make(attempt)
+    assert [(each.name, each.verdict) for each in result.tries] == [(attempt.fallback.name, "pass")]
+
+
+@slow
+def test_arguments_that_the_job_refuses_are_shown_in_its_own_words(alone):
+    run = alone(kill(6), job={"restart_args": "--typo"})
+    run.assert_fails("lost-work", match="exit status 1: no such option: --typo")
 
 
 @slow

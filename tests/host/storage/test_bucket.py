@@ -8,6 +8,8 @@ import pytest
 
 from guarded_jobs import output, plant, run_guarded
 from trainquake import BadInput, BucketError, BucketSlow, Job, Kill, Scenario
+from trainquake.explore.resume import tries
+from trainquake.explore.resume.survey import Survey
 from trainquake.runs.running import prepare
 from warm_jobs import warm_job
 
@@ -120,6 +122,22 @@ def test_an_upload_that_is_still_under_way_on_a_thread_is_no_lost_checkpoint(job
     run = job(in_the_save(BucketSlow, 1, delay=3, duration=1), KILL, client="thread", slow_steps="1")
     assert run.verdict == "pass"
     assert [rank.resumed.step for rank in run.timeline.records.ranks if rank.resumed] == [4]
+
+
+@slow
+def test_a_late_upload_belongs_to_its_save_and_no_kill_overtakes_its_fault(job):
+    late = {"client": "thread", "slow_steps": "1"}
+    twin = job(**late)
+    assert requests(twin, 8) == [("PutObject", "ck/8/state.pt"), ("PutObject", "ck/8/done")]
+    (attempt,) = (each for each in tries.storage_faults(Survey(twin.timeline)) if each.is_quick)
+    assert [fault.landed for fault in job(*attempt.faults, **late).faults] == [True, True]
+
+
+@slow
+def test_a_resume_that_never_reads_the_bucket_is_a_warning(job):
+    assert not job(KILL, client="s3fs").result.warnings
+    run = job(KILL, job={"command": [*COMMAND, "{run_dir}"]}, client="s3fs", local_copy="1")
+    assert any("without reading its bucket" in warning for warning in run.result.warnings)
 
 
 @slow

@@ -189,6 +189,10 @@ class Explorer:
         ]
         if not survey.epoch:
             self._result.not_reached.append("an epoch's boundary, since no sample was seen to come again")
+        if survey.ends_by_itself and not survey.leaves_a_checkpoint:
+            self._result.not_reached.append(
+                "a start of the job when it has finished, since it then has no file of its checkpoints' names"
+            )
         if not self._options.quick:
             self._try_at_length(survey, crashes, restarts)
             return

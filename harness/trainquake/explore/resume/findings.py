@@ -33,6 +33,10 @@ _ATOMIC = (
     "write each checkpoint, and any copy of it or pointer to it, under a temporary name; rename it once"
     " every rank has finished; only then delete older ones; and resume only from final names"
 )
+_MARKER_LAST = (
+    "upload a checkpoint's marker, or any pointer to it, only when all of its objects are there; only then"
+    " delete older ones; and resume only from a marked one"
+)
 _AGREE = (
     "let the handler only set a flag; all-reduce that flag at one point of each step, and have all ranks save"
     " and leave together"
@@ -42,7 +46,6 @@ _CHECK_FIRST = "test whether any steps are left before the first one, and with >
 _ADVICE = {
     "power-loss": "fsync each file before its rename, and then each folder above it, up to {run_dir}",
     "corrupt-checkpoint": "keep a checksum with each checkpoint, and fall back on an older one that matches",
-    CANNOT_START: _ATOMIC,
     HANGS: _AGREE,
     MIXED_STEPS: _AGREE,
     "hangs when finished": _CHECK_FIRST,
@@ -128,7 +131,7 @@ class Findings:
             operation=describe(operation) if operation else "",
             line=operation.line if operation else "",
             evidence=[each.proof for each in run.faults if each.kind == weak] + shown.evidence,
-            advice=_ADVICE.get(weak or shown.cause, _ATOMIC * in_a_save),
+            advice=_ADVICE.get(weak or shown.cause) or _other_advice(run, shown, operation, in_a_save),
             tries=[attempt.name],
             repeat=self._command_that_runs(self._write_scenario(attempt, run, cause)),
             secrets=names_in(run.timeline.plan.job.given()),
@@ -154,6 +157,19 @@ class Findings:
         data["job"] |= keys_from_the_profile(stored)
         write_file(path, comment_on_secrets(data) + tomlkit.dumps(data))
         return path
+
+
+def _other_advice(run: Run, shown: TryAnomaly, operation: FileOperation | None, in_a_save: bool) -> str:
+    """A save that was cut short is blamed only if there was one."""
+    if (
+        operation
+        and shown.is_failure
+        and (in_a_save or (operation.background and shown.cause == CANNOT_START))
+    ):
+        return _MARKER_LAST if operation.request else _ATOMIC
+    if shown.cause == CANNOT_START and run.timeline.plan.job.restart_args:
+        return "check that the job takes its --restart-args, and then how it loads"
+    return ""
 
 
 def _gist(anomaly: Anomaly) -> str:

@@ -118,6 +118,10 @@ class ResumeTrials:
         if ran_out_of_time(run) or (self.is_late and run.verdict == "inconclusive"):
             remove_tree(run.folder)
             return result
+        if attempt.fallback and run.verdict == "inconclusive" and not run.faults[-1].landed:
+            remove_tree(run.folder)
+            self.result.tries.pop()
+            return self.make(attempt.fallback)
         judged = self._note(attempt, run, time.monotonic() - began)
         result.verdict, result.summary, result.seconds = judged.verdict, judged.summary, judged.seconds
         result.is_built, result.proof = state is not None, judged.proof

@@ -28,6 +28,8 @@ class Try:
     job: Mapping[str, Any] = field(default_factory=dict)
     #: Whether it is the one of its kind that `--quick` makes.
     is_quick: bool = False
+    #: The try that takes its place if its last fault finds no chance to land.
+    fallback: Try | None = None
 
     @property
     def weak_kind(self) -> str:
@@ -95,10 +97,9 @@ def preemptions(survey: Survey) -> Iterator[Try]:
         keys: dict[str, Any] = {"grace": grace, "signal": signal}
         is_cold, is_handled = signal == "SIGTERM", signal in survey.handles
         is_quick = signal == min(survey.handles, default="")
-        at_once = _fault("terminate", step, **keys)
-        yield Try(
-            f"{signal} at step {step}", (at_once,), until, is_cold, is_quick=is_quick and survey.world == 1
-        )
+        yield Try(f"{signal} at step {step}", (_fault("terminate", step, **keys),), until, is_cold)
+        if is_handled:
+            yield replace(_signal_and_a_later_kill(survey, keys, is_cold), is_quick=is_quick)
         if is_handled and survey.world > 1:
             for rank in (0, survey.world - 1):
                 fault = _fault("terminate", step, target=f"rank:{rank}", **keys)
@@ -116,6 +117,19 @@ def preemptions(survey: Survey) -> Iterator[Try]:
                 until,
                 is_cold,
             )
+
+
+def _signal_and_a_later_kill(survey: Survey, keys: dict[str, Any], is_cold: bool) -> Try:
+    """A handler may save an update that has yet to be counted, or leave a save that hides all later ones."""
+    step = survey.after(survey.checkpoints[0])
+    signal = _fault("terminate", step, phase="after-update", **keys)
+    name = f"{keys['signal']} right after the update of step {step}"
+    alone = Try(name, (signal,), survey.far_beyond(step), is_cold)
+    if not (later := [survey.after(save) for save in survey.checkpoints if save > step][:2]):
+        return alone
+    # A job that trains on after the signal may be at its end before the kill's turn has come.
+    faults, until = (signal, _fault("kill", later[-1])), survey.far_beyond(later[-1])
+    return Try(f"{name}, and a kill at step {later[-1]}", faults, until, is_cold, fallback=alone)
 
 
 def other_starts(survey: Survey, ranks: Sequence[int]) -> Iterator[Try]:
@@ -171,7 +185,12 @@ def storage_faults(survey: Survey) -> Iterator[Try]:
 
 
 def _then_a_kill(survey: Survey, name: str, fault: Fault) -> Try:
-    step = survey.after(survey.usual_save)
+    save = survey.usual_save
+    following = (each for step in survey.saves if step > save for each in survey.all_of(step))
+    # A kill at a step could overtake a save in the background.
+    if any(each.background for each in survey.all_of(save)) and (first := next(following, None)):
+        return Try(f"{name}, and a kill as the next save begins", (fault, _at("kill", first)))
+    step = survey.after(save)
     return Try(f"{name}, and a kill at step {step}", (fault, _fault("kill", step)), until=step + 1)
 
 
@@ -220,8 +239,8 @@ def _lost_files(survey: Survey) -> Iterator[Try]:
         ("delete", "is deleted"),
     ):
         fault = _fault("corrupt-checkpoint", step, phase="before-forward", damage=damage)
-        attempt = _then_a_kill(survey, f"the largest file of the checkpoint of step {save} {what}", fault)
-        yield replace(attempt, is_quick=damage == "truncate")
+        name = f"the largest file of the checkpoint of step {save} {what}, and a kill at step {step}"
+        yield Try(name, (fault, _fault("kill", step)), step + 1, is_quick=damage == "truncate")
 
 
 def _bucket_faults(survey: Survey) -> Iterator[Try]:
