@@ -48,10 +48,12 @@ class Verdict:
     seconds: float
 
 
-def judge(bug: Bug, release: str, out: Path, options: list[str]) -> Verdict:
-    """`release` is "before" or "after"."""
-    folder, began = out / f"{bug['name']}-{release}", time.monotonic()
-    env = os.environ | bug.get("env", {}) | {"PYTHONPATH": str(folder_for(bug[f"packages_{release}"]))}
+def variables(bug: Bug, packages: list[str]) -> dict[str, str]:
+    return os.environ | bug.get("env", {}) | {"PYTHONPATH": str(folder_for(packages))}
+
+
+def judge(bug: Bug, packages: list[str], folder: Path, options: list[str]) -> Verdict:
+    env, began = variables(bug, packages), time.monotonic()
     resume = [
         sys.executable,
         "-m",
@@ -61,7 +63,7 @@ def judge(bug: Bug, release: str, out: Path, options: list[str]) -> Verdict:
         *options,
         *bug.get("options", ()),
     ]
-    with (out / f"{folder.name}.log").open("w") as log:
+    with Path(f"{folder}.log").open("w") as log:
         subprocess.run([*resume, "--", *bug["command"]], cwd=BUGS, env=env, stdout=log, stderr=log)
     if not (folder / "result.json").exists():
         return Verdict(
@@ -100,7 +102,8 @@ def main() -> None:
 
     def measure(bug: Bug) -> tuple[Verdict, Verdict]:
         before, after = (
-            judge(bug, release, out, ["--quick"] * args.quick) for release in ("before", "after")
+            judge(bug, bug[f"packages_{release}"], out / f"{bug['name']}-{release}", ["--quick"] * args.quick)
+            for release in ("before", "after")
         )
         print(f"{bug['name']}: {outcome(bug, before)} ({before.seconds + after.seconds:.0f} s)")
         print(f"    {bug['before']}: {before.summary}\n    {bug['after']}: {after.summary}", flush=True)

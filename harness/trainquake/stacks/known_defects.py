@@ -35,6 +35,8 @@ class Defect(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     check: str = ""
     seen: str = ""
     reproducer: str = ""
+    #: The address of a report. Empty if a search has found none.
+    upstream: str | None = None
     anomalies: list[str] = []
     state: str = ""
     error: str = ""
