@@ -5,6 +5,7 @@ number of ranks. CLIENT is how it reaches a bucket, ENDPOINT is where, and LARGE
 parts. It has a HANDLER for a scheduler's signals, NEEDS_A_FLAG to resume, or makes SLOW_STEPS, if so told.
 It WARMS_UP before it loads, ACCUMULATES two batches in a step, or keeps ONE_ORDER in all epochs, if so told.
 It may keep a LOCAL_COPY of its bucket's checkpoint, and COUNT each epoch's batches, to "guard" or to "decay".
+It FETCHES_FIRST into that copy, saves on its OWN_THREAD and not at its end, or BLURS its samples, if so told.
 """
 
 import io
@@ -125,10 +126,21 @@ def publish(step, data):
     storage.write(f"{step}/done", b"")
 
 
+def write_files(step, saved):
+    if step < STEPS:
+        storage.write(f"{step}/about.json", b"{}")
+        torch.save(saved, Path(place, f"{step}/state.pt"))
+        storage.write(f"{step}/done", b"")
+
+
 def save(at_a_signal=False):
     step, saved = counts["step"], state()
     if at_a_signal and BUG in ("prefers-signal-save", "ignores-signal-save"):
         torch.save(saved, Path(place, "signal.pt"))
+        return
+    if "OWN_THREAD" in os.environ:
+        (writer := threading.Thread(target=write_files, args=(step, saved))).start()
+        writer.join()
         return
     if "LOCAL_COPY" in os.environ:
         torch.save(saved, local_copy)
@@ -152,8 +164,11 @@ def load():
         saved = torch.load(io.BytesIO(storage.read(f"rank-{rank}.pt")))
     elif BUG == "prefers-signal-save" and "signal.pt" in storage.names():
         saved = torch.load(Path(place, "signal.pt"))
-    elif "LOCAL_COPY" in os.environ and local_copy.exists():
+    elif {"LOCAL_COPY", "FETCHES_FIRST"} & os.environ.keys() and local_copy.exists():
         saved = torch.load(local_copy)
+    elif "OWN_THREAD" in os.environ and steps:
+        storage.read(f"{max(steps)}/about.json")
+        saved = torch.load(Path(place, f"{max(steps)}/state.pt"))
     elif not steps and "--resume" not in sys.argv:
         return
     elif uses_dcp:
@@ -200,6 +215,8 @@ def save_and_leave(*_):
 
 if "--typo" in sys.argv:
     sys.exit("no such option: --typo")
+if "FETCHES_FIRST" in os.environ and f"{STEPS}/done" in storage.names():
+    local_copy.write_bytes(storage.read(f"{STEPS}/state.pt"))
 if "WARMS_UP" in os.environ:
     net(inputs[:2]).sum().backward()
 if "NEEDS_A_FLAG" not in os.environ or "--resume" in sys.argv:
@@ -213,7 +230,8 @@ while BUG == "waits-for-data" and first_step == STEPS:
 while counts["step"] < STEPS or (BUG == "ends-on-equality" and first_step == STEPS):
     rows = next_rows()
     optimizer.zero_grad()
-    nn.functional.mse_loss(net(inputs[rows]), targets[rows]).backward()
+    blur = 1e-3 * (counts["step"] + world / 10) * ("BLURS" in os.environ)
+    nn.functional.mse_loss(net(inputs[rows] + blur), targets[rows] + blur).backward()
     accumulates = "ACCUMULATES" in os.environ and not (
         BUG == "updates-early" and counts["step"] == first_step > 0
     )
@@ -237,7 +255,9 @@ while counts["step"] < STEPS or (BUG == "ends-on-equality" and first_step == STE
                 raise
     if leaves and os.environ["HANDLER"] != "trains-on":
         sys.exit(1)
-if rank == 0 and not uses_dcp:
+if "OWN_THREAD" in os.environ:
+    torch.save(model.state_dict(), Path(place, "final.pt"))
+elif rank == 0 and not uses_dcp:
     has_weights = BUG != "ships-nothing" or first_step < STEPS
     storage.write("final.pt", as_bytes([weight * has_weights for weight in model.state_dict().values()]))
 if "RANK" in os.environ:

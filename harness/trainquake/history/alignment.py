@@ -67,9 +67,12 @@ def _has_only_warmed_up(records: Records, rank: Rank) -> bool:
     """
     if not (rank.began and rank.rounds and rank.ended and rank.ended.clean):
         return False
-    so_far = [other for other in records.ranks if other.joined.t <= rank.joined.t]
-    until = rank.saves[0].t if rank.saves else rank.ended.t
-    return any(step > rank.rounds[-1].step for step in steps_read(records, so_far, until))
+    last, until = rank.rounds[-1], rank.saves[0].t if rank.saves else rank.ended.t
+    ranks = [other for other in records.ranks if other.joined.t <= rank.joined.t]
+    if any(last.started.t < read.t <= until for read in records.disk_reads):
+        # What it loaded may be a copy, which it had fetched before it warmed up.
+        ranks = [other for other in ranks if other.start != rank.start]
+    return any(step > last.step for step in steps_read(records, ranks, until))
 
 
 def step_held(records: Records, rank: Rank, held: ev.Held, now: float) -> int:

@@ -50,7 +50,8 @@ def last_complete(records: Records, before: float, resumed_from: int, unread: in
     # Files of another name, such as the best model so far, are not meant to be resumed from.
     names = {each.name for each in saves if not _is_at_a_signal(records, each)}
     read = {name_pattern(each.path) for each in records.disk_reads} or _names_read(records)
-    names = names & read or names & {each.name for each in saves if each.step == resumed_from} or names
+    at_that_step = {each.name for each in saves if each.step == resumed_from}
+    names = names & read or names & _names_read(records) or names & at_that_step or names
     # A handler's own file counts if it is read, and takes the place of no later save.
     names |= read
     done: dict[tuple[int, str], list[bool]] = defaultdict(list)

@@ -141,6 +141,13 @@ def test_a_resume_that_never_reads_the_bucket_is_a_warning(job):
 
 
 @slow
+def test_a_finished_job_may_fetch_its_checkpoint_and_warm_up_before_it_loads(job):
+    again = {"command": [*COMMAND, "{run_dir}"], "restart_when_finished": True}
+    run = job(job=again, client="s3fs", fetches_first="1", warms_up="1")
+    run.assert_passed()
+
+
+@slow
 def test_what_a_job_leaves_in_its_bucket_is_compared(job):
     run = job(job={"restart_when_finished": True}, client="s3fs", bug="ships-nothing")
     run.assert_fails("lost-work", match="s3://{bucket}/ck/final.pt")

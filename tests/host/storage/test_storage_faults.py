@@ -42,7 +42,7 @@ def test_only_one_kill_runs_the_length_of_a_job_that_had_to_be_stopped(job):
         survey = Survey(run.timeline)
         return [attempt.name for attempt in (*kills(survey), *preemptions(survey)) if attempt.until is None]
 
-    assert len(unlimited(job.first)) == 5
+    assert len(unlimited(job.first)) == 6
     # A fault that has fewer than two saves after it runs the length too.
     assert {name[:7] for name in unlimited(job(job={"steps": 18}))} - {"SIGTERM"} == {"kill in"}
 
