@@ -95,6 +95,13 @@ def test_a_finished_job_that_warms_up_before_it_loads_is_judged_by_what_it_expor
 
 
 @slow
+def test_an_export_is_no_checkpoint_of_a_job_that_saves_on_its_own_thread(alone):
+    run = alone(job={"restart_when_finished": True}, own_thread="1")
+    run.assert_passed()
+    assert run.timeline.records.ranks[1].resumed.step == 20
+
+
+@slow
 def test_a_finished_job_that_just_ends_passes_and_one_that_is_stopped_first_proves_nothing(alone):
     run = alone(job={"restart_when_finished": True})
     assert run.verdict == "pass" and "changed nothing" in run.checks["lost-work"].summary
@@ -165,6 +172,12 @@ def test_an_epoch_that_is_made_twice_on_other_ranks_fails(two):
     two(kill(10), job={"ranks": [2, 1]}, per_rank="1").assert_passed()
     run = two(kill(10), job={"ranks": [2, 1]}, per_rank="1", bug="same-epoch-again")
     run.assert_fails("data-accounting", match="step 9 went back to the samples of step 1")
+
+
+@slow
+def test_samples_that_cannot_be_recognised_on_other_ranks_prove_nothing(two):
+    run = two(kill(6), job={"ranks": [2, 1]}, per_rank="1", blurs="1", bug="position-in-steps")
+    run.assert_inconclusive("data-accounting", match="trainquake.record")
 
 
 @slow

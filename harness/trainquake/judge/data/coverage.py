@@ -53,6 +53,17 @@ def coverage(run: Timeline, twin: Outcome) -> list[SampleCoverage]:
     return [own for own in found if own.lens.unit == "samples"] or found
 
 
+def recognises_any_sample(run: Timeline, twin: Outcome) -> bool:
+    """Whether anything that the job was given on its new ranks is known from the twin."""
+    own = outcome_of(run)
+    for lens in (lens for lens in lenses_of(run) if not lens.is_per_rank):
+        known = {each for ids in _stream(twin, lens).values() for each in ids}
+        later = (ids for step, ids in _stream(own, lens).items() if step > own.regular_until)
+        if any(known.intersection(ids) for ids in later):
+            return True
+    return False
+
+
 def _by_a_lens(run: Timeline, twin: Outcome, lens: Lens) -> SampleCoverage | None:
     right, own = _stream(twin, lens), _stream(outcome_of(run), lens)
     known, resumed = {each for ids in right.values() for each in ids}, outcome_of(run).regular_until

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainquake.history.model import Round
-from trainquake.history.outcomes import BATCHES, SAMPLES, views_of
+from trainquake.history.outcomes import BATCHES, SAMPLES, outcome_of, views_of
 from trainquake.history.references import Outcome
 from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
 from trainquake.host.protocol import INDICES
 from trainquake.judge.anomaly import Anomaly
-from trainquake.judge.data.coverage import coverage
+from trainquake.judge.data.coverage import coverage, recognises_any_sample
 from trainquake.judge.data.lenses import Lens
 from trainquake.judge.data.repeats import (
     Tally,
@@ -86,10 +86,12 @@ def data_accounting(run: Timeline) -> Finding:
 
 
 def _on_other_ranks(run: Timeline, twin: Outcome) -> Finding:
+    unknown = f"cannot tell which samples another number of ranks has trained on; {_ADVICE}"
+    if run.last_step > outcome_of(run).regular_until and not recognises_any_sample(run, twin):
+        return finding("inconclusive", unknown)
     if not (covered := coverage(run, twin)):
-        return finding(
-            "skipped", f"cannot tell which samples another number of ranks has trained on; {_ADVICE}"
-        )
+        # They are drawn at random, so none can be skipped.
+        return finding("skipped", unknown)
     figures: dict[str, Any] = {"trained": covered[0].trained, "unit": covered[0].lens.unit}
     if anomalies := repeated_data(run):
         return failure(run, anomalies, **figures)
