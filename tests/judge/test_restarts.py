@@ -176,7 +176,7 @@ def test_an_epoch_that_is_made_twice_on_other_ranks_fails(two):
 
 @slow
 def test_samples_that_cannot_be_recognised_on_other_ranks_prove_nothing(two):
-    run = two(kill(6), job={"ranks": [2, 1]}, per_rank="1", blurs="1", bug="position-in-steps")
+    run = two(kill(6), job={"ranks": [2, 1]}, per_rank="1", blurs="1", warms_up="1", bug="position-in-steps")
     run.assert_inconclusive("data-accounting", match="trainquake.record")
 
 

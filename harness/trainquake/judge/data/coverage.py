@@ -53,13 +53,15 @@ def coverage(run: Timeline, twin: Outcome) -> list[SampleCoverage]:
     return [own for own in found if own.lens.unit == "samples"] or found
 
 
-def recognises_any_sample(run: Timeline, twin: Outcome) -> bool:
-    """Whether anything that the job was given on its new ranks is known from the twin."""
+def are_samples_recognised(run: Timeline, twin: Outcome) -> bool:
+    """Whether the twin has most samples of some step on the new ranks."""
     own = outcome_of(run)
+    # A start's first step may have a warm-up's batch, which is the same in any run.
+    first = min(own.regular_until + 2, own.last_step)
     for lens in (lens for lens in lenses_of(run) if not lens.is_per_rank):
         known = {each for ids in _stream(twin, lens).values() for each in ids}
-        later = (ids for step, ids in _stream(own, lens).items() if step > own.regular_until)
-        if any(known.intersection(ids) for ids in later):
+        later = (ids for step, ids in _stream(own, lens).items() if step >= first)
+        if any(2 * len(known.intersection(ids)) > len(set(ids)) for ids in later):
             return True
     return False
 

@@ -13,7 +13,7 @@ from trainquake.history.timeline import Timeline
 from trainquake.host.plugins import check
 from trainquake.host.protocol import INDICES
 from trainquake.judge.anomaly import Anomaly
-from trainquake.judge.data.coverage import coverage, recognises_any_sample
+from trainquake.judge.data.coverage import are_samples_recognised, coverage
 from trainquake.judge.data.lenses import Lens
 from trainquake.judge.data.repeats import (
     Tally,
@@ -87,7 +87,7 @@ def data_accounting(run: Timeline) -> Finding:
 
 def _on_other_ranks(run: Timeline, twin: Outcome) -> Finding:
     unknown = f"cannot tell which samples another number of ranks has trained on; {_ADVICE}"
-    if run.last_step > outcome_of(run).regular_until and not recognises_any_sample(run, twin):
+    if run.last_step > outcome_of(run).regular_until and not are_samples_recognised(run, twin):
         return finding("inconclusive", unknown)
     if not (covered := coverage(run, twin)):
         # They are drawn at random, so none can be skipped.
