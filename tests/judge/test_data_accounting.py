@@ -1,5 +1,7 @@
 """`data-accounting`, on modelled histories."""
 
+import random
+
 import pytest
 
 from histories import Model
@@ -56,6 +58,62 @@ def test_an_epoch_s_end_is_told_from_data_that_starts_over(saved, killed, steps,
 def test_samples_that_come_again_are_not_judged_without_a_fault_free_run():
     found = run_check("data-accounting", resumed(10, 10, 15, False))
     assert found.verdict == "inconclusive" and "whether an epoch had ended" in found.summary
+
+
+def judged_by_batches(twins, own, saved):
+    """Of one replica that is resumed from that step, and whose twin has other batches."""
+
+    def given(model, batches):
+        for event in model.end().events:
+            if isinstance(event, ev.StepStarted):
+                step = event.max_step
+            elif isinstance(event, ev.Contribution):
+                event.samples = tuple(batches[step])
+        return model.timeline()
+
+    model = Model(replicas=1, orchestrator="checkpoint-restart").train(saved).kill(0).start(0, saved)
+    run = given(model.train(len(own) - saved), own)
+    run.references.twin = outcome_of(given(Model(replicas=1).train(len(twins)), twins))
+    return run_check("data-accounting", run).verdict
+
+
+def shuffled(samples, epochs):
+    """Batches of four. Each epoch is a seed, and how many batches it has."""
+    orders = ((random.Random(seed).sample(samples, len(samples)), count) for seed, count in epochs)
+    return [order[4 * place :][:4] for order, count in orders for place in range(count)]
+
+
+@pytest.mark.parametrize("seed", [0, 100, 200])
+def test_epochs_that_drop_their_last_samples_may_be_shuffled_otherwise(seed):
+    twins = shuffled(range(23), [(seed + epoch, 5) for epoch in range(30)])
+    other = shuffled(range(23), [(seed + 50 + epoch, 5) for epoch in range(30)])
+    assert judged_by_batches(twins, twins[:10] + other[10:], saved=7) == "pass"
+    assert judged_by_batches(twins, twins[:7] + other[7:], saved=7) == "fail"
+
+
+def test_an_epoch_that_ends_at_a_random_step_may_end_sooner():
+    twins = shuffled(range(60), [(0, 12), (1, 12), (2, 12)])
+    sooner = shuffled(range(60), [(0, 10), (3, 13), (4, 13)])
+    assert judged_by_batches(twins, sooner, saved=5) == "pass"
+    assert judged_by_batches(twins, twins[:5] + twins[:-5], saved=5) == "fail"
+
+
+@pytest.mark.parametrize("lengths", [(3, 8), (7, 9), (4, 100)])
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_shuffle_may_be_lost_in_either_of_two_streams(lengths, lost):
+    def stream(which, seed):
+        samples = range(1000 * which, 1000 * which + 4 * lengths[which])
+        return shuffled(samples, [(seed + epoch, lengths[which]) for epoch in range(14)])[:40]
+
+    def joined(other_from):
+        parts = [stream(which, 0)[:at] + stream(which, 50)[at:] for which, at in enumerate(other_from)]
+        return [first + second for first, second in zip(*parts, strict=True)]
+
+    saved, twins = 19, joined([40, 40])
+    next_epochs = [-(-saved // length) * length for length in lengths]
+    assert judged_by_batches(twins, joined(next_epochs), saved) == "pass"
+    next_epochs[lost] = saved
+    assert judged_by_batches(twins, joined(next_epochs), saved) == "fail"
 
 
 def give_samples(model, position):

@@ -23,9 +23,13 @@ class Lens(NamedTuple):
     unit: str
     #: Whether an id means something only on its own rank, as an index into a shard does.
     is_per_rank: bool = False
+    #: If it follows one of several streams that a batch joins, that stream's places in the batch.
+    places: tuple[int, ...] = ()
 
     def ids(self, views: Views, rank: str) -> Sequence[object]:
         ids: Sequence[object] = views.get(self.view, ())
+        if self.places:
+            ids = [ids[place] for place in self.places if place < len(ids)]
         if self.unit == "batches" and self.view != BATCHES:
             ids = [ids] if ids else []
         return [(rank, each) for each in ids] if self.is_per_rank else ids

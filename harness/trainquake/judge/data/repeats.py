@@ -17,8 +17,10 @@ from trainquake.history.references import Outcome
 from trainquake.history.timeline import Timeline
 from trainquake.host.protocol import INDICES, LOADED, TARGETS
 from trainquake.judge.anomaly import Anomaly
+from trainquake.judge.data.allowance import Allowance
 from trainquake.judge.data.coverage import coverage
-from trainquake.judge.data.lenses import AN_EPOCH, Lens, Views, lenses_of, once_for_each_step
+from trainquake.judge.data.lenses import Lens, Views, lenses_of
+from trainquake.judge.data.streams import streams_of
 from trainquake.judge.state.comparison import HeldState
 from trainquake.judge.state.habits import habits_of
 from trainquake.words import counted
@@ -27,8 +29,6 @@ from trainquake.words import counted
 ROUNDS_A_HEAL_MAY_REPEAT = 2
 #: Where the twin has no whole epoch, the job may draw with replacement, and repeat this many by chance.
 _BY_CHANCE = {"batches": 2, "samples": 8}
-#: A lens tells nothing if more than this share of its ids come again by chance.
-_MOST_AMBIGUOUS = 0.1
 _WENT_BACK = "it returned to earlier data after a restart or a heal: is its position saved and loaded?"
 
 
@@ -58,45 +58,6 @@ class Tally:
     @property
     def repeated(self) -> int:
         return sum(count for _, count, _ in self.repeats)
-
-
-class _Allowance:
-    """How often the twin has had each id by each step."""
-
-    def __init__(self, lens: Lens, twin: Outcome | None) -> None:
-        self._steps: dict[object, list[int]] = defaultdict(list)
-        #: The steps at which some id came for the second time, for the third, and so on.
-        self.epochs: list[int] = []
-        positions, total, last, successors = defaultdict(list), 0, dict[str, object](), defaultdict(set)
-        for step, ranks in twin.steps.items() if twin else ():
-            ids = {rank: lens.ids(own.views, rank) for rank, own in ranks.items()}
-            for rank, own in ids.items():
-                for each in own:
-                    successors[rank, last.get(rank)].add(each)
-                    last[rank] = each
-            for each in once_for_each_step(ids):
-                self._steps[each].append(step)
-                positions[each].append(total := total + 1)
-        #: What comes again before an epoch could have ended does so by chance, as a few labels do.
-        self.ambiguous = {
-            each
-            for each, own in positions.items()
-            if any(position < AN_EPOCH * epoch * len(positions) for epoch, position in enumerate(own))
-        }
-        for steps in (steps for each, steps in self._steps.items() if each not in self.ambiguous):
-            self.epochs += steps[len(self.epochs) + 1 :]
-            self.epochs[: len(steps) - 1] = map(min, self.epochs, steps[1:])
-        self._keeps_its_order = all(len(following) == 1 for following in successors.values())
-        #: Not so single labels, of which there are few, or samples that are drawn with replacement.
-        self.is_telling = len(positions) != 1 and len(self.ambiguous) <= _MOST_AMBIGUOUS * len(positions)
-
-    def __contains__(self, each: object) -> bool:
-        return each in self._steps
-
-    def of(self, each: object, step: int) -> int:
-        if self._keeps_its_order and each in self._steps:
-            return max(1, bisect.bisect_right(self._steps[each], step))
-        return 1 + bisect.bisect_right(self.epochs, step)
 
 
 def trained_on(run: Timeline) -> Iterator[tuple[int, list[tuple[Round, list[Views]]]]]:
@@ -145,14 +106,14 @@ def _replays_of_noise(run: Timeline) -> set[Round]:
 
 def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
     """With no twin, each may come once. None if that lens cannot tell one sample from another."""
-    allowance, counts = _Allowance(lens, twin), Counter[object]()
+    allowance, counts = Allowance(lens, twin), Counter[object]()
     if not allowance.is_telling:
         return None
-    found = Tally(lens, epochs=allowance.epochs, repeats_by_chance=bool(allowance.ambiguous))
+    found = Tally(lens, epochs=allowance.epochs, repeats_by_chance=allowance.repeats_by_chance)
     aborted = sorted(run.lineage.aborted_steps)
     first_seen: dict[object, int] = {}
     groups = _given_the_same_batch(run, lens)
-    contents = _Allowance(Lens(BATCHES, "batches"), twin) if lens.view == INDICES else None
+    contents = Allowance(Lens(BATCHES, "batches"), twin) if lens.view == INDICES else None
     # Targets that never come again with no fault may be noise, as a diffusion model's are.
     may_be_noise = lens.view == TARGETS and twin is not None and not allowance.epochs
     replays = _replays_of_noise(run) if may_be_noise else set()
@@ -193,6 +154,8 @@ def tally(run: Timeline, lens: Lens, twin: Outcome | None) -> Tally | None:
 def tallies_of(run: Timeline, twin: Outcome | None) -> list[Tally]:
     """By each lens that can tell one sample from another."""
     tallies = [found for lens in lenses_of(run) if (found := tally(run, lens, twin))]
+    streams = (tally(run, each, twin) for lens in lenses_of(run) if twin for each in streams_of(lens, twin))
+    tallies += [found for found in streams if found and not found.repeats_by_chance]
     if any(found.has_epochs and found.lens in _BATCHES_BEFORE_NOISE for found in tallies):
         # Each epoch has the same batches, so what never comes again in the twin has noise in it.
         return [found for found in tallies if found.has_epochs]
