@@ -177,6 +177,9 @@ class Trainer:
                 loss = loss * float("inf")
             if "warm-up" in self.args.uses:
                 loss = loss * min(1, (self.warm_up + 1) / 100)
+            for _ in range(16 * ("odds" in self.args.uses)):
+                if torch.rand(()) < min(0.2, self.warm_up / 50):
+                    loss = loss * (1 + torch.rand(()) / 10)
             if "nondeterministic" in self.args.uses:
                 loss = loss * (1 + os.urandom(1)[0] / 1e4)
             if "assigns-gradients" in self.args.uses:

@@ -25,7 +25,7 @@ def full(quake):
     "uses",
     [
         ["warm-up", "counts-rounds"],
-        pytest.param(["accumulation", "amp", "clipping", "decay"], marks=pytest.mark.slow),
+        pytest.param(["accumulation", "amp", "clipping", "decay", "odds"], marks=pytest.mark.slow),
     ],
 )
 def test_the_healthy_twin_says_what_it_proved(full, uses):
@@ -82,6 +82,7 @@ def test_a_gradient_may_outlive_its_update_if_the_job_sees_to_it(quake, use, com
         ("schedules-on-abort", [], "`scheduler.last_epoch`.* changed when step [56] was aborted"),
         ("counts-on-abort", ["warm-up"], "`warm_up`.* changed when step [56] was aborted"),
         ("unsaved-warm_up", ["warm-up"], "`warm_up` on replica 2 differs .* after its heal"),
+        ("unsaved-warm_up", ["odds"], "`warm_up` on replica 2 differs .* after its heal"),
         ("unsaved-warm_up", ["decay"], "`warm_up` on replica 2 differs .* it had not acted yet"),
     ],
 )

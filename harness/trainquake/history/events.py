@@ -502,6 +502,8 @@ class NoiseLines(RankEvent):
     """Lines that have begun to draw random numbers in training, and whether each drew at the start too."""
 
     lines: dict[str, bool]
+    #: Those that have begun to draw only a few numbers in each step.
+    choices: tuple[str, ...] = ()
 
 
 class Poisoned(RankEvent):

@@ -56,6 +56,7 @@ class Records:
         #: What it had left by then.
         self.files_when_finished: dict[str, str] = {}
         self.noise_lines: dict[str, bool] = {}
+        self.choice_lines: set[str] = set()
         self.poisoned: list[tuple[str, ...]] = []
         self.checkpoints: list[ev.CheckpointWritten] = []
         self.attempts: dict[Component, dict[int, Attempt]] = defaultdict(dict)
@@ -221,6 +222,7 @@ class Records:
                 self.noise_lines |= {
                     line: self.noise_lines.get(line, False) or early for line, early in event.lines.items()
                 }
+                self.choice_lines.update(event.choices)
             case ev.WaitingForPeers():
                 rank.awaiting = event
             case ev.Sent():

@@ -48,6 +48,8 @@ class ReferenceRuns:
         self.steps: int | None = None
         self._twins: dict[str, Outcome] = {}
         self._noise_lines: list[str] = []
+        #: By the name of the twin that has shown them.
+        self._choice_lines: dict[str, list[str]] = {}
         self._pinned_too_late = False
         #: Runs that have the same outcome would have the same one with their noise pinned.
         self._pinned: dict[Hashable, Timeline] = {}
@@ -113,6 +115,7 @@ class ReferenceRuns:
                 without_faults(plan, name.replace("-", " "), self.steps or steps, experiment), name
             ).timeline
             self._twins[name] = outcome_of(made)
+            self._choice_lines[name] = sorted(made.records.choice_lines)
             self.twin = made if name == "twin" else self.twin
             if name == "pinned-twin":
                 self._learn_noise_lines(made)
@@ -124,22 +127,33 @@ class ReferenceRuns:
         self._pinned_too_late = any(made.records.noise_lines.values())
 
     def _pinned_twin(self, plan: Plan, run: Timeline, launch: Launch) -> Outcome:
-        is_new = "pinned-twin" not in self._twins
-        twin = self._twin("pinned-twin", plan, _length_for_resumes(run), launch, self._pinning())
+        """The first one shows which lines draw."""
+        is_new, steps = "pinned-twin" not in self._twins, _length_for_resumes(run)
+        twin = self._twin("pinned-twin", plan, steps, launch, self._pinning())
         if is_new and self._pinned_too_late and not twin.problem:
             del self._twins["pinned-twin"]
-            twin = self._twin("pinned-twin", plan, _length_for_resumes(run), launch, self._pinning())
+            twin = self._twin("pinned-twin", plan, steps, launch, self._pinning())
+        if (own := self._pinning(run)).choice_lines and not twin.problem:
+            return self._twin(f"pinned-twin-after-{own.choices_vary_after}", plan, steps, launch, own)
         return twin
 
-    def _pinning(self) -> Experiment:
-        return Experiment(pins_noise=True, noise_lines=self._noise_lines)
+    def _pinning(self, run: Timeline | None = None) -> Experiment:
+        """A run's choices vary from its second step after the last resume.
+
+        What it draws until then, the twin may have drawn steps earlier, if the job fetches ahead.
+        """
+        experiment = Experiment(pins_noise=True, noise_lines=self._noise_lines)
+        if run:
+            experiment.choice_lines = self._choice_lines["pinned-twin"]
+            experiment.choices_vary_after = max(outcome_of(run).disturbed_after, default=0) + 1
+        return experiment
 
     def _pinned_run(self, plan: Plan, run: Timeline, launch: Launch, problem: str) -> Outcome:
         if problem:
             return Outcome(problem=problem)
         if (key := fingerprint(run)) not in self._pinned:
             self._pinned[key] = launch(
-                with_the_same_faults(plan, run, "noise pinned", self._pinning()), "pinned"
+                with_the_same_faults(plan, run, "noise pinned", self._pinning(run)), "pinned"
             ).timeline
         outcome = outcome_of(self._pinned[key])
         if not outcome.problem and outcome.disturbed_after != outcome_of(run).disturbed_after:
@@ -156,7 +170,7 @@ class ReferenceRuns:
         if (key := (first.kind, first.part)) not in self._repairs:
             before()
             failed = self._pinned[fingerprint(run)] if found.is_pinned else run
-            experiment = self._pinning() if found.is_pinned else Experiment()
+            experiment = self._pinning(run) if found.is_pinned else Experiment()
             self._repairs[key] = find_repair(plan, failed, found.twins, experiment, launch, first.part)
         return self._repairs[key]
 
@@ -174,10 +188,10 @@ class ReferenceRuns:
         self, plan: Plan, run: Timeline, found: Assessment, launch: Launch, before: Callable[[], None]
     ) -> dict[str, bool]:
         if new := {name: loss for name, loss in found.lost_counts.items() if name not in self._acts_later}:
-            experiment = self._pinning() if found.is_pinned else Experiment()
+            experiment = self._pinning(run) if found.is_pinned else Experiment()
 
             def pin_noise() -> tuple[Outcome, Experiment]:
-                return self._pinned_twin(plan, run, launch), self._pinning()
+                return self._pinned_twin(plan, run, launch), self._pinning(run)
 
             reach = reach_of_those_that_wrap(self.twin, run, new) if self.twin else {}
             resumed = AfterAResume(plan, run, found.twins[0], experiment, launch, before, pin_noise, reach)
@@ -201,6 +215,9 @@ class ReferenceRuns:
     ) -> Effect:
         steps, experiment = _whole_length(run), self._pinning() if is_pinned else Experiment()
         twin = self._twin("twin-with-pinned-steps" if is_pinned else "twin", plan, steps, launch, experiment)
+        if is_pinned and not twin.problem and (lines := self._choice_lines["twin-with-pinned-steps"]):
+            experiment = dataclasses.replace(experiment, choice_lines=lines)
+            twin = self._twin("twin-with-pinned-choices", plan, steps, launch, experiment)
         run.references.twin = self._twins["twin"]
         experiment = dataclasses.replace(experiment, plants=plants)
         planted = outcome_of(launch(without_faults(plan, "planted", steps, experiment), "planted").timeline)

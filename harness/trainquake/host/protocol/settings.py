@@ -31,6 +31,9 @@ class Experiment:
     pins_noise: bool = False
     #: The lines that draw in training, as "file:line". These are pinned before the first step too.
     noise_lines: list[str] = field(default_factory=list)
+    #: Those that make a choice in each step. Once that step is committed, they get other numbers in each.
+    choice_lines: list[str] = field(default_factory=list)
+    choices_vary_after: int = 0
     #: The steps after which each rank reports what it holds, and sends a copy of that.
     dumps: list[int] = field(default_factory=list)
     #: The names of what a restarted rank gets back from such a copy, and that copy's step for each start.

@@ -53,8 +53,10 @@ class ExperimentHooks:
     def committed(self, rank: int, step: int) -> None:
         experiment = SETTINGS.experiment
         self._to_report = step if step in experiment.dumps else None
-        if self._noise and (news := self._noise.take_news()):
-            self._link.event("noise-lines", lines=news)
+        if self._noise:
+            lines, choices = self._noise.take_news(), self._noise.choices.committed(step)
+            if lines or choices:
+                self._link.event("noise-lines", lines=lines, choices=choices)
         if self._poisoned:
             self._poisoned = plants.poisoned(self._inventory, self._poisoned)
             self._link.event("poisoned", names=self._poisoned)

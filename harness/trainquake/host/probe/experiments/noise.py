@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import collections
-import contextlib
 import functools
 import os
 import random
@@ -16,7 +15,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -24,6 +23,7 @@ import torch
 
 from trainquake.host.probe import imports
 from trainquake.host.probe.experiments import entropy
+from trainquake.host.probe.experiments.choices import Choices
 from trainquake.host.protocol.settings import SETTINGS
 
 _DRAWS = re.compile(
@@ -42,6 +42,7 @@ _Handle = tuple[Callable[[], Any], Callable[[Any], Any], Callable[[int], Any]]
 class PinnedNoise:
     def __init__(self) -> None:
         self._seed = entropy.seed_for("noise")
+        self.choices = Choices()
         self._lines = set(SETTINGS.experiment.noise_lines)
         #: The lines that drew before the first pass and were not pinned, and those to be reported.
         self._drew_at_the_start: set[str] = set()
@@ -67,27 +68,29 @@ class PinnedNoise:
         news, self._news = self._news, {}
         return news
 
-    @contextlib.contextmanager
-    def drawing(self, caller: FrameType, handles: list[_Handle]) -> Iterator[None]:
+    def draw(self, function: Callable[[], Any], caller: FrameType, handles: list[_Handle]) -> Any:
+        line = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
         with self._lock:
             was_drawing, self._is_drawing = self._is_drawing, True
-            pinned = handles if not was_drawing and self._is_noise(caller) else []
+            pinned = handles if not was_drawing and self._is_noise(caller, line) else []
             states = [get_state() for get_state, _, _ in pinned]
             try:
                 for _, _, seed in pinned:
-                    seed(self._seed)
-                yield
+                    seed(self.choices.seed_of(line) or self._seed)
+                drawn = function()
+                if pinned:
+                    self.choices.has_drawn(line, drawn)
+                return drawn
             finally:
                 self._is_drawing = was_drawing
                 for (_, set_state, _), state in zip(pinned, states, strict=True):
                     set_state(state)
 
-    def _is_noise(self, caller: FrameType) -> bool:
+    def _is_noise(self, caller: FrameType, line: str) -> bool:
         file = caller.f_code.co_filename
         if file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file:
             # As for a temporary name.
             return False
-        line = f"{os.path.basename(file)}:{caller.f_lineno}"
         if line not in self._lines and not torch.utils.data.get_worker_info():
             if not self._is_training:
                 self._drew_at_the_start.add(line)
@@ -105,8 +108,8 @@ class PinnedNoise:
             @functools.wraps(method)
             def draw(generator: Any, *args: Any, **kwargs: Any) -> Any:
                 is_seedable = not isinstance(generator, random.SystemRandom)
-                with self.drawing(sys._getframe(1), [handle(generator)] if is_seedable else []):
-                    return method(generator, *args, **kwargs)
+                handles = [handle(generator)] if is_seedable else []
+                return self.draw(lambda: method(generator, *args, **kwargs), sys._getframe(1), handles)
 
             return draw
 
@@ -150,8 +153,7 @@ class _TorchDraws(torch.overrides.TorchFunctionMode):
         if torch.cuda.is_initialized() and not kwargs.get("generator"):
             generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
         handles: list[_Handle] = [(each.get_state, each.set_state, each.manual_seed) for each in generators]
-        with self._noise.drawing(caller, handles):
-            return function(*args, **kwargs)
+        return self._noise.draw(lambda: function(*args, **kwargs), caller, handles)
 
 
 def _let_collectives_go() -> None:
