@@ -3,9 +3,10 @@
 Variables: BUG plants a mistake. SHARDING is "ddp", "fsdp" or "zero". With PER_RANK a step's size follows the
 number of ranks. CLIENT is how it reaches a bucket, ENDPOINT is where, and LARGE gives an upload several
 parts. It has a HANDLER for a scheduler's signals, NEEDS_A_FLAG to resume, or makes SLOW_STEPS, if so told.
-It WARMS_UP before it loads, ACCUMULATES two batches in a step, or keeps ONE_ORDER in all epochs, if so told.
+It WARMS_UP before it loads, though it READS_FIRST, ACCUMULATES two batches in a step, or keeps ONE_ORDER.
 It may keep a LOCAL_COPY of its bucket's checkpoint, and COUNT each epoch's batches, to "guard" or to "decay".
 It FETCHES_FIRST into that copy, saves on its OWN_THREAD and not at its end, or BLURS its samples, if so told.
+It FETCHES_ALL its files at a start, if so told.
 """
 
 import io
@@ -160,7 +161,9 @@ def save(at_a_signal=False):
 
 def load():
     steps = [int(name.partition("/")[0]) for name in storage.names() if name.endswith("/done")]
-    if BUG == "saves-alone" and f"rank-{rank}.pt" in storage.names():
+    if read_first:
+        saved = read_first
+    elif BUG == "saves-alone" and f"rank-{rank}.pt" in storage.names():
         saved = torch.load(io.BytesIO(storage.read(f"rank-{rank}.pt")))
     elif BUG == "prefers-signal-save" and "signal.pt" in storage.names():
         saved = torch.load(Path(place, "signal.pt"))
@@ -168,7 +171,8 @@ def load():
         saved = torch.load(local_copy)
     elif "OWN_THREAD" in os.environ and steps:
         storage.read(f"{max(steps)}/about.json")
-        saved = torch.load(Path(place, f"{max(steps)}/state.pt"))
+        path = Path(place, f"{max(steps)}/state.pt")
+        saved = torch.load(io.BytesIO(path.read_bytes()) if "FETCHES_ALL" in os.environ else path)
     elif not steps and "--resume" not in sys.argv:
         return
     elif uses_dcp:
@@ -213,12 +217,19 @@ def save_and_leave(*_):
     os._exit(1)
 
 
+for file in filter(Path.is_file, Path(place).rglob("*")) if "FETCHES_ALL" in os.environ else ():
+    file.read_bytes()
+read_first = None
 if "--typo" in sys.argv:
     sys.exit("no such option: --typo")
 if "FETCHES_FIRST" in os.environ and f"{STEPS}/done" in storage.names():
     local_copy.write_bytes(storage.read(f"{STEPS}/state.pt"))
+if "READS_FIRST" in os.environ and f"{STEPS}/done" in storage.names():
+    read_first = torch.load(io.BytesIO(storage.read(f"{STEPS}/state.pt")))
 if "WARMS_UP" in os.environ:
     net(inputs[:2]).sum().backward()
+    if os.environ["WARMS_UP"] == "update":
+        optimizer.step()
 if "NEEDS_A_FLAG" not in os.environ or "--resume" in sys.argv:
     load()
 first_step, warned = counts["step"], torch.zeros(1)

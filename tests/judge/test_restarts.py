@@ -88,15 +88,18 @@ def test_a_finished_job_that_is_started_again_has_to_end_and_leave_its_results(a
 
 
 @slow
-def test_a_finished_job_that_warms_up_before_it_loads_is_judged_by_what_it_exports(alone):
-    again = {"restart_when_finished": True}
-    alone(job=again, warms_up="1").assert_passed()
-    alone(job=again, warms_up="1", bug="ships-nothing").assert_fails("lost-work", match="left other tensors")
+@pytest.mark.parametrize("warms_up", ["pass", "update"])
+@pytest.mark.parametrize("reads", [{}, {"reads_first": "1"}])
+def test_a_finished_job_that_warms_up_before_it_loads_is_judged_by_what_it_exports(alone, warms_up, reads):
+    given = {"job": {"restart_when_finished": True}, "warms_up": warms_up, **reads}
+    alone(**given).assert_passed()
+    alone(**given, bug="ships-nothing").assert_fails("lost-work", match="left other tensors")
 
 
 @slow
-def test_an_export_is_no_checkpoint_of_a_job_that_saves_on_its_own_thread(alone):
-    run = alone(job={"restart_when_finished": True}, own_thread="1")
+@pytest.mark.parametrize("fetches", [{}, {"fetches_all": "1"}])
+def test_an_export_is_no_checkpoint_of_a_job_that_saves_on_its_own_thread(alone, fetches):
+    run = alone(job={"restart_when_finished": True}, own_thread="1", **fetches)
     run.assert_passed()
     assert run.timeline.records.ranks[1].resumed.step == 20
 

@@ -61,18 +61,24 @@ def _steps_as_whole_tensors(records: Records, ranks: list[Rank]) -> list[int]:
 
 
 def _has_only_warmed_up(records: Records, rank: Rank) -> bool:
-    """Whether it made some updates, then loaded the job's last checkpoint, and had no step left to make.
+    """Whether it made some passes or updates, and then found that it had no step left to make.
 
-    After that load it may save again, as when it exports its model.
+    Its load need not have been seen. The files that it leaves show whether it has done harm.
     """
     if not (rank.began and rank.rounds and rank.ended and rank.ended.clean):
         return False
     last, until = rank.rounds[-1], rank.saves[0].t if rank.saves else rank.ended.t
+    if not any(round_.committed for round_ in rank.rounds):
+        return True
+    if (finished := records.restarted_when_finished) and finished.t < rank.joined.t:
+        return last.step < finished.step
     ranks = [other for other in records.ranks if other.joined.t <= rank.joined.t]
+    earlier = [other for other in ranks if other.start != rank.start]
     if any(last.started.t < read.t <= until for read in records.disk_reads):
         # What it loaded may be a copy, which it had fetched before it warmed up.
-        ranks = [other for other in ranks if other.start != rank.start]
-    return any(step > last.step for step in steps_read(records, ranks, until))
+        ranks = earlier
+    exported = (step for save in rank.saves for step in steps_with(records, earlier, save.held, "parameters"))
+    return any(step > last.step for step in (*steps_read(records, ranks, until), *exported))
 
 
 def step_held(records: Records, rank: Rank, held: ev.Held, now: float) -> int:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from trainquake.history.events import FileOperation, Saved
@@ -100,7 +100,16 @@ def saves_of(records: Records) -> list[_Save]:
     ]
     if found:
         return saves
-    return saves + list(_from_file_operations(records, {save.name for save in saves}))
+    unseen = list(_from_file_operations(records, {save.name for save in saves}))
+    if _recurring((save.name, save.step) for save in unseen if save.name):
+        recurring = _recurring((save.name, save.step) for save in saves)
+        saves = [save for save in saves if save.name in recurring]
+    return saves + unseen
+
+
+def _recurring(written: Iterable[tuple[str, int]]) -> set[str]:
+    """The names that several steps have written. Beside those, what one step has written is an export."""
+    return {name for name, steps in Counter(name for name, _ in set(written)).items() if steps > 1}
 
 
 def final_names(records: Records) -> Callable[[Saved], str]:
@@ -160,7 +169,9 @@ def _from_file_operations(records: Records, seen: set[str]) -> Iterator[_Save]:
     # Beside saves that were seen, a file that is written at most steps only reports progress.
     rounds = max((len(rank.rounds) for rank in records.ranks), default=0)
     seen = seen and seen | {name for name, count in counts.items() if count > rounds / 2}
-    needed, previous = _names_read(records) & counts.keys(), 0
+    read, previous = _names_read(records) & counts.keys(), 0
+    # A job may fetch all its files, and not only its checkpoints.
+    needed = read & _recurring((name, step) for (_, step), own in names.items() for name in own) or read
     for key, (*_, last) in steps.items():
         if needed <= names[key] and (needed or names[key]) - seen and (rank := rank_of(records, last)):
             # The state that a thread writes is older than its writing, and no older than the save before.
