@@ -37,6 +37,33 @@ def by_odds(first):
         yield source[torch.randint(len(source), [8 * BATCH])]
 
 
+class Masked(torch.utils.data.Dataset):
+    """Hides one feature of some samples. It draws again until it has a small one."""
+
+    def __init__(self, odds):
+        self.odds = odds
+
+    def __len__(self):
+        return len(sources[0])
+
+    def __getitem__(self, index):
+        row = sources[0][index].clone()
+        if random.random() < self.odds:
+            while (hidden := random.randrange(6)) in row[:6].topk(4).indices:
+                pass
+            row[hidden] = 0
+        return row
+
+
+def by_a_loader(first):
+    epoch, place = divmod(first, len(sources[0]) // 8)
+    for number in itertools.count(epoch):
+        masked = Masked(ODDS[number - epoch * (BUG == "schedule") > 0])
+        loader = torch.utils.data.DataLoader(masked, 8, num_workers=int("worker" in USES))
+        yield from itertools.islice(loader, place, None)
+        place = 0
+
+
 def cycling(source, first):
     epoch, place = divmod(first, len(source) // BATCH)
     for number in itertools.count(epoch):
@@ -63,6 +90,8 @@ if (folder / "last").exists():
 first_step = step
 if USES == "streams":
     batches = map(torch.cat, zip(*(cycling(source, step) for source in sources), strict=True))
+elif "loader" in USES:
+    batches = by_a_loader(step)
 else:
     batches = ahead(by_odds(step), 3 * ("ahead" in USES))
 while step < STEPS:

@@ -58,6 +58,13 @@ def test_odds_that_begin_again_are_no_noise(mixing, uses):
     assert healthy.verdict == "pass" and "exact but for the noise" in healthy.summary, healthy.summary
 
 
+@pytest.mark.parametrize("uses", ["loader", "loader worker"])
+def test_a_loader_s_choices_show_their_odds_and_may_be_drawn_again(mixing, uses):
+    mixing(uses=uses, odds="0.4 0.9", bug="schedule").assert_fails("resume-parity", match="another batch")
+    healthy = mixing(uses=uses, odds="0.4 0.9")
+    assert healthy.verdict == "pass" and "exact but for the noise" in healthy.summary, healthy.summary
+
+
 @pytest.mark.parametrize("rows", ["32", "200"])
 def test_each_stream_of_a_batch_has_its_own_epochs(mixing, rows):
     """With 200 rows, the first stream is still in its first epoch at the end."""

@@ -260,16 +260,15 @@ def owner_of(name: str) -> str:
     return name.partition(" (")[0].strip("`")
 
 
-def repair_in_words(repair: Repair) -> str:
+def repair_in_words(repair: Repair, is_pinned: bool) -> str:
     if repair.restored:
         return (
             f"with {listed(dict.fromkeys(f'`{owner_of(name)}`' for name in repair.restored))} restored, the"
             " job is exact"
         )
     if not repair.suspects:
-        return "the cause was not confirmed: " + (
-            repair.problem or "all the state that can be read was restored"
-        )
+        restored = "all the state that can be read was restored" + ", but for generators" * is_pinned
+        return f"the cause was not confirmed: {repair.problem or restored}"
     why = (
         repair.problem
         or "restoring them did not make the job exact, so it may have come too late, or there is more"

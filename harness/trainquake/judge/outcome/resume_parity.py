@@ -76,7 +76,9 @@ def _failed(run: Timeline, found: Assessment, count: int) -> Finding:
         elif found.has_yet_to_act and not first.facts.get("acts_later"):
             failed.summary += "; the steps of this run were still the fault-free run's, but it may act later"
         return failed
-    failed.summary = wording.joined([wording.say(run, first), wording.repair_in_words(repair)])
+    failed.summary = wording.joined(
+        [wording.say(run, first), wording.repair_in_words(repair, found.is_pinned)]
+    )
     failed.evidence += _how_it_was_lost(run, found, repair)
     failed.figures |= {"suspects": repair.suspects, "restored": repair.restored}
     if repair.restored and first.kind != "not restored" and failed.cause != "data position":

@@ -25,9 +25,16 @@ def start_name() -> str:
 
 def seed_for(*purpose: object) -> int:
     """It depends on the plan's seed and on the rank."""
-    return int.from_bytes(
-        hashlib.sha256(ascii((SETTINGS.seed, _who(), purpose)).encode()).digest()[:4], "big"
-    )
+    return _hashed(SETTINGS.seed, _who(), purpose)
+
+
+def noise_seed_for(*purpose: object) -> int:
+    """The same in every process, since a loader's worker has another name after a resume."""
+    return _hashed(SETTINGS.seed, "noise", purpose)
+
+
+def _hashed(*values: object) -> int:
+    return int.from_bytes(hashlib.sha256(ascii(values).encode()).digest()[:4], "big")
 
 
 def pin() -> None:

@@ -54,7 +54,7 @@ class ExperimentHooks:
         experiment = SETTINGS.experiment
         self._to_report = step if step in experiment.dumps else None
         if self._noise:
-            lines, choices = self._noise.take_news(), self._noise.choices.committed(step)
+            lines, choices = self._noise.take_news(), self._noise.seeds.committed(step)
             if lines or choices:
                 self._link.event("noise-lines", lines=lines, choices=choices)
         if self._poisoned:

@@ -1,4 +1,4 @@
-"""Pins a job's noise: whenever it draws random numbers in training, it gets the same ones.
+"""Pins a job's noise: whenever it draws random numbers in training, no generator's state decides them.
 
 Two runs then match however many numbers each has drawn before. Noise is what a job draws again and again.
 What it draws only as it starts, such as a frozen layer or a split of its data, is state, and is left alone.
@@ -7,7 +7,6 @@ What it draws only as it starts, such as a frozen layer or a split of its data, 
 from __future__ import annotations
 
 import atexit
-import collections
 import functools
 import os
 import random
@@ -23,7 +22,7 @@ import torch
 
 from trainquake.host.probe import imports
 from trainquake.host.probe.experiments import entropy
-from trainquake.host.probe.experiments.choices import Choices
+from trainquake.host.probe.experiments.seeds import Seeds
 from trainquake.host.protocol.settings import SETTINGS
 
 _DRAWS = re.compile(
@@ -31,8 +30,6 @@ _DRAWS = re.compile(
     r"|standard_gamma|dirichlet"
 )
 _NOT_DRAWS = ("seed", "getstate", "setstate", "get_state", "set_state", "spawn")
-#: A line that draws this often in one pass is waiting for another number, and is given some.
-_MOST_IN_A_PASS = 20_000
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 #: A generator's functions that get, set and seed its state.
@@ -41,13 +38,11 @@ _Handle = tuple[Callable[[], Any], Callable[[Any], Any], Callable[[int], Any]]
 
 class PinnedNoise:
     def __init__(self) -> None:
-        self._seed = entropy.seed_for("noise")
-        self.choices = Choices()
+        self.seeds = Seeds()
         self._lines = set(SETTINGS.experiment.noise_lines)
         #: The lines that drew before the first pass and were not pinned, and those to be reported.
         self._drew_at_the_start: set[str] = set()
         self._news: dict[str, bool] = {}
-        self._draws: collections.Counter[str] = collections.Counter()
         self._is_training = False
         self._lock, self._is_drawing = threading.RLock(), False
         os.register_at_fork(after_in_child=self._reset_lock)
@@ -60,8 +55,8 @@ class PinnedNoise:
     def pass_begins(self) -> None:
         """Compiled and fused kernels draw where no function can be seen to."""
         self._is_training = True
-        self._draws.clear()
-        entropy.seed_torch(self._seed)
+        self.seeds.pass_begins()
+        entropy.seed_torch(self.seeds.usual)
 
     def take_news(self) -> dict[str, bool]:
         """Each line that has begun to draw in training, and whether it had drawn at the start too."""
@@ -75,11 +70,12 @@ class PinnedNoise:
             pinned = handles if not was_drawing and self._is_noise(caller, line) else []
             states = [get_state() for get_state, _, _ in pinned]
             try:
+                if not pinned:
+                    return function()
+                number = self.seeds.next_for(line)
                 for _, _, seed in pinned:
-                    seed(self.choices.seed_of(line) or self._seed)
-                drawn = function()
-                if pinned:
-                    self.choices.has_drawn(line, drawn)
+                    seed(number)
+                self.seeds.has_drawn(line, drawn := function())
                 return drawn
             finally:
                 self._is_drawing = was_drawing
@@ -97,8 +93,7 @@ class PinnedNoise:
                 return False
             self._lines.add(line)
             self._news[line] = line in self._drew_at_the_start
-        self._draws[line] += 1
-        return self._draws[line] <= _MOST_IN_A_PASS
+        return True
 
     def _reset_lock(self) -> None:
         self._lock, self._is_drawing = threading.RLock(), False
