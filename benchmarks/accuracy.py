@@ -22,13 +22,13 @@ from pathlib import Path
 from targets import leave, report
 from trainers.generator import FAMILIES, generate
 from trainers.lane import Case, Lane
-from trainers.trainer import GeneratorBug
+from trainers.trainer import AmbiguousTruth, GeneratorBug
 
 VERDICTS = ("pass", "fail", "inconclusive")
 
 
 def work(seed: int, kept: Path, pipe: Connection) -> None:
-    """Answers each index with its case, or with the text of an error, until it gets None."""
+    """Answers each index with its case, None if it is left out, or an error's text, until it gets None."""
     with (
         contextlib.suppress(KeyboardInterrupt),
         tempfile.TemporaryDirectory(prefix="accuracy-") as folder,
@@ -40,6 +40,9 @@ def work(seed: int, kept: Path, pipe: Connection) -> None:
             for index in iter(pipe.recv, None):
                 try:
                     pipe.send(lane.measure(index))
+                except AmbiguousTruth as error:
+                    print(f"{index:03} is left out, with no verdict: {error}", flush=True)
+                    pipe.send(None)
                 except GeneratorBug as error:
                     pipe.send(str(error))
                 except Exception:
@@ -64,7 +67,8 @@ def measure(seed: int, indices: list[int], jobs: int, kept: Path) -> Iterator[Ca
                 sys.exit(2)
             if (index := next(waiting, None)) is not None:
                 pipe.send(index)
-            yield case
+            if case:
+                yield case
     finally:
         for pipe, process in lanes.items():
             with contextlib.suppress(OSError):
@@ -111,6 +115,8 @@ def main() -> None:
             what = f"{case.trainer.family}, {case.seconds:.0f} s"
             print(f"{case.index:03} {case.problem or 'right'} ({what}) | {case}", flush=True)
 
+    if not cases:
+        sys.exit("every trainer was left out")
     print_table(cases)
     problems = Counter(case.problem for case in cases)
     report("false passes", problems["false pass"], most=0)

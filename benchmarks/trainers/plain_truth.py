@@ -14,7 +14,7 @@ from typing import Any
 
 from trainers import restarts
 from trainers.forks import Forks
-from trainers.trainer import SCRIPT, GeneratorBug, Trainer, Truth
+from trainers.trainer import SCRIPT, AmbiguousTruth, GeneratorBug, Trainer, Truth
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class _Record:
 
 
 def plain_truth(trainer: Trainer, folder: Path, forks: Forks) -> Truth:
-    """`folder` has the script. Raises `GeneratorBug` if that crashes, or if its truth is ambiguous."""
+    """`folder` has the script. Raises `GeneratorBug` if that crashes."""
     experiments = _Experiments(trainer, folder, forks)
     kills = [save + 2 for save in range(trainer.save_every, trainer.steps - 2, trainer.save_every)]
     stops = [[_Stop(kill) for kill in kills[:2]], [_Stop()]]
@@ -80,9 +80,8 @@ def plain_truth(trainer: Trainer, folder: Path, forks: Forks) -> Truth:
     if failure := next((each for each in itertools.chain([truth], truths) if each.verdict == "fail"), None):
         return failure
     for kill in kills:
-        # A judge that made other kills would be neither right nor wrong.
         if (other := experiments.truth_of([_Stop(kill)])).verdict == "fail":
-            raise GeneratorBug(f"its truth is ambiguous: only after a kill at step {kill}, {other.reason}")
+            raise AmbiguousTruth(f"only after a kill at step {kill}, {other.reason}")
     return truth
 
 

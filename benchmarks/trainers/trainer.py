@@ -12,8 +12,12 @@ GRADIENT_WORDS = ("gradient", "gradients")
 SCRIPT = "train.py"
 
 
+class AmbiguousTruth(Exception):
+    """The trainer goes wrong only after some kills. A judge that made others would not be wrong."""
+
+
 class GeneratorBug(Exception):
-    """A trainer crashed by itself, or its truth is ambiguous."""
+    """A trainer crashed by itself, or its own records contradict the generator."""
 
 
 @dataclass(frozen=True)
