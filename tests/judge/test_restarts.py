@@ -224,6 +224,12 @@ def test_a_save_at_a_signal_that_is_never_loaded_is_a_warning(alone):
 
 
 @slow
+def test_a_handler_that_is_installed_after_a_warm_up_is_tried(alone):
+    assert Survey(alone(handler="1", warms_up="pass").timeline).handles == ["SIGTERM", "SIGUSR1"]
+    assert Survey(alone(warms_up="pass").timeline).handles == []
+
+
+@slow
 def test_resume_finds_a_save_at_a_signal_that_hides_later_ones(alone):
     attempts = tries.preemptions(Survey(alone(handler="1").timeline))
     (attempt,) = (each for each in attempts if each.is_quick)

@@ -498,6 +498,12 @@ class Shards(RankEvent):
     shards: list[Shard]
 
 
+class SignalsHandled(RankEvent):
+    """As in `Ready`, of a rank that has installed a handler since then."""
+
+    handles: tuple[str, ...]
+
+
 class NoiseLines(RankEvent):
     """Lines that have begun to draw random numbers in training, and whether each drew at the start too."""
 
@@ -689,6 +695,7 @@ AnyEvent = (
     | StacksWanted
     | FilesLeft
     | Holding
+    | SignalsHandled
     | NoiseLines
     | Poisoned
     | Gradients

@@ -57,6 +57,8 @@ class Records:
         self.files_when_finished: dict[str, str] = {}
         self.noise_lines: dict[str, bool] = {}
         self.choice_lines: set[str] = set()
+        #: The signals that some rank has had a handler for.
+        self.handles: set[str] = set()
         self.poisoned: list[tuple[str, ...]] = []
         self.checkpoints: list[ev.CheckpointWritten] = []
         self.attempts: dict[Component, dict[int, Attempt]] = defaultdict(dict)
@@ -248,6 +250,9 @@ class Records:
                 rank.optimizer_touches.append(event)
             case ev.Ready():
                 rank.ready = event
+                self.handles.update(event.handles)
+            case ev.SignalsHandled():
+                self.handles.update(event.handles)
             case ev.Inputs():
                 self.fingerprints[event.replica, event.rank] = event.fingerprint
             case ev.Crashed():

@@ -43,7 +43,7 @@ class Survey:
         self.epoch = _epoch(run)
         self.has_a_bucket = any(each.request for step in self.saves for each in self.all_of(step))
         #: The signals that some rank has a handler for.
-        self.handles = sorted({name for rank in records.ranks if rank.ready for name in rank.ready.handles})
+        self.handles = sorted(records.handles)
         self._left = (
             {name_pattern(path) for path in records.files_left.files} if records.files_left else set()
         )

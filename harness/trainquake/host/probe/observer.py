@@ -64,6 +64,11 @@ if TYPE_CHECKING:
 _UPDATES_BETWEEN_ANCHORS = 25
 
 
+def _signals_handled() -> list[str]:
+    own = Process.of(os.getpid())
+    return [name for name in WARNING_SIGNALS if own.handles(signal.Signals[name])]
+
+
 class Observer:
     optimizers: Optimizers
     transfers: Transfers
@@ -133,6 +138,7 @@ class Observer:
             self._aborts = aborts.AbortReadings(self.link, self.readings)
             self._between_updates = between_updates.BetweenUpdates(self.link, self.readings)
             self._experiment = ExperimentHooks(self.link, self.readings)
+            self._handles: list[str] = []
             self.batches_seen.compiled_pass_begins = self._experiment.pass_begins
             objects.after_each_load(self.transfers.loaded)
             training.watch_backward(lambda loss: graphs.after_launch(self._backward, loss))
@@ -311,14 +317,14 @@ class Observer:
         """Without this barrier the quickest replicas would train alone, and no two runs would match."""
         from trainquake.host.probe.state.training import accelerator
 
-        own = Process.of(os.getpid())
+        self._handles = _signals_handled()
         self.link.event(
             "ready",
             sync=self.sync,
             fragments=len(self.optimizers.outer),
             never_synced=len(self.optimizers.never_synced()),
             stages=sorted(self._breakpoints.stages),
-            handles=[name for name in WARNING_SIGNALS if own.handles(signal.Signals[name])],
+            handles=self._handles,
             step=self._step - 1,
             **accelerator(),
         )
@@ -396,6 +402,10 @@ class Observer:
             self.commits.report(step, self._group_id, synced, skipped, **more)
             self._report_shards(step)
             self._experiment.committed(self._breakpoints.rank, step)
+            # A job may install its handler after a warm-up. Looking takes a read of /proc.
+            if step.bit_count() == 1 and (handles := _signals_handled()) != self._handles:
+                self._handles = handles
+                self.link.event("signals-handled", handles=handles)
             if self.sync == "ddp" and self.commits.compares_variables:
                 self._between_updates.updated()
             if self._inputs is not None:

@@ -21,7 +21,7 @@ EventType = (
     | Literal["joined", "ready", "layout", "inputs", "waiting-for-peers", "crashed"]
     | Literal["sent", "healed", "saved", "began", "resumed", "disk-read", "checkpoint-written"]
     | Literal["held-out", "stray-update", "file-operation", "save-finished", "received", "stacks"]
-    | Literal["optimizer-touched"]
+    | Literal["optimizer-touched", "signals-handled"]
     | Literal["holding", "noise-lines", "poisoned", "files-left", "shards"]
 )
 #: Why a fault did not land. After "gone" it is aimed again. "no-traffic" is a network fault that met none.
