@@ -97,8 +97,13 @@ def step_held(records: Records, rank: Rank, held: ev.Held, now: float) -> int:
     for known in (set(read), saved):
         if steps := (weights & known) or (moments & known):
             return max(steps)
+    trained = max(weights or moments, default=0)
     if (weights or moments) and not (read and saved):
-        return max(weights or moments)
+        return trained
+    # Where no hook saw the save, a file may be older than it seems: its writer may have begun some steps
+    # late, or have been killed just before the rename that it had announced.
+    if trained and trained < read[-1] and not _steps_written(records, now) <= saved:
+        return trained
     # A job may read a file only to find that it is damaged.
     lacks_moments = not _digests(records, held, "optimizer") and _has_had_moments(records, earlier)
     return read[-1] if read and not is_initial and (weights or not lacks_moments) else 0
@@ -163,6 +168,11 @@ def steps_read(records: Records, earlier: list[Rank], now: float) -> list[int]:
         return list(filter(None, steps))
 
     return steps_of(loads) or steps_of(opens)
+
+
+def _steps_written(records: Records, now: float) -> set[int]:
+    creations = (each for each in records.file_operations if each.kind == "create" and each.t <= now)
+    return {each.step for each in creations if each.step > 0 and each.number}
 
 
 def _files_written(records: Records, now: float) -> Iterator[tuple[str, int]]:
