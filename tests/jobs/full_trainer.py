@@ -72,6 +72,8 @@ class Trainer:
         self.parts = {name: getattr(self, name) for name in ("model", "optimizer", "scheduler", "scaler")}
         if "ema" in uses:
             self.ema = self.parts["ema"] = copy.deepcopy(self.model).requires_grad_(False)
+        if "scratch" in uses:
+            self.scratch = copy.deepcopy(self.model).requires_grad_(False)
         self.shadow = [each.detach().clone() for each in self.weights if "shadow" in uses]
         self.position, self.batches, self.warm_up, self.rounds = 0, None, 0, 0
         self.keeps_its_own, self.participants = False, None
@@ -244,6 +246,10 @@ class Trainer:
         self.warm_up += 1
         if "decay" in self.args.uses and self.warm_up == 500:
             self.optimizer.param_groups[0]["weight_decay"] = 0.5
+        if "counted-rate" in self.args.uses:
+            self.optimizer.param_groups[0]["lr"] = 0.01 / (1 + self.warm_up)
+        if "scratch" in self.args.uses and self.manager.current_step() % 7 == 0:
+            self.scratch.load_state_dict(self.model.state_dict())
         self.average()
         if saves and self.args.bug != "saves-too-soon":
             self.save()

@@ -72,6 +72,16 @@ def test_what_a_heal_leaves_out_is_named_with_its_cause(full, bug, agreement, he
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("bug", ["", "unsaved-warm_up"])
+def test_a_scratch_copy_of_weights_that_have_diverged_is_not_blamed(full, bug):
+    run = full(KILL, bug=bug, uses=["scratch", "counted-rate"], steps=30)
+    if not bug:
+        return run.assert_passed()
+    run.assert_fails("replica-agreement", match=rf"^`warm_up` {AFTER}")
+    assert "scratch" not in run.summary
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", ["", "unsaved-scheduler"])
 def test_an_inner_scheduler_has_to_be_sent_even_if_it_has_not_acted(full, bug):
     run = full(KILL, bug=bug, sync="diloco", uses=["late-decay"])

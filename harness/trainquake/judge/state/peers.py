@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from trainquake.history.layouts import WIDTH, name_of
 from trainquake.history.model import Commit, Round
@@ -34,9 +34,10 @@ class Split:
     usual_value: str
     #: Whether the sync itself should have made it equal.
     is_synced: bool
-    #: At later commits: how often they still differed, and the values that the usual ranks then had.
+    #: At how many later commits they still differed.
     still_differs: int = 0
-    usual_values: set[str] = field(default_factory=set)
+    #: The first of those steps at which the usual ranks had a new value.
+    moved_at: int | None = None
     #: The commit at which they were alike again.
     closed: Commit | None = None
 
@@ -160,7 +161,8 @@ def _has_closed(split: Split, commit: Commit, holders: dict[str, list[Round]]) -
         split.closed = commit
     elif own and others:
         split.still_differs += 1
-        split.usual_values |= others
+        if split.moved_at is None and others != {split.usual_value}:
+            split.moved_at = commit.step
     return split.closed is not None
 
 

@@ -69,7 +69,7 @@ def examine(run: Timeline) -> StateFindings:
         if not lasts or split.name in reported:
             continue
         is_an_effect = kind in _COPIES and split.commit.step >= diverged
-        if _is_surely_wrong(split, kind, habits) and not is_an_effect:
+        if _is_surely_wrong(split, kind, habits, diverged) and not is_an_effect:
             reported.add(split.name)
             found.anomalies.append(_disagreement(run, split, kind))
         elif _may_matter(run, split, kind, habits):
@@ -94,7 +94,7 @@ def idle_counters(run: Timeline) -> dict[str, int]:
     }
 
 
-def _is_surely_wrong(split: Split, kind: str, habits: Habits) -> bool:
+def _is_surely_wrong(split: Split, kind: str, habits: Habits, diverged: float) -> bool:
     if split.is_synced or kind in ("parameters", "learning rate", *DRIVES_UPDATES):
         return True
     if split.odd[0].rank.start:
@@ -102,11 +102,13 @@ def _is_surely_wrong(split: Split, kind: str, habits: Habits) -> bool:
         return False
     if split.name in habits.kinds and wording.owner_of(split.name) in habits.models:
         return _is_shared(split)
-    # A scratch copy is alike again once it has been overwritten. An average carries its error on.
-    is_carried = bool(split.usual_values - {split.usual_value}) and split.closed is None
-    is_unfollowed = split.closed is None and not split.still_differs and habits.moves(split.name) > 0.5
+    # An average carries its error on. A scratch copy is alike again once it has been overwritten, unless
+    # the weights have diverged by then.
+    moves_often = habits.moves(split.name) > 0.5
+    is_carried = split.moved_at is not None and (split.moved_at < diverged or moves_often)
+    is_unfollowed = not split.still_differs and moves_often
     moves_alike = habits.moves(split.name) > 0 or len(split.usual) > 1
-    return kind in _COPIES and moves_alike and (is_carried or is_unfollowed)
+    return kind in _COPIES and moves_alike and split.closed is None and (is_carried or is_unfollowed)
 
 
 def _may_matter(run: Timeline, split: Split, kind: str, habits: Habits) -> bool:
